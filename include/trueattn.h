@@ -4,5 +4,6 @@
 
 #include "trueattn/attention.h"
 #include "trueattn/base.h"
+#include "trueattn/layers.h"
 
 #endif /* TRUEATTN_H_ */
