@@ -1,0 +1,12 @@
+// The driver's CUtensorMap, for the parameters of kernels that use tensor copies.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace trueattn::cuda {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+}  // namespace trueattn::cuda
