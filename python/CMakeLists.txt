@@ -1,0 +1,43 @@
+# trueattn._native. A plain CMake build puts it in python/trueattn, ready for PYTHONPATH=python.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/attention.cc
+  binding/call.cc
+  binding/module.cc)
+target_compile_features(_native PRIVATE cxx_std_20)
+target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})
+
+if(NOT SKBUILD)
+  set_target_properties(_native PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/trueattn")
+  return()
+endif()
+
+# A wheel holds no symbolic links, so each library is stored under its soname.
+get_target_property(soversion trueattn SOVERSION)
+if(soversion)
+  set_target_properties(trueattn PROPERTIES VERSION "${soversion}")
+endif()
+set_target_properties(trueattn PROPERTIES INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH OFF)
+set_target_properties(_native PROPERTIES
+  INSTALL_RPATH "$ORIGIN/lib" INSTALL_RPATH_USE_LINK_PATH OFF)
+install(TARGETS _native LIBRARY DESTINATION trueattn COMPONENT python)
+install(TARGETS trueattn LIBRARY DESTINATION trueattn/lib COMPONENT python NAMELINK_SKIP)
+
+# The OpenMP runtime keeps its soname, so the loader shares one copy with PyTorch.
+install(CODE [[
+  file(GET_RUNTIME_DEPENDENCIES
+    LIBRARIES "$<TARGET_FILE:trueattn>"
+    RESOLVED_DEPENDENCIES_VAR linked
+    PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
+  foreach(library IN LISTS linked)
+    get_filename_component(soname "${library}" NAME)
+    get_filename_component(file "${library}" REALPATH)
+    file(INSTALL "${file}" DESTINATION "${CMAKE_INSTALL_PREFIX}/trueattn/lib" RENAME "${soname}")
+  endforeach()
+]] COMPONENT python)

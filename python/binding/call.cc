@@ -1,0 +1,143 @@
+#include "call.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string>
+#include <string_view>
+
+namespace trueattn::python {
+namespace {
+
+// DLPack's DLPackExchangeAPI, major version 1. It lends a tensor's description without allocating.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const ExchangeApi* older;
+  std::array<void*, 3> functions_for_owned_tensors;
+  int (*borrow_tensor)(void* object, trueattn_tensor* tensor);
+};
+
+const ExchangeApi& find_exchange_api(const char* name, nb::handle array) {
+  const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
+  const ExchangeApi* api = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    api =
+        static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+  while (api != nullptr && api->major_version != 1) api = api->older;
+  if (api == nullptr || api->borrow_tensor == nullptr) {
+    nb::raise_type_error("%s is of type %s; expected a tensor", name, nb::inst_name(array).c_str());
+  }
+  return *api;
+}
+
+trueattn_dtype dtype_named(const char* argument, std::string_view name) {
+  struct NamedType {
+    std::string_view name;
+    uint8_t code;
+    uint8_t bits;
+  };
+  static constexpr std::array<NamedType, 13> kTypes{{{"bfloat16", TRUEATTN_BFLOAT, 16},
+                                                     {"float16", TRUEATTN_FLOAT, 16},
+                                                     {"float32", TRUEATTN_FLOAT, 32},
+                                                     {"float64", TRUEATTN_FLOAT, 64},
+                                                     {"bool", TRUEATTN_BOOL, 8},
+                                                     {"int8", TRUEATTN_INT, 8},
+                                                     {"int16", TRUEATTN_INT, 16},
+                                                     {"int32", TRUEATTN_INT, 32},
+                                                     {"int64", TRUEATTN_INT, 64},
+                                                     {"uint8", TRUEATTN_UINT, 8},
+                                                     {"uint16", TRUEATTN_UINT, 16},
+                                                     {"uint32", TRUEATTN_UINT, 32},
+                                                     {"uint64", TRUEATTN_UINT, 64}}};
+  for (const NamedType& type : kTypes) {
+    if (type.name == name) return {type.code, type.bits, 1};
+  }
+  nb::raise_type_error(
+      "%s has type %s; expected bfloat16, float16, float32, float64, an integer type or bool",
+      argument, std::string(name).c_str());
+}
+
+void* address_of(nb::handle integer) {
+  void* address = PyLong_AsVoidPtr(integer.ptr());
+  if (address == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return address;
+}
+
+PyObject* exception_for(trueattn_status status) {
+  switch (status) {
+    case TRUEATTN_INVALID_VALUE:
+      return PyExc_ValueError;
+    case TRUEATTN_INVALID_TYPE:
+      return PyExc_TypeError;
+    case TRUEATTN_OUT_OF_MEMORY:
+      return PyExc_MemoryError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+}  // namespace
+
+void raise_on_failure(trueattn_status status) {
+  if (status == TRUEATTN_OK) return;
+  // Unlike PyErr_SetString, this survives a compiler log that is not UTF-8.
+  PyErr_Format(exception_for(status), "%s", trueattn_last_error());
+  throw nb::python_error();
+}
+
+const trueattn_tensor* Tensors::add(const char* name, nb::handle array) {
+  if (array.is_none()) return nullptr;
+  trueattn_tensor& tensor = tensors_.at(count_++);
+  tensor = {};
+  if (nb::isinstance<nb::tuple>(array)) {
+    read_layout(name, array, tensor);
+  } else if (find_exchange_api(name, array).borrow_tensor(array.ptr(), &tensor) != 0) {
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_TypeError,
+                   "%s cannot be read; expected a dense tensor of a supported type and device",
+                   name);
+  }
+  return &tensor;
+}
+
+const int64_t* Tensors::keep(nb::handle integers) {
+  std::vector<int64_t>& kept = integers_.emplace_front();
+  for (const nb::handle integer : integers) kept.push_back(nb::cast<int64_t>(integer));
+  return kept.data();
+}
+
+void Tensors::read_layout(const char* name, nb::handle layout, trueattn_tensor& tensor) {
+  const nb::object shape = layout.attr("shape");
+  const nb::object strides = layout.attr("strides");
+  const nb::object device = layout.attr("device");
+  const nb::object dtype = layout.attr("dtype");
+  tensor.dtype = dtype_named(name, nb::cast<std::string_view>(dtype));
+  tensor.ndim = static_cast<int32_t>(nb::len(shape));
+  tensor.shape = keep(shape);
+  if (!strides.is_none()) {
+    if (nb::len(strides) != nb::len(shape)) throw nb::value_error("expected one stride an axis");
+    tensor.strides = keep(strides);
+  }
+  tensor.device = {nb::cast<int32_t>(device[0]), nb::cast<int32_t>(device[1])};
+  tensor.data = address_of(nb::getattr(layout, "address"));
+}
+
+Context::Context(const nb::tuple& context) {
+  if (context.size() != 3) throw nb::value_error("expected (stream, threads, allocate)");
+  context_.struct_size = sizeof(context_);
+  context_.stream = address_of(context[0]);
+  context_.threads = nb::cast<int64_t>(context[1]);
+  allocate_ = context[2];
+}
+
+void Context::allocate_workspace(size_t bytes) {
+  workspace_ = allocate_(bytes);
+  Tensors tensors;
+  const trueattn_tensor* workspace = tensors.add("workspace", workspace_);
+  if (workspace == nullptr) throw nb::type_error("allocate returned None");
+  context_.workspace = static_cast<char*>(workspace->data) + workspace->byte_offset;
+  context_.workspace_bytes = bytes;
+}
+
+}  // namespace trueattn::python

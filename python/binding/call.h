@@ -1,0 +1,70 @@
+// What every bound call needs: Python arrays as C tensors, the context, and statuses as exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <forward_list>
+#include <vector>
+
+#include "trueattn/base.h"
+
+namespace trueattn::python {
+
+namespace nb = nanobind;
+
+// Raises ValueError, TypeError, MemoryError or RuntimeError with the library's message.
+void raise_on_failure(trueattn_status status);
+
+// Borrows the arrays of one call. They must outlive it, as a bound function's arguments do.
+class Tensors {
+ public:
+  // Takes None (giving null), a PyTorch tensor, or a `trueattn._arguments.Layout`.
+  const trueattn_tensor* add(const char* name, nb::handle array);
+
+ private:
+  const int64_t* keep(nb::handle integers);
+  void read_layout(const char* name, nb::handle layout, trueattn_tensor& tensor);
+
+  std::array<trueattn_tensor, 32> tensors_;
+  size_t count_ = 0;
+  std::forward_list<std::vector<int64_t>> integers_;
+};
+
+// Reads the tuple (stream, threads, allocate). `allocate(bytes)` returns an array of that many
+// bytes on the call's device.
+class Context {
+ public:
+  explicit Context(const nb::tuple& context);
+
+  // `call(context)` returns a status, and runs without the interpreter's lock.
+  template <class Call>
+  void run(const Call& call) {
+    trueattn_status status = TRUEATTN_OK;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = call(&context_);
+    }
+    raise_on_failure(status);
+  }
+
+  // First allocates the workspace that `query(context, &bytes)` asks for.
+  template <class Query, class Call>
+  void run(const Query& query, const Call& call) {
+    size_t bytes = 0;
+    raise_on_failure(query(&context_, &bytes));
+    if (bytes > 0) allocate_workspace(bytes);
+    run(call);
+  }
+
+ private:
+  void allocate_workspace(size_t bytes);
+
+  trueattn_context context_{};
+  nb::object allocate_;
+  nb::object workspace_;
+};
+
+}  // namespace trueattn::python

@@ -1,0 +1,139 @@
+"""Turns Python values into the C ABI's, for every front.
+
+Only what C cannot see is checked here: Python types, and ranges that a C field cannot hold. The
+core's validator checks the rest. `torch.compile` traces this module.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+Array = TypeVar("Array")
+
+CPU, CUDA = 1, 2
+CAUSAL, HAS_SCALE, HAS_SOFTCAP, HAS_WINDOW_LEFT, HAS_WINDOW_RIGHT, HAS_Q_OFFSET = 1, 2, 4, 8, 16, 32
+MAX_BATCH_AXES = 4
+
+
+class Layout(NamedTuple):
+    """An array for `_native`. Checks and workspace queries need no address."""
+
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int] | None = None
+    device: tuple[int, int] = (CPU, 0)
+    address: int = 0
+
+
+class Inputs(NamedTuple, Generic[Array]):
+    """The arrays of `trueattn_attention_inputs`."""
+
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None = None
+    mask: Array | None = None
+    q_offsets: Array | None = None
+    q_positions: Array | None = None
+    q_lengths: Array | None = None
+    kv_lengths: Array | None = None
+    q_segment_ids: Array | None = None
+    kv_segment_ids: Array | None = None
+    alibi_slopes: Array | None = None
+    sinks: Array | None = None
+    q_dropout_words: Array | None = None
+    kv_dropout_words: Array | None = None
+
+
+# The axes of each input after its batch axes. T: queries, S: keys, H: heads, G: key heads.
+AXES = Inputs("THD", "SGD", "SGE", "HTS", "HTS", "", "T", "", "", "T", "S", "H", "H", "HT2", "HS2")
+
+
+class Scalars(NamedTuple):
+    """The scalars of `trueattn_attention_inputs`. `flags` says which are given."""
+
+    flags: int
+    q_offset: int
+    window_left: int
+    window_right: int
+    scale: float
+    softcap: float
+    dropout: float
+
+
+def is_integer(value: object) -> bool:
+    """Whether this is an integer of Python or NumPy, as opposed to an array or a bool."""
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+
+
+def read_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63) -> int:
+    """An integer in [low, high)."""
+    if type(value) is not int:
+        if not is_integer(value):
+            raise TypeError(f"{name} is {value!r}; expected an integer")
+        value = int(value)
+    if not low <= value < high:
+        raise ValueError(f"{name} is {value}; expected an integer in [{low}, {high})")
+    return value  # type: ignore[no-any-return]
+
+
+def read_real(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, numbers.Real) or type(value) is bool:
+        raise TypeError(f"{name} is {value!r}; expected a Python number")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is {value}; expected a number that a float holds") from None
+
+
+def read_flag(name: str, value: object) -> bool:
+    if type(value) is bool:
+        return value
+    # NumPy's bool, which derives from no Python type.
+    if type(value).__name__ in ("bool", "bool_"):
+        return bool(value)
+    raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def read_seed(seed: object) -> int:
+    return read_integer("seed", seed, 0, 2**64)
+
+
+def origin_items(origin: object) -> tuple[Any, ...]:
+    """The four items of a `dropout_origin` that is not one array: ints or arrays."""
+    if origin is None:
+        return (0, 0, 0, 0)
+    if not isinstance(origin, (tuple, list)):
+        raise TypeError(f"dropout_origin is {origin!r}; expected (batch, head, query, key)")
+    if len(origin) != 4:
+        raise ValueError(f"dropout_origin is {origin!r}; expected (batch, head, query, key)")
+    return tuple(origin)
+
+
+def read_scalars(
+    causal: object,
+    window: object,
+    q_offset: object,
+    scale: object,
+    softcap: object,
+    dropout: object,
+) -> Scalars:
+    """Pass None for a `q_offset` that is an array: it goes in `Inputs.q_offsets`."""
+    flags = CAUSAL if read_flag("causal", causal) else 0
+    offset, left, right, factor, cap = 0, 0, 0, 0.0, 0.0
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window is {window!r}; expected (left, right), each an int or None")
+        if window[0] is not None:
+            flags, left = flags | HAS_WINDOW_LEFT, read_integer("window[0]", window[0])
+        if window[1] is not None:
+            flags, right = flags | HAS_WINDOW_RIGHT, read_integer("window[1]", window[1])
+    if q_offset is not None:
+        flags, offset = flags | HAS_Q_OFFSET, read_integer("q_offset", q_offset)
+    if scale is not None:
+        flags, factor = flags | HAS_SCALE, read_real("scale", scale)
+    if softcap is not None:
+        flags, cap = flags | HAS_SOFTCAP, read_real("softcap", softcap)
+    return Scalars(flags, offset, left, right, factor, cap, read_real("dropout", dropout))
