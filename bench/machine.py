@@ -1,0 +1,97 @@
+"""What the benchmark runs on, and how many multiply-adds that can do in a second."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from bench import measure
+
+PEAK_TRIALS = 8
+LOOP_ROUNDS = 20_000_000
+MATRIX_SIZE = 8192
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def describe(device: str) -> dict[str, str]:
+    capability = torch.backends.cpu.get_cpu_capability()
+    setting = {"processor": f"{_processor()}, {capability}, {torch.get_num_threads()} threads"}
+    if device == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        setting["gpu"] = f"{torch.cuda.get_device_name()}, sm_{major}{minor}"
+    versions = []
+    for package in ("trueattn", "torch", "jax", "transformers"):
+        try:
+            versions.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return {**setting, "versions": ", ".join(versions)}
+
+
+@functools.cache
+def _native_loops() -> ctypes.CDLL | None:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    # GCC's tuning for some AMD chips would split the fused multiply-adds that are being timed.
+    flags = ["-O3", native, "-mtune=generic", "-ffp-contract=fast", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "peak.so"
+        source = Path(__file__).with_name("peak.c")
+        try:
+            subprocess.run([*compiler, *flags, source, "-o", library], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"The peak is not measured, for want of a C compiler: {error}", file=sys.stderr)
+            return None
+        return ctypes.CDLL(str(library))
+
+
+def has_bfloat16_dot_products() -> bool:
+    return hasattr(_native_loops(), "bfloat16_loop")
+
+
+@functools.cache
+def _cpu_peak(loop_name: str, threads: int) -> float | None:
+    loop = getattr(_native_loops(), loop_name, None)
+    if loop is None:
+        return None
+    loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_double
+    rates = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(PEAK_TRIALS):
+            start = time.perf_counter()
+            operations = sum(pool.map(loop, [LOOP_ROUNDS] * threads))
+            rates.append(operations / (time.perf_counter() - start))
+    return float(max(rates))
+
+
+@functools.cache
+def _cuda_peak(dtype: torch.dtype) -> float:
+    matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE, dtype=dtype, device="cuda")
+    times = [
+        measure.seconds_per_call(lambda: matrix @ matrix.T, "cuda", 4) for _ in range(PEAK_TRIALS)
+    ]
+    return 2 * MATRIX_SIZE**3 / min(times)
+
+
+def peak_flops(device: str, dtype: torch.dtype) -> float | None:
+    """FLOP/s of a bare multiply-add loop on the CPU, and of a large matrix product on a GPU."""
+    if device == "cuda":
+        return _cuda_peak(dtype)
+    uses_dots = dtype == torch.bfloat16 and has_bfloat16_dot_products()
+    return _cpu_peak("bfloat16_loop" if uses_dots else "float32_loop", torch.get_num_threads())
