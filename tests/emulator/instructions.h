@@ -1,0 +1,51 @@
+// What the headers in ptx/ call. Every kernel variant compiles this, so it includes no standard
+// header, and the work is done out of line.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace trueattn::emulator {
+
+struct Place {
+  int thread;
+  int block[3];
+  int grid[3];
+};
+
+const Place& place();
+
+// Shared memory starts here, as it does on hardware, which reserves the first KiB.
+constexpr u32 kSharedBase = 1024;
+
+// These check bounds and alignment, and for shared memory races too.
+const u8* read_shared(u32 address, u32 bytes, u32 alignment);
+u8* write_shared(u32 address, u32 bytes, u32 alignment);
+void check_global(const void* address, u64 bytes, u32 alignment);
+
+// Returns the number of threads that voted true. `threads` is 0 for all that have not exited.
+int sync_barrier(int barrier, int threads, bool vote);
+void arrive_at_barrier(int barrier, int threads);
+void sync_warp();
+u64 shuffle(u64 value, int from_lane);
+u32 ballot(bool vote);
+int warp_max(int value);
+
+void copy_async(u32 to, const void* from, int bytes, int source_bytes);
+void commit_copies();
+void wait_for_copies(int pending_groups);
+
+int load_acquire(const int* address);
+// Call after an atomic write, which another block may be waiting for.
+void published();
+
+void load_matrices(u32* registers, int count, bool transposed, u32 row_address);
+void store_matrices(const u32* registers, int count, bool transposed, u32 row_address);
+u32 transpose_matrix(u32 matrix);
+void mma(DType type, float* c, const u32* a, u32 b0, u32 b1);
+
+u32 pack(DType type, float low, float high);
+float unpack(DType type, u16 bits);
+float fast_exp2(float x);
+float flush_subnormal(float x);
+
+}  // namespace trueattn::emulator
