@@ -1,0 +1,5 @@
+"""The PyTorch front."""
+
+from trueattn.torch._attention import attention
+
+__all__ = ["attention"]

@@ -1,0 +1,56 @@
+"""Reads the arguments that `attention` and `ring_attention` share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trueattn._arguments import MAX_BATCH_AXES, Inputs, is_integer, read_integer
+from trueattn.torch._kernels import Tensors
+
+_NAMES = tuple("q_offset" if name == "q_offsets" else name for name in Inputs._fields)
+_ONE_PER_ENTRY = ("q_offset", "q_lengths", "kv_lengths")
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def read_tensors(given: tuple[Any, ...]) -> Tensors:
+    """Checks what the results' allocation relies on, and applies autocast.
+
+    `given` holds the leading fields of `Inputs`.
+    """
+    for at in range(3):
+        tensor = given[at]
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{_NAMES[at]} is of type {type(tensor).__name__}; expected a tensor")
+        if not 3 <= tensor.ndim <= 3 + MAX_BATCH_AXES:
+            raise ValueError(
+                f"{_NAMES[at]} has shape {tuple(tensor.shape)}; expected (length, heads, size) "
+                f"after at most {MAX_BATCH_AXES} batch axes"
+            )
+    for at in range(3, len(given)):
+        value = given[at]
+        if value is not None and not (isinstance(value, Tensor) and value.ndim):
+            given = (*given[:at], _read_number(_NAMES[at], value, given[0]), *given[at + 1 :])
+    return _autocast(given) if torch._C._is_any_autocast_enabled() else given
+
+
+def _read_number(name: str, value: Any, q: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
+        return value.to(q.device) if value.is_cpu else value
+    if name not in _ONE_PER_ENTRY or not (is_integer(value) or isinstance(value, torch.SymInt)):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
+    number: Any = read_integer(name, value) if is_integer(value) else value
+    return torch.full((), number, dtype=torch.int64, device=q.device)
+
+
+def _autocast(tensors: Tensors) -> Tensors:
+    device_type = tensors[0].device.type
+    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    q, k, v = [x.to(dtype) if x.dtype in (torch.float32, *_HALF_TYPES) else x for x in tensors[:3]]
+    bias = tensors[3]
+    if bias is not None and bias.dtype in _HALF_TYPES and bias.dtype != q.dtype:
+        bias = bias.float()
+    return (q, k, v, bias, *tensors[4:])

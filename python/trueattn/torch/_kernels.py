@@ -1,0 +1,83 @@
+"""Allocates the results of the attention calls, and runs them on plain tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trueattn import _native
+from trueattn._arguments import Inputs, Layout, Scalars
+from trueattn.torch._runtime import context
+
+# The fields of `Inputs`. A bare tuple is quicker to build.
+Tensors = tuple[Any, ...]
+
+# The places in `Inputs` of those that have a gradient, in the C ABI's order.
+TRAINABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "bias", "sinks"))
+
+
+def check(inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None] = ()) -> None:
+    """Validates shapes and types alone, leaving out each input's mapped axis.
+
+    Symbolic sizes count at their example values.
+    """
+
+    def example(size: Any) -> Any:
+        return size.node.hint if isinstance(size, torch.SymInt) else size
+
+    def layout(at: int) -> Layout:
+        mapped = mapped_dims[at] if mapped_dims else None
+        shape = [example(size) for dim, size in enumerate(inputs[at].shape) if dim != mapped]
+        return Layout(str(inputs[at].dtype).removeprefix("torch."), shape)
+
+    layouts = tuple(None if tensor is None else layout(at) for at, tensor in enumerate(inputs))
+    scalars = Scalars(*map(example, scalars))
+    if None not in scalars and all(x is None or None not in x.shape for x in layouts):
+        _native.attention_check(layouts, scalars)
+
+
+def statistics_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> list[Tensor]:
+    """[out], [out, lse], or for a backward pass [out, lse, row_stats] and any out_residue."""
+    *batch, q_len, heads, _ = q.shape
+    out = q.new_empty((*batch, q_len, heads, v.shape[-1]))
+    outputs = [out]
+    if lse or saved:
+        outputs.append(q.new_empty((*batch, heads, q_len), dtype=statistics_type(q.dtype)))
+    if saved:
+        outputs.append(outputs[1].new_empty((*batch, heads, q_len, 2)))
+        if q.element_size() == 2:
+            outputs.append(torch.empty_like(out))
+    return outputs
+
+
+def forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool) -> list[Tensor]:
+    outputs = new_outputs(inputs[0], inputs[2], lse, saved)
+    out, log_sums, row_stats, residue = (*outputs, None, None, None)[:4]
+    _native.attention_forward(
+        inputs, scalars, (out, residue, log_sums, row_stats), context(outputs[0])
+    )
+    return outputs
+
+
+def new_gradients(inputs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
+    """One for each of `TRAINABLE` that is wanted, with its input's order of axes in memory."""
+    return [torch.empty_like(inputs[at]) for at, on in zip(TRAINABLE, wanted, strict=True) if on]
+
+
+def backward(
+    inputs: Tensors, scalars: Scalars, rows: Tensors, wanted: Sequence[bool]
+) -> list[Tensor]:
+    """`rows` is (d_out, d_lse, out, row_stats, out_residue)."""
+    d_out, d_lse, out, row_stats, residue = rows
+    gradients = new_gradients(inputs, wanted)
+    given = iter(gradients)
+    slots = (d_out, d_lse, *[next(given) if on else None for on in wanted])
+    _native.attention_backward(
+        inputs, scalars, (out, residue, None, row_stats), slots, context(out)
+    )
+    return gradients

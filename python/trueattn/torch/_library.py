@@ -1,0 +1,98 @@
+"""Defines operators that autograd, `torch.func`, `torch.compile` and `torch.export` all handle.
+
+`torch.library.custom_op` fails under `torch.func.grad` and gives zeros in forward mode, and an
+`autograd.Function` around it cannot be compiled if it refuses forward mode. So these operators have
+an Autograd kernel of their own which, like a built-in operator's, serves one level of nested
+transforms and hands the call down to the next.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+
+Operator = Callable[..., Sequence[Tensor]]
+
+_LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
+
+
+class FirstOrder(torch.autograd.Function):
+    """Calls `run(*arguments)`. Every derivative raises, until a subclass gives `backward`."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(run(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise NotImplementedError("trueattn has no second derivatives")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError("trueattn has no forward-mode derivatives; use reverse mode")
+
+    @classmethod
+    def record(cls, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
+        """`apply` for the current level of transforms alone."""
+        return super(torch.autograd.Function, cls).apply(run, *arguments)  # type: ignore
+
+
+def needs_gradient(*arguments: object) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
+def _below_autograd(operator: Operator) -> Operator:
+    reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def run(*arguments: Any) -> Sequence[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            if not torch._C._are_functorch_transforms_active():
+                return operator(*arguments)
+            # A Function turns both modes off, but the outer transforms must see this call.
+            with torch.set_grad_enabled(reverse), _set_fwd_grad_enabled(forward):
+                return operator(*arguments)
+
+    return run
+
+
+def define(
+    name: str,
+    parameters: str,
+    *,
+    kernel: Operator,
+    fake: Operator,
+    vmap: Callable[..., Sequence[Tensor]],
+    autograd: Operator | None,
+) -> Operator:
+    """Defines `torch.ops.trueattn.<name>`, which returns a list of tensors.
+
+    `vmap(size, in_dims, *arguments)` returns them mapped along axis 0. `autograd(run, *arguments)`
+    records `run(*arguments)`, usually by `FirstOrder.record`; it is None if no input is a float.
+    """
+    _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+    operator: Operator = getattr(torch.ops.trueattn, name).default
+
+    def autograd_kernel(*arguments: Any) -> Sequence[Tensor]:
+        assert autograd is not None
+        with enable_single_level_autograd_function():
+            return autograd(_below_autograd(operator), *arguments)
+
+    def vmap_rule(info: Any, in_dims: Any, *arguments: Any) -> tuple[list[Tensor], list[int]]:
+        results = list(vmap(info.batch_size, in_dims, *arguments))
+        return results, [0] * len(results)
+
+    _LIBRARY.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    if autograd is not None:
+        _LIBRARY.impl(name, torch._disable_dynamo(autograd_kernel), "Autograd")
+    torch.library.register_fake(f"trueattn::{name}", fake, lib=_LIBRARY)
+    torch.library.register_vmap(f"trueattn::{name}", vmap_rule, lib=_LIBRARY)
+    return operator
+
+
+def mapped_first(tensor: Tensor, dim: int, rank: int) -> Tensor:
+    """Moves the mapped axis to the front, and gives `rank` axes behind it by adding ones."""
+    tensor = tensor.movedim(dim, 0)
+    return tensor[(slice(None),) + (None,) * (rank + 1 - tensor.ndim)]
