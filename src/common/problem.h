@@ -43,6 +43,7 @@ struct Operand {
   i64 stride[3];  // Of the axes after the batch axes, in their documented order.
   DType type;
   bool present;
+  bool empty;  // It has no elements. A sum over an empty axis does have some, which must become 0.
 
   TRUEATTN_INLINE i64 offset(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
     return b.at[0] * batch_stride[0] + b.at[1] * batch_stride[1] + b.at[2] * batch_stride[2] +

@@ -1,0 +1,5 @@
+target_sources(trueattn_objects PRIVATE
+  backend.cc
+  dispatch.cc
+  threads.cc
+)
