@@ -36,7 +36,7 @@ Operand OperandReader::sum(const char* name, const trueattn_tensor* tensor, Type
 Operand OperandReader::view(const Tensor& tensor, TypeList types, Axes axes,
                             bool batch_broadcasts) const {
   tensor.expect_type(types);
-  Operand result{tensor.data, {}, {}, tensor.type, true};
+  Operand result{tensor.data, {}, {}, tensor.type, true, tensor.elements() == 0};
   const int inner = static_cast<int>(axes.size());
   if (tensor.rank > batch_rank_ + inner) fail_shape(tensor, axes, batch_broadcasts);
   int own = tensor.rank;
@@ -53,7 +53,6 @@ Operand OperandReader::view(const Tensor& tensor, TypeList types, Axes axes,
   for (int axis = kMaxBatchAxes - 1; axis >= kMaxBatchAxes - batch_rank_; --axis) {
     result.batch_stride[axis] = match_next_axis(batch_.size[axis], batch_broadcasts);
   }
-  result.empty = tensor.elements() == 0;
   return result;
 }
 
