@@ -1,0 +1,105 @@
+// What the launch plans tell the main attention kernels, whichever family they are of.
+#pragma once
+
+#include "common/problem.h"
+#include "cuda/kernels/attention/work.h"
+
+namespace trueattn::cuda {
+
+constexpr double kLog2E = 1.4426950408889634;
+
+// The element of an array of T that an Operand's strides lead to, whatever its `type`.
+template <class T>
+TRUEATTN_INLINE T* element(const Operand& array, const BatchIndex& b, i64 x = 0, i64 y = 0,
+                           i64 z = 0) {
+  return static_cast<T*>(array.data) + array.offset(b, x, y, z);
+}
+
+// The problem's scalars, rounded on the host so that they take no registers.
+template <class Real>
+struct Factors {
+  Real scale;
+  Real inner;  // As Logit's.
+  Real softcap;
+  Real exponent;  // Turns a difference of scores into a power of two.
+  Real keep_scale;
+};
+
+struct FactorsByType {
+  Factors<float> narrow;
+  Factors<double> wide;
+
+  template <class Real>
+  TRUEATTN_INLINE const Factors<Real>& get() const {
+    if constexpr (sizeof(Real) == sizeof(double)) {
+      return wide;
+    } else {
+      return narrow;
+    }
+  }
+};
+
+// What classifying a tile needs beyond the problem. Each is present just if its source is.
+struct TileSummaries {
+  TileShape tile;
+  Operand ranges;                   // RangeSummary (query tile), from q_positions.
+  Operand q_segments, kv_segments;  // SegmentSummary (tile)
+  Operand mask_kinds;               // TileKind (H, query tile, key tile)
+  Operand mask_bits;  // u32 (H, T, key / 32), up to a whole tile. Absent for a huge mask.
+};
+
+// What a kernel knows about each of a tile's queries: one array after another, by byte offset.
+struct QueryFactsLayout {
+  int shift, log2_sum, row_term;  // Real; of no length in the forward pass.
+  int keys;                       // KeyRange
+  int words, position, segment;   // 8 bytes; of no length without their option.
+  int bytes;
+};
+
+TRUEATTN_INLINE constexpr QueryFactsLayout query_facts_layout(int queries, int statistic_bytes,
+                                                              bool dropout, bool alibi,
+                                                              bool segments) {
+  QueryFactsLayout at{};
+  at.log2_sum = queries * statistic_bytes;
+  at.row_term = 2 * at.log2_sum;
+  at.keys = 3 * at.log2_sum;
+  at.words = at.keys + queries * 8;
+  at.position = at.words + (dropout ? queries * 8 : 0);
+  at.segment = at.position + (alibi ? queries * 8 : 0);
+  at.bytes = at.segment + (segments ? queries * 8 : 0);
+  return at;
+}
+
+// Where the blocks that share a tile of d_k or d_v add their parts. Absent if none is shared.
+struct KeyGradientSums {
+  static constexpr int kCell = 16;
+
+  Operand sums;      // Real (G, S, D)
+  Operand counters;  // int (G, S / kCell, D / kCell); zero between launches.
+};
+
+struct ForwardArguments {
+  Problem problem;
+  Outputs outputs;
+  FactorsByType factors;
+  TileSummaries summaries;
+};
+
+struct BackwardArguments {
+  Problem problem;
+  Gradients gradients;
+  FactorsByType factors;
+  TileSummaries summaries;
+  Operand query_facts;  // Bytes (H, query tile): a whole tile's facts at each place.
+  KeyGradientSums d_k_sums, d_v_sums;
+  int* tickets;  // Zero before the first launch; `draw_ticket` leaves it so.
+
+  Chunk chunk;
+  WorkOrder order;  // Over the chunk's key tiles.
+  // If present, takes dS of every tile that is not hidden: before the soft cap's slope, not scaled,
+  // in q's type. (H, T, S), with entries, heads and keys counted from the chunk's first. Rows are
+  // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.
+  Operand d_scores;
+};
+
+}  // namespace trueattn::cuda

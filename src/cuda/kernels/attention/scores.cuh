@@ -1,0 +1,159 @@
+// From a fragment of dot products to its logits: soft cap, bias, ALiBi, hiding and dropout.
+//
+// All of it works in either orientation. What differs by query or key comes from a function of the
+// slot, so a kernel may keep it wherever it likes. `first_key` is the fragment's first.
+#pragma once
+
+#include "cuda/kernels/attention/query_facts.cuh"
+#include "cuda/kernels/attention/tile_classes.cuh"
+
+namespace trueattn::cuda {
+
+#include "common/score.inl"
+
+template <class Real>
+struct DeviceMath {
+  TRUEATTN_DEVICE static Real tanh(Real x) { return ptx::tanh(x); }
+  TRUEATTN_DEVICE static Real abs(Real x) { return ptx::abs(x); }
+  TRUEATTN_DEVICE static Real fma(Real a, Real b, Real c) { return ptx::fma(a, b, c); }
+};
+
+template <class Real>
+using DeviceLogit = Logit<DeviceMath<Real>, Real>;
+
+// Scales, caps and adds bias(q, k). With a soft cap, `keep_slope(q, k, slope)` gets its derivative.
+// A forward pass leaves this out if Settings::kRawScores.
+template <class Settings, class F, class Bias, class KeepSlope>
+TRUEATTN_DEVICE void to_logits(F& scores, const Factors<typename F::Real>& factors, Bias bias,
+                               KeepSlope keep_slope) {
+  using Real = typename F::Real;
+  const DeviceLogit<Real> logit{factors.inner, factors.softcap};
+  F::for_pairs([&](int q, int k) {
+    Real& x = scores.pair(q, k);
+    if constexpr (Settings::kSoftcap) {
+      const Real squashed = logit.squashed(x);
+      keep_slope(q, k, logit.cap_slope(squashed, 1));
+      x = logit.capped(squashed);
+      if constexpr (Settings::kBias) x += bias(q, k);
+    } else if constexpr (Settings::kBias) {
+      x = logit.plain_plus(x, bias(q, k));
+    } else {
+      x = logit.plain(x);
+    }
+  });
+}
+
+// slope(q) is the query's head's, and position(q) its position.
+template <class F, class Slope, class Position>
+TRUEATTN_DEVICE void add_alibi(F& logits, int first_key, Slope slope, Position position) {
+  using Real = typename F::Real;
+  repeat<F::kQuerySlots>([&](int q) {
+    const Real minus_slope = -slope(q);
+    const auto distance = static_cast<Real>(position(q) - (first_key + F::lane_key()));
+    repeat<F::kKeySlots>([&](int k) {
+      logits.pair(q, k) = DeviceLogit<Real>::with_alibi(
+          logits.pair(q, k), minus_slope, distance - static_cast<Real>(F::key_step(k)));
+    });
+  });
+}
+
+// Hiding selects and never adds, so that it overrides a NaN.
+template <class F>
+TRUEATTN_DEVICE void hide_unless(bool visible, F& logits, int q, int k) {
+  logits.pair(q, k) = visible ? logits.pair(q, k) : -infinity<typename F::Real>();
+}
+
+template <class F, class Keys>
+TRUEATTN_DEVICE void hide_outside_ranges(F& logits, int first_key, Keys keys) {
+  const int origin = first_key + F::lane_key();
+  repeat<F::kQuerySlots>([&](int q) {
+    const KeyRange range = keys(q);
+    const KeyRange steps{range.begin - origin, range.end - origin};
+    repeat<F::kKeySlots>([&](int k) { hide_unless(steps.contains(F::key_step(k)), logits, q, k); });
+  });
+}
+
+template <class F, class QuerySegment>
+TRUEATTN_DEVICE void hide_other_segments(F& logits, const Problem& p, const BatchIndex& b,
+                                         int first_key, QuerySegment query_segment) {
+  const char* const ids = p.kv_segment_ids.address(b);
+  const bool wide = p.kv_segment_ids.type == DType::kInt64;
+  const i64 stride = p.kv_segment_ids.stride[0] * (wide ? 8 : 4);
+  i64 of_query[F::kQuerySlots];
+  repeat<F::kQuerySlots>([&](int q) { of_query[q] = query_segment(q); });
+  repeat<F::kKeySlots>([&](int k) {
+    const char* id = ids + lesser(first_key + F::key(k), p.kv_len - 1) * stride;
+    const i64 of_key = wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
+    repeat<F::kQuerySlots>([&](int q) { hide_unless(of_query[q] == of_key, logits, q, k); });
+  });
+}
+
+// The mask of one batch entry, 32 keys at a time.
+class MaskWords {
+ public:
+  MaskWords() = default;
+  TRUEATTN_DEVICE MaskWords(const Problem& p, const TileSummaries& summaries, const BatchIndex& b)
+      : entry_(summaries.mask_bits.present
+                   ? static_cast<const void*>(element<u32>(summaries.mask_bits, b))
+                   : p.mask.address(b)) {}
+
+  // Bit i stands for key 32 * word + i. A query past the end is like the last.
+  TRUEATTN_DEVICE u32 get(const Problem& p, const TileSummaries& summaries, int head, int query,
+                          int word) const {
+    const int row = lesser(query, p.q_len - 1);
+    if (summaries.mask_bits.present) {
+      const i64* stride = summaries.mask_bits.stride;
+      return ptx::load_read_only<u32>(static_cast<const u32*>(entry_) + head * stride[0] +
+                                      row * stride[1] + word * stride[2]);
+    }
+    const u8* bytes = static_cast<const u8*>(entry_) + head * p.mask.stride[0];
+    u32 bits = 0;
+#pragma unroll 1
+    for (int key = lesser(word * 32 + 32, p.kv_len) - 1; key >= word * 32; --key) {
+      const u8 byte =
+          ptx::load_read_only<u8>(bytes + row * p.mask.stride[1] + key * p.mask.stride[2]);
+      bits = bits << 1 | (byte != 0 ? 1 : 0);
+    }
+    return bits;
+  }
+
+ private:
+  const void* entry_;
+};
+
+// mask_word(q, word) is as MaskWords::get. Unless ByQuery, the first slot's serves for all.
+template <bool ByQuery, class F, class MaskWord>
+TRUEATTN_DEVICE void hide_masked(F& logits, int first_key, MaskWord mask_word) {
+  static_assert(F::kKeys % 32 == 0 || F::kKeys == 16, "a fragment's keys must not straddle words");
+  constexpr int kWords = (F::kKeys + 31) / 32;
+  const int first_bit = (F::kKeys == 16 ? first_key % 32 : 0) + F::lane_key();
+  u32 bits[kWords];
+  repeat<F::kQuerySlots>([&](int q) {
+    if (ByQuery || q == 0) {
+      repeat<kWords>([&](int w) { bits[w] = mask_word(q, first_key / 32 + w) >> first_bit; });
+    }
+    repeat<F::kKeySlots>([&](int k) {
+      hide_unless((bits[F::key_step(k) / 32] >> F::key_step(k) % 32 & 1) != 0, logits, q, k);
+    });
+  });
+}
+
+// Calls body(q, k, kept) for every pair. The two functions give a slot's DropoutWords.
+template <class F, class QueryWords, class KeyWords, class Body>
+TRUEATTN_DEVICE void draw_dropout(u32 keep_threshold, QueryWords query_words, KeyWords key_words,
+                                  Body body) {
+  // A thread has few rows and many columns: only the rows' words stay in registers.
+  constexpr bool kRowsAreQueries = F::kQuerySlots <= F::kKeySlots;
+  constexpr int kHeld = kRowsAreQueries ? F::kQuerySlots : F::kKeySlots;
+  DropoutWords held[kHeld];
+  repeat<kHeld>([&](int i) { held[i] = kRowsAreQueries ? query_words(i) : key_words(i); });
+  repeat<F::kQuerySlots + F::kKeySlots - kHeld>([&](int j) {
+    const DropoutWords passing = kRowsAreQueries ? key_words(j) : query_words(j);
+    repeat<kHeld>([&](int i) {
+      const u32 draw = dropout_draw(held[i][0], held[i][1], passing[0], passing[1]);
+      body(kRowsAreQueries ? i : j, kRowsAreQueries ? j : i, draw >= keep_threshold);
+    });
+  });
+}
+
+}  // namespace trueattn::cuda
