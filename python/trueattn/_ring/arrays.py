@@ -1,0 +1,25 @@
+"""What this package needs from a framework's arrays."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any
+Arrays: TypeAlias = dict[str, Array]
+
+
+class ArrayOps(NamedTuple):
+    """`xp` is `torch` or `jax.numpy`; the rest is what the two spell differently."""
+
+    xp: Any
+    cast: Callable[[Array, Any], Array]
+    detach: Callable[[Array], Array]
+    # (n, like): the int64 numbers below n, on the device of `like`.
+    arange: Callable[[int, Array], Array]
+
+    def widen(self, array: Array) -> Array:
+        """The array in the type that sums are kept in."""
+        return array if array.dtype == self.xp.float64 else self.cast(array, self.xp.float32)
+
+
+def narrow(array: Array, axis: int, start: int, size: int) -> Array:
+    return array[(slice(None),) * (axis % array.ndim) + (slice(start, start + size),)]
