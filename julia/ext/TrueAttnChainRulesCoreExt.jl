@@ -1,0 +1,57 @@
+module TrueAttnChainRulesCoreExt
+
+using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, ProjectTo, RuleConfig, Tangent
+using ChainRulesCore: @non_differentiable, @opt_out, rrule, unthunk
+using TrueAttn: TrueAttn, LAYERS, NoDerivative, evaluate, tangents, vjp
+
+const Layer = Union{map(typeof, LAYERS)...}
+
+# TrueAttn's plain pullbacks take and give `nothing` for a zero.
+plain(dy) = dy
+plain(::AbstractZero) = nothing
+plain(dy::ChainRulesCore.AbstractThunk) = plain(unthunk(dy))
+plain(dy::Union{Tuple,Tangent}) = map(plain, Tuple(dy))
+
+tangent(x, gradient) = ProjectTo(x)(gradient)
+tangent(x, ::Nothing) = NoTangent()
+
+function ChainRulesCore.rrule(::typeof(evaluate), f::Layer, args::Tuple, options::NamedTuple)
+    y, pullback = vjp(f, args...; options...)
+    function evaluate_pullback(dy)
+        cotangent = plain(dy)
+        isnothing(cotangent) && return ntuple(Returns(NoTangent()), Val(4))
+        of_args, of_options = tangents(pullback(cotangent), args, options)
+        return (
+            NoTangent(), NoTangent(), Tangent{typeof(args)}(map(tangent, args, of_args)...),
+            Tangent{typeof(options)}(; map(tangent, options, of_options)...),
+        )
+    end
+    return y, evaluate_pullback
+end
+
+# For those who call `rrule` themselves. It has no place for the gradient of a keyword argument, so
+# AD packages, which pass a `RuleConfig`, are sent past it to the rule above.
+function ChainRulesCore.rrule(f::Layer, args...; options...)
+    y, pullback = rrule(evaluate, f, args, values(options))
+    function layer_pullback(dy)
+        of_args = pullback(dy)[3]
+        return (NoTangent(), ntuple(i -> of_args[i], length(args))...)
+    end
+    return y, layer_pullback
+end
+
+@opt_out ChainRulesCore.rrule(::RuleConfig, ::Layer, ::Any...)
+
+# Reached only when AD is applied to one of the rules above.
+function ChainRulesCore.rrule(::typeof(vjp), f, args...; options...)
+    throw(ArgumentError("TrueAttn has no second derivative of $f"))
+end
+
+for Projected in (Number, Real, AbstractFloat)
+    @eval (::ProjectTo{<:$Projected})(x::NoDerivative) = x
+end
+
+@non_differentiable TrueAttn.draw_seed(::Any, ::Any)
+@non_differentiable TrueAttn.reduced_size(::Any, ::Any)
+
+end

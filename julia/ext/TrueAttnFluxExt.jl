@@ -1,0 +1,55 @@
+module TrueAttnFluxExt
+
+using ChainRulesCore: @non_differentiable
+using Flux: Flux
+using NNlib: NNlib
+using Statistics: mean
+using TrueAttn: TrueAttn, MultiHeadAttention
+
+Flux.@layer MultiHeadAttention
+
+function TrueAttn.MultiHeadAttention(layer::Flux.MultiHeadAttention)
+    (; nheads, q_proj, k_proj, v_proj, attn_drop, out_proj) = layer
+    return MultiHeadAttention(nheads, q_proj, k_proj, v_proj, attn_drop, out_proj)
+end
+
+function TrueAttn.MultiHeadAttention(dims::Union{Int,Pair}; options...)
+    return MultiHeadAttention(Flux.MultiHeadAttention(dims; options...))
+end
+
+function TrueAttn.dropout_and_seed(drop::Flux.Dropout, like)
+    is_active = isnothing(drop.active) ? NNlib.within_gradient(like) : drop.active
+    is_active && drop.p > 0 || return (0.0, nothing)
+    drop.dims isa Colon || refuse_shared_dropout(drop.dims)
+    return Float64(drop.p), TrueAttn.draw_seed(drop.rng, like)
+end
+
+function refuse_shared_dropout(dims)
+    throw(ArgumentError("attn_drop has dims=$dims; expected `:`, as each weight is dropped alone"))
+end
+
+function Flux.logitcrossentropy(
+    logits::StridedArray{Core.BFloat16}, targets::AbstractArray{<:Real}; dims=1, agg=mean
+)
+    check_sizes(logits, targets)
+    return TrueAttn.flux_logitcrossentropy(logits, kernel_targets(logits, targets, dims); dims, agg)
+end
+
+function check_sizes(logits, targets)
+    all(d -> size(logits, d) == size(targets, d), 1:max(ndims(logits), ndims(targets))) || throw(
+        DimensionMismatch("targets has size $(size(targets)); expected the logits' $(size(logits))"))
+    return nothing
+end
+
+# Flux lets the two sizes differ in trailing ones.
+kernel_targets(logits, targets, dims) = reshape(targets, size(logits))
+
+function kernel_targets(logits, targets::Flux.OneHotArray, dims)
+    is_along_classes = dims == 1 && ndims(targets) == ndims(logits)
+    return is_along_classes ? Flux.onecold(targets) : reshape(targets, size(logits))
+end
+
+@non_differentiable check_sizes(::Any, ::Any)
+@non_differentiable kernel_targets(::Any, ::Flux.OneHotArray, ::Any)
+
+end

@@ -1,0 +1,43 @@
+"""
+Fused attention and the layers around it, for `Core.BFloat16`, `Float16`, `Float32` and `Float64`
+arrays: sums in at least `Float32`, one rounding, and the same bits on every run.
+
+Start with [`attention`](@ref). The other names are public but not exported, since NNlib and Flux
+export the same ones.
+"""
+module TrueAttn
+
+using Core: BFloat16
+using Libdl: Libdl
+using LinearAlgebra: Adjoint, Transpose
+using Random: rand!
+using Statistics: mean
+
+export attention
+public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
+public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh
+public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
+
+include("library.jl")
+include("arrays.jl")
+include("abi.jl")
+include("call.jl")
+include("differentiation.jl")
+
+include("attention.jl")
+include("softmax.jl")
+include("crossentropy.jl")
+include("activations.jl")
+include("pooling.jl")
+include("normalization.jl")
+
+include("multihead.jl")
+include("overrides.jl")
+
+"The functions that have a method of `forward`."
+const LAYERS = (
+    attention, softmax, logsoftmax, logitcrossentropy, ACTIVATIONS..., maxpool, meanpool,
+    layernorm, rmsnorm, batchnorm,
+)
+
+end

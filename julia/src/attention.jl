@@ -1,0 +1,144 @@
+"""
+    attention(q, k, v; options...) -> out
+    attention(q, k, v; return_lse=true, options...) -> (out, lse)
+
+Fused attention over `q` `(D, H, T, B...)`, `k` `(D, G, S, B...)` and `v` `(E, G, S, B...)`, with
+none to four batch dimensions. Each of the `G` key heads serves `H ÷ G` adjacent query heads. `out`
+is `(E, H, T, B...)`; `lse`, the log of each row's denominator, is `(T, H, B...)`.
+
+Query `i` stands at the key position `p = i + q_offset`. Positions count from 1, like indices.
+
+| Option | Value | Meaning |
+|:--|:--|:--|
+| `bias` | broadcasts to `(S, T, H, B...)` | Added to the scores. `-Inf` hides the pair. |
+| `bias_gradient` | `true` | `false` spares the work of a constant bias's gradient. |
+| `mask` | `Bool`s, like `bias` | `true` is visible. |
+| `causal` | `false` | Key `j` is visible if `j <= p`. |
+| `window` | `(left, right)` | Visible if `p - left <= j <= p + right`; `nothing` is unbounded. |
+| `q_offset` | integer or `(B...)` | Needed for positions when `T != S`. |
+| `q_positions` | `(T, B...)` | `p` itself, in place of `q_offset`. |
+| `q_lengths`, `kv_lengths` | integer or `(B...)` | Later queries and keys are padding. |
+| `q_segment_ids`, `kv_segment_ids` | `(T, B...)`, `(S, B...)` | Visible if the ids are equal. |
+| `scale` | `1 / √D` | Multiplies the dot products. |
+| `softcap` | above 0 | A score `x` becomes `softcap * tanh(x / softcap)`, before the bias. |
+| `alibi_slopes` | `(H, B...)` | Subtracts `slope * abs(p - j)`. |
+| `sinks` | `(H, B...)` | One more logit for each row, with no value. |
+| `dropout` | in `[0, 1)` | The share of the weights that is dropped. |
+| `seed` | integer or 0-d array | Fixes the dropout mask. Drawn with `rand` by default. |
+| `dropout_origin` | four integers | Added to the mask's batch, head, query and key indices. |
+
+`q`, `k`, `v`, `bias` and `sinks` are differentiable, through `out` and `lse`.
+"""
+attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
+
+function forward(
+    ::typeof(attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray;
+    bias_gradient::Bool=true, dropout::Real=0, seed=nothing, dropout_origin=nothing,
+    return_lse::Optional{Bool}=nothing, options...,
+)
+    query = primary(:q, q)
+    fields = attention_fields(query, primary(:k, k), primary(:v, v); options...)
+    inputs = (; fields..., dropout, dropout_words(fields, dropout, seed, dropout_origin)...)
+
+    T = eltype(query)
+    rows = (size(q, 3), size(q, 2), size(q)[4:end]...)
+    out = allocate(query, T, (size(v, 1), size(q)[2:end]...))
+    lse = return_lse === true ? allocate(query, sum_type(T), rows) : nothing
+    outputs = (;
+        out,
+        lse,
+        out_residue=keep && sizeof(T) == 2 ? allocate(out) : nothing,
+        row_stats=keep ? allocate(query, sum_type(T), (2, rows...)) : nothing,
+    )
+    launch(
+        :trueattn_attention_forward, query,
+        pack(AttentionInputs, inputs), pack(AttentionOutputs, outputs),
+    )
+    pullback(dy) = attention_backward(inputs, outputs, dy, bias_gradient)
+    return (isnothing(lse) ? out : (out, lse)), pullback
+end
+
+function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gradient::Bool)
+    d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
+    q, k, v, sinks = map(allocate, (inputs.q, inputs.k, inputs.v, inputs.sinks))
+    bias = bias_gradient ? allocate(inputs.bias) : nothing
+    gradients = (;
+        d_out=cotangent(outputs.out, d_out),
+        d_lse=isnothing(d_lse) ? nothing : cotangent(outputs.lse, d_lse),
+        d_q=q, d_k=k, d_v=v, d_bias=bias, d_sinks=sinks,
+    )
+    launch(
+        :trueattn_attention_backward, inputs.q, pack(AttentionInputs, inputs),
+        pack(AttentionOutputs, outputs), pack(AttentionGradients, gradients),
+    )
+    return (; q, k, v, bias, sinks)
+end
+
+"The fields of `AttentionInputs`, but for those of dropout."
+function attention_fields(
+    q, k, v;
+    bias::Optional{AbstractArray}=nothing,
+    mask::Optional{AbstractArray}=nothing,
+    causal::Bool=false,
+    window=nothing,
+    q_offset::Optional{Union{Integer,AbstractArray}}=nothing,
+    q_positions::Optional{AbstractArray}=nothing,
+    q_lengths::Optional{Union{Integer,AbstractArray}}=nothing,
+    kv_lengths::Optional{Union{Integer,AbstractArray}}=nothing,
+    q_segment_ids::Optional{AbstractArray}=nothing,
+    kv_segment_ids::Optional{AbstractArray}=nothing,
+    scale::Optional{Real}=nothing,
+    softcap::Optional{Real}=nothing,
+    alibi_slopes::Optional{AbstractArray}=nothing,
+    sinks::Optional{AbstractArray}=nothing,
+)
+    window isa Optional{NTuple{2,Optional{Integer}}} || throw(ArgumentError(
+        "window is $(repr(window)); expected (left, right), each an integer or nothing"))
+    window_left, window_right = something(window, (nothing, nothing))
+    q_offsets, offset = q_offset isa AbstractArray ? (q_offset, nothing) : (nothing, q_offset)
+    flags = CAUSAL * causal | HAS_SCALE * !isnothing(scale) | HAS_SOFTCAP * !isnothing(softcap) |
+            HAS_WINDOW_LEFT * !isnothing(window_left) |
+            HAS_WINDOW_RIGHT * !isnothing(window_right) | HAS_Q_OFFSET * !isnothing(offset)
+    return (;
+        q, k, v, flags, window_left, window_right, scale, softcap, q_offset=offset,
+        q_positions=counted_from_zero(integers(q, q_positions)),
+        map(x -> strided(q, x), (; bias, mask, alibi_slopes, sinks))...,
+        map(x -> integers(q, x), (; q_offsets, q_lengths, kv_lengths))...,
+        map(x -> integers(q, x), (; q_segment_ids, kv_segment_ids))...,
+    )
+end
+
+counted_from_zero(positions) = positions
+
+function counted_from_zero(positions::AbstractArray{<:Union{Int32,Int64}})
+    shifted = allocate(positions, Int64, size(positions))
+    return shifted .= max.(positions, typemin(Int64) + 1) .- 1
+end
+
+function dropout_words(fields::NamedTuple, dropout::Real, seed, origin)
+    dropout > 0 || return (; q_dropout_words=nothing, kv_dropout_words=nothing)
+    # A wrong shape is to be blamed on the argument, not on the words that are sized after it.
+    call(:trueattn_attention_check, pack(AttentionInputs, fields))
+    (; q, k) = fields
+    words(x) = allocate(q, UInt32, (2, size(x, 3), size(q, 2), size(q)[4:end]...))
+    q_words, kv_words = words(q), words(k)
+    arguments = (; q_words, kv_words, seed_field(q, seed)..., origin_field(q, origin)...)
+    call(:trueattn_dropout_words, pack(DropoutArguments, arguments), context(q))
+    return (; q_dropout_words=q_words, kv_dropout_words=kv_words)
+end
+
+seed_field(like, ::Nothing) = (; seed=rand(UInt64))
+seed_field(like, seed::Integer) = (; seed)
+seed_field(like, seed::AbstractArray{<:Union{Int64,UInt64},0}) = (; seeds=strided(like, seed))
+
+function seed_field(like, seed)
+    throw(ArgumentError("seed is $(repr(seed)); expected an integer, or a 0-d array of 64-bit ones"))
+end
+
+origin_field(like, ::Nothing) = (;)
+origin_field(like, origin::NTuple{4,Integer}) = (; origin)
+origin_field(like, origin::AbstractVector{<:Integer}) = (; origins=integers(like, origin))
+
+function origin_field(like, origin)
+    throw(ArgumentError("dropout_origin is $(repr(origin)); expected (batch, head, query, key)"))
+end

@@ -1,0 +1,46 @@
+# The logic of the NNlib and Flux extensions.
+
+@testset "NNlib's softmax in place, and its gradient from the output" begin
+    x, dy = random(BFloat16, 3, 50), random(BFloat16, 3, 50)
+    y = copy(x)
+    @test TrueAttn.softmax_into!(TrueAttn.softmax, y, y, 2) === y
+    @test is_rounded_once(y, reference_softmax(wide(x); dims=2))
+    expected = wide(y) .* (wide(dy) .- sum(wide(dy) .* wide(y); dims=2))
+    @test is_rounded_once(TrueAttn.softmax_gradient(TrueAttn.softmax, 2, dy, (; y)), expected)
+end
+
+@testset "Flux.logitcrossentropy of two random vectors, to one rounding" begin
+    for _ in 1:50
+        x, y = random(BFloat16, 32), random(BFloat16, 32)
+        loss, pullback = vjp(TrueAttn.logitcrossentropy, x, y)
+        @test TrueAttn.flux_logitcrossentropy(x, y; dims=1, agg=mean) === loss
+        @test is_rounded_once(pullback(1).logits, sum(wide(y)) * reference_softmax(wide(x)) - wide(y))
+        @test is_rounded_once(pullback(1).targets, -reference_logsoftmax(wide(x)))
+    end
+end
+
+@testset "Flux.logitcrossentropy with agg=$agg" for agg in (sum, identity, maximum)
+    x, y = random(4, 3, 2), random(4, 3, 2)
+    for dims in (2, (1, 3), :)
+        expected = agg(reference_losses(x, y; dims))
+        @test is_close(TrueAttn.flux_logitcrossentropy(x, y; dims, agg), expected)
+    end
+end
+
+@testset "the multi-head layer" begin
+    weights = (random(6, 4), random(6, 5), random(8, 5), random(3, 8))
+    q_proj, k_proj, v_proj, out_proj = map(weights) do weight
+        return x -> stack(weight * slice for slice in eachslice(x; dims=3))
+    end
+    layer(heads) = TrueAttn.MultiHeadAttention(heads, q_proj, k_proj, v_proj, identity, out_proj)
+    q, kv, bias, mask = random(4, 3, 2), random(5, 7, 2), random(7, 3, 2), rand(RNG, Bool, 7, 3)
+    heads, _ = reference_attention(
+        reshape(q_proj(q), 3, 2, 3, 2), reshape(k_proj(kv), 3, 2, 7, 2),
+        reshape(v_proj(kv), 4, 2, 7, 2), Dict{Symbol,Any}(:bias => bias, :mask => mask),
+    )
+    y, attention_weights = layer(2)(q, kv, kv, bias; mask)
+    @test is_close(y, out_proj(reshape(heads, 8, 3, 2))) && isnothing(attention_weights)
+    @test layer(2)(q, kv; bias, mask) == (y, nothing)
+    @test contains(refusal(() -> layer(4)(q, kv)), "nheads is 4")
+    @test TrueAttn.draw_seed(Xoshiro(1), q) isa Array{UInt64,0}
+end
