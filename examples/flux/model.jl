@@ -1,0 +1,71 @@
+using Flux
+using TrueAttn
+
+# Julia multiplies BFloat16 matrices on the CPU with BFloat16 sums, slowly, and Flux sums the
+# gradient of an embedding likewise. These two layers sum in Float32 and round once.
+
+widened(x) = Array{Float32}(x)
+
+struct Linear{W}
+    weight::W
+end
+
+Linear(rng, (from, to)::Pair) = Linear(Flux.glorot_uniform(rng, to, from))
+
+function (layer::Linear)(x::AbstractArray{T,3}) where {T}
+    product = widened(layer.weight) * widened(reshape(x, size(x, 1), :))
+    return reshape(Array{T}(product), :, size(x, 2), size(x, 3))
+end
+
+struct Embedding{W}
+    characters::W
+    positions::W
+end
+
+function (layer::Embedding{<:AbstractMatrix{T}})(tokens::AbstractMatrix) where {T}
+    positions = widened(layer.positions)[:, axes(tokens, 1)]
+    return Array{T}(NNlib.gather(widened(layer.characters), tokens) .+ positions)
+end
+
+struct Norm{W}
+    weight::W
+    bias::W
+end
+
+Norm(width::Int) = Norm(ones(Float32, width), zeros(Float32, width))
+(layer::Norm)(x) = TrueAttn.layernorm(x, layer.weight, layer.bias)
+
+struct Block{N,A,M}
+    norm::N
+    attention::A
+    perceptron::M
+end
+
+function Block(rng; width, heads)
+    q, k, v, out = (Linear(rng, width => width) for _ in 1:4)
+    attention = TrueAttn.MultiHeadAttention(heads, q, k, v, Dropout(0.0), out)
+    perceptron = Chain(
+        Norm(width), Linear(rng, width => 4width), TrueAttn.gelu_tanh, Linear(rng, 4width => width)
+    )
+    return Block(Norm(width), attention, perceptron)
+end
+
+function (block::Block)(x)
+    attended, _ = block.attention(block.norm(x); causal=true)
+    h = x + attended
+    return h + block.perceptron(h)
+end
+
+"Maps tokens, `(length, batch)`, to the logits of the next ones, `(alphabet, length, batch)`."
+function transformer(rng; alphabet, context, width=64, heads=4, depth=2)
+    table(size) = 0.1f0 * randn(rng, Float32, width, size)
+    return Chain(
+        Embedding(table(alphabet), table(context)),
+        (Block(rng; width, heads) for _ in 1:depth)...,
+        Norm(width),
+        Linear(rng, width => alphabet),
+    )
+end
+
+"A copy of `model` whose parameters, and so its activations and gradients, are of type `T`."
+with_eltype(T, model) = fmap(x -> x isa Array{Float32} ? Array{T}(x) : x, model)
