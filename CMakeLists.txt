@@ -34,6 +34,7 @@ target_link_libraries(trueattn_objects PUBLIC trueattn_highway OpenMP::OpenMP_CX
 target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)
 
 add_library(trueattn SHARED)
 add_library(trueattn::trueattn ALIAS trueattn)

@@ -30,6 +30,8 @@ struct TensorMapLayout {
   int l2_promotion_bytes = 128;  // 0, 64, 128 or 256
 };
 
+class Gpu;
+
 // Makes a context of the call's device current, and restores the caller's when destroyed. Make one
 // for each call.
 class Stream {
@@ -39,7 +41,7 @@ class Stream {
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
-  const DeviceProperties& device() const { return device_; }
+  const DeviceProperties& device() const;
 
   // Compiles the variant on first use. All of a block's shared memory is dynamic.
   template <class Parameters>
@@ -59,9 +61,9 @@ class Stream {
   void launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, const void* parameters,
                     size_t parameter_bytes) const;
 
-  const DeviceProperties& device_;
+  Gpu& gpu_;
   void* stream_;
-  void* cuda_context_ = nullptr;
+  u64 context_id_ = 0;
   bool pushed_ = false;
 };
 

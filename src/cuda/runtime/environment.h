@@ -1,0 +1,15 @@
+// Environment variables.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+namespace trueattn::cuda {
+
+// Empty if the variable is not set.
+inline std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one.
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace trueattn::cuda
