@@ -1,0 +1,38 @@
+# The time goes into kernels and the reference, so the tests themselves are built for a short compile.
+add_compile_options(-O0)
+
+add_library(trueattn_cuda_test_support STATIC support/cuda_device.cc)
+target_include_directories(trueattn_cuda_test_support PUBLIC .)
+target_link_libraries(trueattn_cuda_test_support PUBLIC trueattn_test_support trueattn_emulator)
+target_compile_definitions(trueattn_cuda_test_support
+                           PUBLIC TRUEATTN_STAND_IN="$<TARGET_FILE:trueattn_stand_in>")
+add_dependencies(trueattn_cuda_test_support trueattn_stand_in)
+
+add_library(trueattn_cuda_test_main STATIC support/main.cc)
+target_link_libraries(trueattn_cuda_test_main PUBLIC trueattn_cuda_test_support GTest::gmock)
+
+# trueattn_add_cuda_test(NAME SOURCES... [SHARDS n] [EMULATOR_ONLY]) registers NAME, which runs on the
+# emulator, and NAME.gpu, which has the label gpu and skips if there is none.
+function(trueattn_add_cuda_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg EMULATOR_ONLY SHARDS "")
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE trueattn_cuda_test_main)
+  if(arg_SHARDS)
+    foreach(shard RANGE 1 ${arg_SHARDS})
+      math(EXPR index "${shard} - 1")
+      add_test(NAME ${name}.${shard} COMMAND ${name})
+      set_tests_properties(${name}.${shard} PROPERTIES LABELS emulator ENVIRONMENT
+                           "GTEST_TOTAL_SHARDS=${arg_SHARDS};GTEST_SHARD_INDEX=${index}")
+    endforeach()
+  else()
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES LABELS emulator)
+  endif()
+  if(NOT arg_EMULATOR_ONLY)
+    add_test(NAME ${name}.gpu COMMAND ${name} --on-gpu)
+    set_tests_properties(${name}.gpu PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+  endif()
+endfunction()
+
+trueattn_add_cuda_test(ptx_test ptx_test.cc)
+trueattn_add_cuda_test(emulator_test emulator_test.cc EMULATOR_ONLY)

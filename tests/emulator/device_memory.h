@@ -1,0 +1,28 @@
+// Global memory: host memory between poisoned margins and inaccessible pages.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+
+namespace trueattn::emulator {
+
+// Aligned to 256 bytes, like the driver's, and full of NaN unless it is huge. Null on failure.
+void* allocate(int device, size_t bytes);
+bool deallocate(void* address);
+bool is_allocated(const void* address, size_t bytes);
+
+// While one exists, check_global admits just this device's allocations.
+class DeviceMemoryInUse {
+ public:
+  explicit DeviceMemoryInUse(int device);
+
+  // Reports a write into a margin, which only a plain pointer can make unnoticed.
+  std::optional<std::string> stray_write() const;
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+  int device_;
+};
+
+}  // namespace trueattn::emulator
