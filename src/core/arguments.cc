@@ -164,7 +164,10 @@ Tensor TensorReader::required(const char* name, const trueattn_tensor* tensor, A
   check_device(name, tensor->device);
   Tensor result{name, nullptr, read_type(name, tensor->dtype), 0, {}, {}};
   read_layout(*tensor, result);
-  if (result.elements() == 0) return result;
+  if (result.elements() == 0) {
+    result.stride = {};  // Nothing may be added to its null pointer.
+    return result;
+  }
   if (access == Access::kWrite) expect_no_overlap(result);
   if (data_ == Data::kNeeded) result.data = read_data(*tensor, result);
   return result;
