@@ -11,6 +11,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})
+add_subdirectory(../src/xla xla)
 
 if(NOT SKBUILD)
   set_target_properties(_native PROPERTIES

@@ -6,6 +6,7 @@ import pytest
 
 # JAX must leave GPU memory to PyTorch, which runs in the same process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 pytest.register_assert_rewrite("problems")
 
 

@@ -1,0 +1,176 @@
+"""The public attention call."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from trueattn import _native
+from trueattn._arguments import Inputs, Layout, read_flag
+from trueattn._ring.arrays import Arrays
+from trueattn.jax._call import Call, axes_of, spec_of
+from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
+from trueattn.jax._primitives import bind, forward_p
+
+Operand: TypeAlias = Array | NDArray[Any]
+Integer: TypeAlias = int | np.integer[Any] | Operand
+
+
+class Options(TypedDict, total=False):
+    """The keywords that do not change the result's type."""
+
+    bias: Operand | None
+    mask: Operand | None
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    q_offset: Integer | None
+    q_positions: Operand | None
+    q_lengths: Integer | None
+    kv_lengths: Integer | None
+    q_segment_ids: Operand | None
+    kv_segment_ids: Operand | None
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Operand | None
+    sinks: Operand | None
+    dropout: float
+    seed: Integer | None
+    dropout_origin: Sequence[Integer] | Operand | None
+
+
+@overload
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_lse: Literal[True], **options: Unpack[Options]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_lse: bool, **options: Unpack[Options]
+) -> Array | tuple[Array, Array]: ...
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    bias: Operand | None = None,
+    mask: Operand | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: Integer | None = None,
+    q_positions: Operand | None = None,
+    q_lengths: Integer | None = None,
+    kv_lengths: Integer | None = None,
+    q_segment_ids: Operand | None = None,
+    kv_segment_ids: Operand | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Operand | None = None,
+    sinks: Operand | None = None,
+    dropout: float = 0.0,
+    seed: Integer | None = None,
+    dropout_origin: Sequence[Integer] | Operand | None = None,
+    return_lse: bool = False,
+) -> Array | tuple[Array, Array]:
+    """Exact fused attention on a CPU or CUDA device, with the same bits on every run.
+
+    It works under `jit`, `grad`, `vmap`, `remat`, `scan` and `shard_map`, and with batch, heads or
+    queries sharded. B stands for none to four batch axes of `q`, those that `vmap` adds included;
+    the batch axes of every other array broadcast to them.
+
+    Args:
+        q: Queries, (B, T, H, D), of bfloat16, float16, float32 or float64.
+        k: Keys, (B, S, G, D); G divides H, and consecutive heads share a key head.
+        v: Values, (B, S, G, E).
+        bias: A trainable term of the scores, in q's type or float32; broadcasts to (B, H, T, S).
+        mask: Booleans that broadcast to (B, H, T, S), True where a key is visible.
+        causal: The query at position p sees the keys j <= p. Static.
+        window: (left, right): it sees keys p - left to p + right. None is no bound. Static.
+        q_offset: An int or (B), which puts query i at p = i + q_offset. `causal`, `window` and
+            `alibi_slopes` need this or `q_positions` if T != S.
+        q_positions: (B, T): each query's p.
+        q_lengths: An int or (B): how many queries come before the padding.
+        kv_lengths: An int or (B): how many keys come before the padding.
+        q_segment_ids: (B, T). A query sees the keys that have its id.
+        kv_segment_ids: (B, S).
+        scale: The factor of q . k, by default 1 / sqrt(D). Static.
+        softcap: Bends a score x to softcap * tanh(x / softcap), before the bias. Static.
+        alibi_slopes: (B, H): each score loses slope * abs(p - j).
+        sinks: (B, H): a trainable logit that joins each row and has no value.
+        dropout: The probability that a weight is dropped. Static.
+        seed: Needed if dropout > 0: a PRNG key, an int in [0, 2**64) or a 0-d integer array.
+        dropout_origin: The (batch, head, query, key) at which this call starts within a larger
+            one, so that both drop the same weights.
+        return_lse: Also return the log of each row's denominator. It is differentiable.
+
+    Returns:
+        The output, (B, T, H, E) in q's type; a row that sees no key is 0. With `return_lse`, also
+        the LSE, (B, H, T) in float32, or in float64 if q is.
+
+    Raises:
+        TypeError, ValueError: While tracing, if an argument is wrong. The message names it.
+        NotImplementedError: For a forward-mode or second derivative, or one by `alibi_slopes`.
+    """
+    return attend(locals())
+
+
+def attend(arguments: Mapping[str, Any], shared_dropout: bool = False) -> Any:
+    """`attention`, given its arguments by name.
+
+    With `shared_dropout`, all batch entries and heads drop what the first does.
+    """
+    arrays, scalars = read_arguments(arguments)
+    call = Call(scalars, (), results_of(arguments), shared_dropout=shared_dropout)
+    return _attend(arrays, call)
+
+
+def results_of(arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    return_lse = read_flag("return_lse", arguments.get("return_lse", False))
+    return ("out", "lse") if return_lse else ("out",)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _attend(arrays: Arrays, call: Call) -> Any:
+    _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
+    results = run_checked(arrays, call)
+    return tuple(results.values()) if "lse" in results else results["out"]
+
+
+def layouts_of(arrays: Arrays) -> dict[str, Layout]:
+    return {
+        name: Layout(x.dtype.name, x.shape) for name, x in arrays.items() if name in Inputs._fields
+    }
+
+
+def run_checked(arrays: Arrays, call: Call) -> Arrays:
+    batch = arrays["q"].shape[:-3]
+    operands = {name: _settled(name, arrays[name]) for name in Inputs._fields if name in arrays}
+    if "seed" in arrays:
+        operands["seeds"] = seed_words(arrays["seed"])
+        operands["origins"] = entry_origins(arrays["origin"], () if call.shared_dropout else batch)
+    for name, array in operands.items():
+        operands[name] = lax.expand_dims(array, range(len(batch) + len(axes_of(name)) - array.ndim))
+    return bind(forward_p, call, operands, call.results)
+
+
+def _settled(name: str, array: Array) -> Array:
+    """The array, with no sum over a mesh axis pending in it or in its gradient."""
+    aval = jax.typeof(array)
+    if pending := aval.sharding.spec.unreduced | aval.manual_axis_type.unreduced:
+        raise ValueError(f"{name} is unreduced over {set(pending)}; expected its sum")
+    if aval.sharding.spec.reduced:
+        plain = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec_of(aval)))
+        return jax.reshard(array, plain)  # type: ignore[no-any-return]
+    return array

@@ -1,0 +1,172 @@
+"""Attention as JAX primitives.
+
+`custom_vjp` would give a bias that `vmap` shares one gradient for each mapped element, and could
+not tell which gradients are wanted. So the derivative is a linear primitive, which can only be
+transposed, and its transpose is the backward pass.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src import dispatch
+from jax.extend.core import Primitive
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from trueattn._arguments import MAX_BATCH_AXES
+from trueattn._ring.arrays import Arrays
+from trueattn.jax import _sharding
+from trueattn.jax._call import OUTPUTS, TRAINABLE, Call, primal, result_type, saved_outputs
+from trueattn.jax._kernels import PLATFORMS
+
+forward_p = Primitive("trueattn_forward")
+# From the tangents d_q, d_k and so on to d_out and d_lse. The backward pass goes the other way.
+tangent_p = Primitive("trueattn_tangent")
+backward_p = Primitive("trueattn_backward")
+
+
+def bind(primitive: Primitive, call: Call, arrays: Arrays, results: Sequence[str]) -> Arrays:
+    call = replace(call, operands=tuple(arrays), results=tuple(results))
+    made = primitive.bind(*_vary_alike(call, list(arrays.values())), call=call)
+    return dict(zip(results, made, strict=True))
+
+
+def _vary_alike(call: Call, arrays: list[Any]) -> list[Any]:
+    """In `shard_map`, the transpose of this cast sums the gradient of what devices share."""
+    types = [jax.typeof(array).manual_axis_type for array in arrays]
+    varying = set().union(*(kind.varying | kind.reduced for kind in types))
+    if call.ring is not None and call.ring_axis in jax.sharding.get_abstract_mesh().manual_axes:
+        varying |= jax.typeof(lax.axis_index(call.ring_axis)).manual_axis_type.varying
+    for index, kind in enumerate(types):
+        for axes in (kind.reduced, varying - kind.varying - kind.reduced):
+            arrays[index] = lax.pcast(arrays[index], tuple(axes), to="varying")
+    return arrays
+
+
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    return [result_type(name, call.named(avals), call.separate_axes) for name in call.results]
+
+
+def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+    axes = context.module_context.axis_context
+    devices = axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size
+    body = functools.partial(_sharding.run, call, platform, devices, context.avals_out)
+    results = mlir.lower_fun(body, multiple_results=True)(context, *operands)
+    return [
+        lower_with_sharding_in_types(context, result, aval)
+        for result, aval in zip(results, context.avals_out, strict=True)
+    ]
+
+
+def _batch(
+    primitive: Primitive, axis: Any, operands: Any, dims: Any, *, call: Call
+) -> tuple[list[Any], list[int | None]]:
+    """The mapped axis becomes the first batch axis, of size 1 in what its elements share."""
+    if all(dim is None for dim in dims):
+        return primitive.bind(*operands, call=call), [None] * len(call.results)
+    arrays, mapped = call.named(operands), call.named(dims)
+    batch_axes = arrays["q"].ndim - 3 + (mapped["q"] is None)
+    if batch_axes > MAX_BATCH_AXES:
+        raise ValueError(
+            f"q has {batch_axes} batch axes, with those that vmap adds; expected at most"
+            f" {MAX_BATCH_AXES}"
+        )
+    whole = {"q", *OUTPUTS}
+    if primitive is tangent_p:
+        whole |= {x for x in TRAINABLE if (mapped.get(x), mapped.get(f"d_{x}")) != (None, None)}
+    for name, array in arrays.items():
+        if mapped[name] is not None:
+            arrays[name] = jnp.moveaxis(array, mapped[name], 0)
+        elif primal(name) in whole:
+            arrays[name] = batching.broadcast(array, axis.size, 0, axis.explicit_mesh_axis)
+        else:
+            arrays[name] = lax.expand_dims(array, (0,))
+    if primitive is backward_p:
+        call = replace(call, separate_axes=call.separate_axes + 1)
+    return list(bind(primitive, call, arrays, call.results).values()), [0] * len(call.results)
+
+
+def _jvp(operands: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[Any]]:
+    inputs = call.named(operands)
+    moving = {
+        f"d_{name}": tangent
+        for name, tangent in call.named(tangents).items()
+        if type(tangent) is not ad.Zero and jnp.issubdtype(inputs[name].dtype, jnp.floating)
+    }
+    if "d_alibi_slopes" in moving:
+        raise NotImplementedError(
+            "attention has no derivative by alibi_slopes; pass them through jax.lax.stop_gradient"
+        )
+    saved = saved_outputs(inputs["q"])
+    outputs = bind(forward_p, call, inputs, [x for x in OUTPUTS if x in (*saved, *call.results)])
+    # The other outputs feed only the backward pass, whose own derivative raises.
+    names = [f"d_{name}" for name in ("out", "lse") if name in call.results]
+    arrays = inputs | {name: outputs[name] for name in saved} | moving
+    moved = bind(tangent_p, call, arrays, names) if moving else {}
+    return [outputs[name] for name in call.results], [
+        moved.get(f"d_{name}", ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()))
+        for name in call.results
+    ]
+
+
+def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+    named = call.named(operands)
+    wanted = [name for name, operand in named.items() if ad.is_undefined_primal(operand)]
+    arrays = {name: operand for name, operand in named.items() if name == primal(name)}
+    for name, cotangent in zip(call.results, cotangents, strict=True):
+        if type(cotangent) is not ad.Zero:
+            arrays[name] = cotangent
+    if "d_out" not in arrays:
+        if "d_lse" not in arrays:
+            return [None] * len(operands)
+        arrays["d_out"] = jnp.zeros_like(arrays["out"])
+    gradients = bind(backward_p, call, arrays, wanted)
+    return [gradients.get(name) for name in call.operands]
+
+
+def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """Results that nothing reads are not computed. The forward kernel always writes `out`."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    kept = {
+        name: variable
+        for name, variable, is_used in zip(call.results, equation.outvars, used, strict=True)
+        if is_used or name == "out"
+    }
+    params = {"call": replace(call, results=tuple(kept))}
+    return [True] * len(equation.invars), equation.replace(
+        outvars=list(kept.values()), params=params
+    )
+
+
+def _no_forward_mode(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError("attention has no forward-mode derivative; use jax.grad or jax.vjp")
+
+
+def _no_second_order(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError("attention has no second derivative")
+
+
+for _primitive in (forward_p, tangent_p, backward_p):
+    _primitive.multiple_results = True
+    _primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+    ad.primitive_jvps[_primitive] = _jvp if _primitive is forward_p else _no_second_order
+
+for _primitive in (forward_p, backward_p):
+    dispatch.simple_impl(_primitive)
+    partial_eval.dce_rules[_primitive] = _drop_unused
+    # custom_partitioning needs the devices, and JAX has no public way to ask for them.
+    dispatch.prim_requires_devices_during_lowering.add(_primitive)
+    for _platform in PLATFORMS:
+        mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
+
+tangent_p.def_impl(_no_forward_mode)
+mlir.register_lowering(tangent_p, _no_forward_mode)
+ad.primitive_transposes[tangent_p] = _transpose

@@ -1,0 +1,176 @@
+"""Sequences that are split over a mesh axis."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from trueattn import _native
+from trueattn._arguments import Inputs
+from trueattn._ring import layout, merge
+from trueattn._ring.arrays import Arrays, narrow
+from trueattn._ring.layout import PAIRWISE, Order, Ring
+from trueattn.jax._attention import Operand, Options, layouts_of, results_of, run_checked
+from trueattn.jax._call import Call, axes_of, spec_of
+from trueattn.jax._inputs import read_arguments, read_array
+from trueattn.jax._shard import OPS
+
+
+@overload
+def ring_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    axis_name: Hashable,
+    order: Order = "contiguous",
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def ring_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    axis_name: Hashable,
+    order: Order = "contiguous",
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+def ring_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    axis_name: Hashable,
+    order: Order = "contiguous",
+    return_lse: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """`attention` over a sequence that is split along a mesh axis, around which the keys travel.
+
+    Inside `shard_map` over that axis, the arrays are this device's shards; a bias or mask has its
+    rows and all columns. Elsewhere they are whole, and the mesh is that of `jax.set_mesh` or of q.
+
+    Args:
+        axis_name: The mesh axis.
+        order: How every axis that counts tokens is dealt out. "zigzag", as made by `to_zigzag`,
+            gives each device the same causal work.
+        options: Those of `attention`. Offsets, positions, lengths and the dropout origin refer to
+            the whole sequence in its natural order. If it was padded, pass `kv_lengths`. Whole
+            arrays in contiguous order may have any length.
+
+    Returns:
+        What `attention` returns, split and ordered like q.
+    """
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"ring_attention() got an unexpected keyword argument {min(unknown)!r}")
+    arguments = {"q": q, "k": k, "v": v, "return_lse": return_lse, **options}
+    arrays, scalars = read_arguments(arguments)
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(arrays["q"]).sharding.mesh if mesh.empty else mesh
+    if axis_name not in mesh.axis_names:
+        raise ValueError(
+            f"axis_name is {axis_name!r}; expected an axis of the mesh of shard_map, jax.set_mesh"
+            f" or q, which has {mesh.axis_names}"
+        )
+    ring = Ring(mesh.shape[axis_name], order)
+    call = Call(scalars, (), results_of(arguments), ring=ring, ring_axis=axis_name)
+    results = (_on_shards if axis_name in mesh.manual_axes else _on_whole)(arrays, call, ring)
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _on_shards(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
+    ring.check(layouts_of(arrays), call.scalars)
+    return run_checked(arrays, call)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
+    _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
+    lengths = {"T": arrays["q"].shape[-3], "S": arrays["k"].shape[-3]}
+    for name, length in zip("qk", lengths.values(), strict=True):
+        if ring.order == "zigzag" and length % (2 * ring.devices):
+            raise ValueError(
+                f"{name} has {length} tokens; zigzag order on {ring.devices} devices expects a"
+                f" multiple of {2 * ring.devices}, as to_zigzag gives"
+            )
+    if ring.devices == 1:
+        return run_checked(arrays, replace(call, ring=None, ring_axis=None))
+
+    padding = {axis: -length % ring.devices for axis, length in lengths.items()}
+    padded = arrays | {name: _pad(name, arrays[name], padding) for name in layouts_of(arrays)}
+    for axis, name in (("T", "q_lengths"), ("S", "kv_lengths")):
+        if padding[axis]:
+            padded[name] = jnp.minimum(arrays.get(name, lengths[axis]), lengths[axis])
+    results = run_checked(padded, call)
+    return {
+        name: narrow(result, -3 if name == "out" else -1, 0, lengths["T"])
+        for name, result in results.items()
+    }
+
+
+def _pad(name: str, array: Array, padding: dict[str, int]) -> Array:
+    widths = [(0, 0)] * array.ndim
+    for back, axis in zip(range(1, array.ndim + 1), reversed(axes_of(name)), strict=False):
+        if name not in PAIRWISE or array.shape[-back] != 1:
+            widths[-back] = (0, padding.get(axis, 0))
+    return jnp.pad(array, widths) if any(after for _, after in widths) else array
+
+
+def merge_attention(outs: Sequence[Operand], lses: Sequence[Operand]) -> tuple[Array, Array]:
+    """Joins attentions of the same queries over disjoint keys into the one over all of them.
+
+    It is differentiable, and works in float32, or in float64 for float64. Give `sinks` to only one
+    of the calls.
+
+    Args:
+        outs: Each call's output, (B, T, H, E).
+        lses: Each call's LSE, (B, H, T).
+
+    Returns:
+        The output and the LSE.
+    """
+    parts = [
+        [jnp.asarray(read_array(f"{name}[{index}]", x)) for index, x in enumerate(arrays)]
+        for name, arrays in (("outs", outs), ("lses", lses))
+    ]
+    return merge.merge_attention(OPS, *parts)
+
+
+def to_zigzag(x: Operand, devices: int, *, axis: int) -> Array:
+    """Reorders an axis of tokens so that its equal shards have equal causal work.
+
+    The axis is padded with zeros to a multiple of `2 * devices` and cut into that many chunks.
+    Shard r gets the r-th chunk from the start and the r-th from the end.
+    """
+    return _reorder(lambda x: layout.to_zigzag(OPS, x, devices, axis), x, axis)
+
+
+def from_zigzag(x: Operand, devices: int, *, axis: int, length: int | None = None) -> Array:
+    """Undoes `to_zigzag`. `length`, the original one, drops the padding."""
+    return _reorder(lambda x: layout.from_zigzag(OPS, x, devices, axis, length), x, axis)
+
+
+def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Array:
+    """An axis that is explicitly sharded cannot be sliced, so XLA is left to move its tokens."""
+    array = jnp.asarray(read_array("x", x))
+    aval = jax.typeof(array)
+    if not any(spec_of(aval)):
+        return reorder(array)
+    length = jax.eval_shape(reorder, jax.ShapeDtypeStruct(aval.shape, aval.dtype)).shape[axis]
+    spec, parts = (
+        list(spec_of(aval)),
+        aval.shape[axis] // aval.sharding.shard_shape(aval.shape)[axis],
+    )
+    if length % parts:
+        spec[axis] = None
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec))
+    return jax.jit(jax.sharding.auto_axes(reorder, out_sharding=sharding))(array)  # type: ignore[no-any-return]

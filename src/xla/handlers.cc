@@ -1,0 +1,155 @@
+// XLA FFI handlers over the C ABI. trueattn/jax/_kernels.py finds them by their symbols.
+#include <exception>
+#include <memory>
+#include <new>
+
+#include "call.h"
+#include "trueattn/attention.h"
+
+namespace trueattn::xla {
+namespace {
+
+trueattn_attention_inputs read_inputs(const Call& call) {
+  return {.struct_size = sizeof(trueattn_attention_inputs),
+          .q = call.tensor("q"),
+          .k = call.tensor("k"),
+          .v = call.tensor("v"),
+          .bias = call.tensor("bias"),
+          .mask = call.tensor("mask"),
+          .q_offsets = call.tensor("q_offsets"),
+          .q_positions = call.tensor("q_positions"),
+          .q_lengths = call.tensor("q_lengths"),
+          .kv_lengths = call.tensor("kv_lengths"),
+          .q_segment_ids = call.tensor("q_segment_ids"),
+          .kv_segment_ids = call.tensor("kv_segment_ids"),
+          .alibi_slopes = call.tensor("alibi_slopes"),
+          .sinks = call.tensor("sinks"),
+          .q_dropout_words = call.tensor("q_dropout_words"),
+          .kv_dropout_words = call.tensor("kv_dropout_words"),
+          .flags = static_cast<uint64_t>(call.attribute<int64_t>("flags")),
+          .q_offset = call.attribute<int64_t>("q_offset"),
+          .window_left = call.attribute<int64_t>("window_left"),
+          .window_right = call.attribute<int64_t>("window_right"),
+          .scale = call.attribute<double>("scale"),
+          .softcap = call.attribute<double>("softcap"),
+          .dropout = call.attribute<double>("dropout")};
+}
+
+trueattn_attention_outputs read_outputs(const Call& call) {
+  return {sizeof(trueattn_attention_outputs), call.tensor("out"), call.tensor("out_residue"),
+          call.tensor("lse"), call.tensor("row_stats")};
+}
+
+// The workspace was sized when the program was lowered. On the CPU the thread that runs it may have
+// a larger OpenMP team than that one had, and then gets its workspace from the heap.
+template <class Query, class Pass, class... Structs>
+trueattn_status run_pass(const Call& call, Query query, Pass pass, const Structs&... structs) {
+  trueattn_context context = call.context();
+  std::unique_ptr<void, void (*)(void*)> spare(nullptr, ::operator delete);
+  if (call.on_cpu()) {
+    size_t bytes = 0;
+    const trueattn_status status = query(&structs..., &context, &bytes);
+    if (status != TRUEATTN_OK) return status;
+    if (bytes > context.workspace_bytes) {
+      spare.reset(::operator new(bytes));
+      context.workspace = spare.get();
+      context.workspace_bytes = bytes;
+    }
+  }
+  return pass(&structs..., &context);
+}
+
+trueattn_status forward(const Call& call) {
+  return run_pass(call, trueattn_attention_forward_workspace, trueattn_attention_forward,
+                  read_inputs(call), read_outputs(call));
+}
+
+trueattn_status backward(const Call& call) {
+  const trueattn_attention_gradients gradients{.struct_size = sizeof(gradients),
+                                               .d_out = call.tensor("d_out"),
+                                               .d_lse = call.tensor("d_lse"),
+                                               .d_q = call.tensor("d_q"),
+                                               .d_k = call.tensor("d_k"),
+                                               .d_v = call.tensor("d_v"),
+                                               .d_bias = call.tensor("d_bias"),
+                                               .d_sinks = call.tensor("d_sinks")};
+  return run_pass(call, trueattn_attention_backward_workspace, trueattn_attention_backward,
+                  read_inputs(call), read_outputs(call), gradients);
+}
+
+trueattn_status dropout_words(const Call& call) {
+  trueattn_dropout_arguments arguments{};
+  arguments.struct_size = sizeof(arguments);
+  arguments.q_words = call.tensor("q_dropout_words");
+  arguments.kv_words = call.tensor("kv_dropout_words");
+  arguments.seeds = call.tensor("seeds");
+  arguments.origins = call.tensor("origins");
+  arguments.mapped_axes = call.attribute<int64_t>("mapped_axes");
+  const trueattn_context context = call.context();
+  return trueattn_dropout_words(&arguments, &context);
+}
+
+ffi::ErrorCode error_code(trueattn_status status) {
+  switch (status) {
+    case TRUEATTN_INVALID_VALUE:
+    case TRUEATTN_INVALID_TYPE:
+      return ffi::ErrorCode::kInvalidArgument;
+    case TRUEATTN_UNAVAILABLE:
+      return ffi::ErrorCode::kUnavailable;
+    case TRUEATTN_OUT_OF_MEMORY:
+      return ffi::ErrorCode::kResourceExhausted;
+    default:
+      return ffi::ErrorCode::kInternal;
+  }
+}
+
+using Body = trueattn_status (*)(const Call&);
+
+// No exception may reach XLA.
+template <class... Arguments>
+ffi::Error guarded(Body body, const Arguments&... arguments) {
+  try {
+    const trueattn_status status = body(Call(arguments...));
+    if (status == TRUEATTN_OK) return ffi::Error::Success();
+    return {error_code(status), trueattn_last_error()};
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "trueattn is out of host memory"};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+template <Body kBody>
+ffi::Error on_cpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CPU, 0}, nullptr);
+}
+
+template <Body kBody>
+ffi::Error on_cuda(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes, int32_t device, void* stream) {
+  return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CUDA, device},
+                 stream);
+}
+
+auto cpu_binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
+
+auto cuda_binding() {
+  return cpu_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>();
+}
+
+}  // namespace
+
+// On CUDA a call only queues work on XLA's stream, so it may be captured.
+#define TRUEATTN_DEFINE_HANDLERS(body)                                                     \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cpu, on_cpu<body>, cpu_binding());   \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cuda, on_cuda<body>, cuda_binding(), \
+                                {ffi::Traits::kCmdBufferCompatible})
+
+#pragma GCC visibility push(default)
+TRUEATTN_DEFINE_HANDLERS(forward);
+TRUEATTN_DEFINE_HANDLERS(backward);
+TRUEATTN_DEFINE_HANDLERS(dropout_words);
+#pragma GCC visibility pop
+
+}  // namespace trueattn::xla
