@@ -1,6 +1,6 @@
 #include "core/backend.h"
 
-#include "core/error.h"
+#include "cpu/attention/attention.h"
 #include "cpu/dispatch.h"
 #include "cpu/threads.h"
 
@@ -25,16 +25,7 @@ void dropout_words(const DropoutProblem& p, const Context& context) {
 
 const AttentionBackend& attention_backend() {
   static constexpr AttentionBackend kBackend = {
-      describe,
-      [](const Problem&, const Outputs&, const Context&) -> size_t { return 0; },
-      [](const Problem&, const Outputs&, const Context&) {
-        fail(TRUEATTN_UNAVAILABLE, "no CPU kernel");
-      },
-      [](const Problem&, const Outputs&, const Gradients&, const Context&) -> size_t { return 0; },
-      [](const Problem&, const Outputs&, const Gradients&, const Context&) {
-        fail(TRUEATTN_UNAVAILABLE, "no CPU kernel");
-      },
-      dropout_words};
+      describe, forward_workspace, forward, backward_workspace, backward, dropout_words};
   return kBackend;
 }
 

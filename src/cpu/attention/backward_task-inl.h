@@ -1,0 +1,293 @@
+// The backward pass of one tile of keys: it walks the row tiles with five products each, keeps d_k
+// and d_v, and adds to d_q and d_bias when its turn comes.
+
+// Highway includes this once for each instruction set.
+#if defined(TRUEATTN_CPU_ATTENTION_BACKWARD_TASK_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRUEATTN_CPU_ATTENTION_BACKWARD_TASK_INL_H_
+#undef TRUEATTN_CPU_ATTENTION_BACKWARD_TASK_INL_H_
+#else
+#define TRUEATTN_CPU_ATTENTION_BACKWARD_TASK_INL_H_
+#endif
+
+#include "cpu/attention/backward_plan.h"
+#include "cpu/attention/logits-inl.h"
+#include "cpu/attention/matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trueattn::cpu::HWY_NAMESPACE {
+
+// Stores factor * from, or adds it if `to` holds sums.
+template <class Real>
+HWY_INLINE void deliver(const Real* from, Real factor, int count, const Line& to, bool summed) {
+  if (!summed) return store_row(from, factor, count, to.data, to.type, to.stride);
+  Real* sums = reinterpret_cast<Real*>(to.data);
+  for (int i = 0; i < count; ++i) sums[i] += factor * from[i];
+}
+
+template <class Format>
+class BackwardTask {
+  using Real = typename Format::Real;
+  using V = Vec<Real>;
+  using M = Matrix<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+
+  // The part of a row tile that meets this task's keys.
+  struct Step {
+    int tile;
+    i64 first_row;  // Of the tile, in the unit.
+    std::span<const Row> rows;
+    int skipped = 0;  // Rows of the tile before those.
+    Columns columns;
+
+    int count() const { return static_cast<int>(rows.size()); }
+  };
+
+ public:
+  BackwardTask(const Unit& unit, const Gradients& gradients, const BackwardPlan<Real>& plan,
+               int key_tile, int worker)
+      : p_(unit.problem),
+        unit_(unit),
+        gradients_(gradients),
+        plan_(plan),
+        buffers_(plan.buffers[worker]),
+        key_tile_(key_tile),
+        keys_(unit, key_tile * plan.tiles.keys, plan.tiles.keys, kGrain),
+        stored_keys_(lesser(plan.tiles.keys, p_.kv_len - keys_.first())),
+        dropout_(unit, keys_),
+        d_q_(gradients.d_q.present ? plan.d_q_of(unit.index, worker) : M{}) {
+    if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed()) {
+      bias_sharer_ =
+          previous_sharer(unit, plan.d_bias.target(), plan.d_bias.target().stride[0] == 0);
+    }
+  }
+
+  void run() {
+    buffers_.d_k.clear(stored_keys_);
+    buffers_.d_v.clear(stored_keys_);
+    // Last rows first: under a causal mask or a window, the task before is then never far behind.
+    for (int tile = plan_.tiles.row_tiles - 1; tile >= 0; --tile) {
+      const Step step = visible_part(tile);
+      if (!step.columns.empty()) compute_d_logits(step);
+      if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
+      if (p_.softcap > 0) apply_cap_slopes(step);
+      const M d_logits = step.columns.empty() ? M{} : add_to_d_k_and_d_v(step);
+      add_to_d_q(step, d_logits);
+    }
+    deliver_keys(plan_.d_k, buffers_.d_k, p_.dim, p_.scale);
+    deliver_keys(plan_.d_v, buffers_.d_v, p_.v_dim, p_.keep_scale);
+    progress(unit_.index, key_tile_).d_kv.store(1, std::memory_order_release);
+  }
+
+ private:
+  Progress& progress(i64 unit, int key_tile) const {
+    return plan_.progress[unit * plan_.tiles.key_tiles + key_tile];
+  }
+  int tiles_done_after(i64 tile) const { return static_cast<int>(plan_.tiles.row_tiles - tile); }
+  std::span<const Row> all_rows(const Step& step) const {
+    return unit_.rows(step.first_row, plan_.tiles.rows, buffers_.rows);
+  }
+
+  Step visible_part(int tile) const {
+    Step step{tile, i64{tile} * plan_.tiles.rows, {}, 0, {}};
+    const RowsSummary& summary = plan_.summaries[unit_.index * plan_.tiles.row_tiles + tile];
+    if (!keys_.may_be_seen(summary)) return step;
+    std::span<const Row> rows = all_rows(step);
+    const auto misses = [&](const Row& row) {
+      return row.keys.end <= keys_.first() || row.keys.begin >= keys_.first() + keys_.count();
+    };
+    while (!rows.empty() && misses(rows.back())) rows = rows.first(rows.size() - 1);
+    for (; !rows.empty() && misses(rows.front()); ++step.skipped) rows = rows.subspan(1);
+    if (!rows.empty()) step.columns = keys_.visible_columns(summary, rows);
+    if (!step.columns.empty()) step.rows = rows;
+    return step;
+  }
+
+  void pack_keys_once() {
+    if (k_across_.data != nullptr) return;
+    const KeyLines k{unit_.by_key(p_.k), keys_.first() + keys_.count(), p_.dim};
+    const KeyLines v{unit_.by_key(p_.v), k.length, p_.v_dim};
+    pack_keys<Format>(k, keys_.first(), keys_.count(), buffers_.k);
+    k_across_ = Format::across(buffers_.k, keys_.count(), p_.dim, buffers_.k_across);
+    pack_keys_transposed<Format>(k, keys_.first(), keys_.count(), buffers_.staging,
+                                 buffers_.k_transposed);
+    pack_keys_transposed<Format>(v, keys_.first(), keys_.count(), buffers_.staging,
+                                 buffers_.v_transposed);
+  }
+
+  void compute_d_logits(const Step& step) {
+    pack_keys_once();
+    const Columns& columns = step.columns;
+    pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
+    matmul<Format>(buffers_.q, buffers_.k_transposed.from(0, columns.begin), buffers_.weights,
+                   {step.count(), columns.width(), p_.dim}, Result::kOverwrite);
+    pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
+    matmul<Format>(buffers_.d_out, buffers_.v_transposed.from(0, columns.begin), buffers_.d_logits,
+                   {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite);
+    p_.q_words.present ? differentiate_softmax<true>(step) : differentiate_softmax<false>(step);
+  }
+
+  // In place: dot products become the kept weights, and the weights' gradients those of the logits.
+  template <bool kDropout>
+  HWY_NOINLINE void differentiate_softmax(const Step& step) {
+    TileLogits<Real> logits(unit_, keys_, step.columns);
+    const RowTerms<Real>* terms =
+        plan_.row_terms + unit_.index * plan_.rows + step.first_row + step.skipped;
+    const V keep_scale = splat(static_cast<Real>(p_.keep_scale));
+    const int width = step.columns.width();
+    for (int i = 0; i < step.count(); ++i) {
+      Real* weights = buffers_.weights[i];
+      Real* d_logits = buffers_.d_logits[i];
+      logits.compute(step.rows, i, weights, buffers_.cap_slopes[i]);
+      TileDropout::RowMask<Real> mask{};
+      if constexpr (kDropout) mask = dropout_.row_mask<Real>(step.rows[i], step.columns);
+      const V shift = splat(terms[i].shift);
+      const V log_sum = splat(terms[i].log_sum);
+      const V mean = splat(terms[i].mean);
+#pragma GCC unroll 2
+      for (int j = 0; j < width; j += kWidth) {
+        const V weight = bounded_exp((load_as<Real>(weights + j) - shift) - log_sum);
+        V kept = weight;
+        V d_weight = load_as<Real>(d_logits + j);
+        if constexpr (kDropout) {
+          const auto dropped = mask.dropped(j);
+          kept = hn::IfThenZeroElse(dropped, weight);
+          d_weight = hn::IfThenZeroElse(dropped, d_weight * keep_scale);
+        }
+        store_as<Real>(kept, weights + j);
+        store_as<Real>(weight * (d_weight - mean), d_logits + j);
+      }
+    }
+  }
+
+  void add_to_d_bias(const Step& step) {
+    if (plan_.bias_sums == BiasSums::kByQuery) return sum_rows(step);
+    const Lines to = unit_.by_head(plan_.d_bias.target());
+    const bool summed = plan_.d_bias.is_summed();
+    if (!summed) clear_hidden_d_bias(step, to);
+    if (bias_sharer_ >= 0) {
+      // The heads of this tile's first query may begin in the tile before, and share its sums.
+      const i64 first_row = step.first_row / unit_.group * unit_.group;
+      wait_until_reaches(progress(bias_sharer_, key_tile_).d_bias,
+                         tiles_done_after(first_row / plan_.tiles.rows));
+    }
+    const int first_key = keys_.first() + step.columns.begin;
+    for (int i = 0; i < step.count(); ++i) {
+      if (i + kLinesAhead < step.count())
+        prefetch_line(to[step.rows[i + kLinesAhead]].from(first_key), step.columns.keys);
+      deliver<Real>(buffers_.d_logits[i], 1, step.columns.keys, to[step.rows[i]].from(first_key),
+                    summed);
+    }
+    progress(unit_.index, key_tile_)
+        .d_bias.store(tiles_done_after(step.tile), std::memory_order_release);
+  }
+
+  void clear_hidden_d_bias(const Step& step, const Lines& to) const {
+    const std::span<const Row> rows = all_rows(step);
+    const auto clear = [&](const Row& row, int begin, int end) {
+      if (begin < end)
+        std::memset(to[row].at(keys_.first() + begin), 0,
+                    size_t{1} * (end - begin) * size_of(to.first.type));
+    };
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      const bool computed = i >= step.skipped && i < step.skipped + step.count();
+      clear(rows[i], 0, computed ? step.columns.begin : stored_keys_);
+      if (computed) clear(rows[i], step.columns.begin + step.columns.keys, stored_keys_);
+    }
+  }
+
+  void sum_rows(const Step& step) const {
+    for (int i = 0; i < step.count(); ++i) {
+      V sum = splat<Real>(0);
+      for (int j = 0; j < step.columns.width(); j += kWidth)
+        sum = sum + load_as<Real>(buffers_.d_logits[i] + j);
+      buffers_.row_sums[i] = hn::ReduceSum(Tag<Real>(), sum);
+    }
+  }
+
+  void apply_cap_slopes(const Step& step) const {
+    for (int i = 0; i < step.count(); ++i) {
+      Real* d_logits = buffers_.d_logits[i];
+      for (int j = 0; j < step.columns.width(); j += kWidth) {
+        store_as<Real>(load_as<Real>(d_logits + j) * load_as<Real>(buffers_.cap_slopes[i] + j),
+                       d_logits + j);
+      }
+    }
+  }
+
+  // Returns the logits' gradients as the product for d_q takes them.
+  M add_to_d_k_and_d_v(const Step& step) const {
+    const Columns& columns = step.columns;
+    const auto add_product = [&](M left, M right, M spare, int dim, M sums) HWY_ATTR {
+      Format::round_across_in_place(left, step.count(), columns.width());
+      matmul<Format, Left::kTransposed>(left, Format::across(right, step.count(), dim, spare),
+                                        sums.from(columns.begin), {columns.keys, dim, step.count()},
+                                        Result::kAdd);
+    };
+    const M d_logits = Format::round_along(buffers_.d_logits, step.count(), columns.width(),
+                                           buffers_.d_logits_along);
+    if (plan_.d_v.wanted())
+      add_product(buffers_.weights, buffers_.d_out, buffers_.d_out_across, p_.v_dim, buffers_.d_v);
+    if (plan_.d_k.wanted())
+      add_product(buffers_.d_logits, buffers_.q, buffers_.q_across, p_.dim, buffers_.d_k);
+    return d_logits;
+  }
+
+  void add_to_d_q(const Step& step, M d_logits) const {
+    if (key_tile_ > 0)
+      wait_until_reaches(progress(unit_.index, key_tile_ - 1).d_q, tiles_done_after(step.tile));
+    if (plan_.bias_sums == BiasSums::kByQuery) {
+      const Lines to = unit_.by_head(plan_.d_bias.target());
+      for (int i = 0; i < step.count(); ++i)
+        deliver<Real>(buffers_.row_sums + i, 1, 1, to[step.rows[i]], true);
+    }
+    if (gradients_.d_q.present) {
+      const M sums = d_q_.from(step.first_row);
+      if (key_tile_ == 0) sums.clear(lesser<i64>(plan_.tiles.rows, plan_.rows - step.first_row));
+      if (!step.columns.empty()) {
+        matmul<Format>(d_logits, k_across_.from(step.columns.begin / Format::kDepth),
+                       sums.from(step.skipped), {step.count(), p_.dim, step.columns.keys},
+                       Result::kAdd);
+      }
+      if (key_tile_ == plan_.tiles.key_tiles - 1) store_d_q(all_rows(step), sums);
+    }
+    progress(unit_.index, key_tile_)
+        .d_q.store(tiles_done_after(step.tile), std::memory_order_release);
+  }
+
+  void store_d_q(std::span<const Row> rows, M sums) const {
+    const Lines to = unit_.by_query(gradients_.d_q);
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      if (i + kLinesAhead < std::ssize(rows)) prefetch_line(to[rows[i + kLinesAhead]], p_.dim);
+      deliver(sums[i], static_cast<Real>(p_.scale), p_.dim, to[rows[i]], false);
+    }
+  }
+
+  void deliver_keys(const GradientSums& gradient, M sums, int dim, double factor) const {
+    if (!gradient.wanted()) return;
+    const i64 sharer = gradient.is_summed() ? previous_sharer(unit_, gradient.target(), false) : -1;
+    if (sharer >= 0) wait_until_reaches(progress(sharer, key_tile_).d_kv, 1);
+    const Lines to = unit_.by_key(gradient.target());
+    for (int j = 0; j < stored_keys_; ++j) {
+      if (j + kLinesAhead < stored_keys_) prefetch_line(to[keys_.first() + j + kLinesAhead], dim);
+      deliver(sums[j], static_cast<Real>(factor), dim, to[keys_.first() + j], gradient.is_summed());
+    }
+  }
+
+  const Problem& p_;
+  const Unit& unit_;
+  const Gradients& gradients_;
+  const BackwardPlan<Real>& plan_;
+  const BackwardBuffers<Real>& buffers_;
+  int key_tile_;
+  KeyTile keys_;
+  int stored_keys_;  // With padding.
+  TileDropout dropout_;
+  M d_q_;
+  M k_across_;  // Null until the keys are packed.
+  i64 bias_sharer_ = -1;
+};
+
+}  // namespace trueattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,113 @@
+// The CPU kernels' view of a problem.
+//
+// A unit is one key head of one batch entry. Its rows are the queries of all the heads that read
+// that key head, heads varying fastest, so one packed tile of keys serves the whole group.
+#pragma once
+
+#include <span>
+
+#include "common/visibility.h"
+
+namespace trueattn::cpu {
+
+struct Row {
+  int head;  // Within the group.
+  int query;
+  KeyRange keys;
+};
+
+// A run of elements of an operand.
+struct Line {
+  char* data;
+  DType type;
+  i64 stride;
+
+  char* at(i64 index) const { return data + index * stride * size_of(type); }
+  Line from(i64 index) const { return {at(index), type, stride}; }
+
+  template <class Real>
+  Real get(i64 index = 0) const {
+    return load_real<Real>(data, type, index * stride);
+  }
+
+  template <class Real>
+  void set(i64 index, Real x) const {
+    store_real(data, type, index * stride, x);
+  }
+};
+
+// A unit's share of an operand: one line for each head and token.
+struct Lines {
+  Line first;
+  i64 head_bytes, token_bytes;
+
+  Line at(int head, int token) const {
+    return {first.data + head * head_bytes + token * token_bytes, first.type, first.stride};
+  }
+  Line operator[](const Row& row) const { return at(row.head, row.query); }
+  Line operator[](int key) const { return at(0, key); }
+};
+
+inline i64 unit_count(const Problem& p) { return p.batch.count() * p.kv_heads; }
+inline i64 rows_per_unit(const Problem& p) { return i64{p.group_size()} * p.q_len; }
+
+// Multiplications and additions in one product over all pairs, for choosing a thread count.
+inline double product_operations(const Problem& p) {
+  constexpr double kPackingInRows = 8;
+  return static_cast<double>(unit_count(p)) *
+         (static_cast<double>(rows_per_unit(p)) + kPackingInRows) * (p.kv_len + 1) *
+         (p.dim + p.v_dim);
+}
+
+struct Unit {
+  const Problem& problem;
+  i64 index;
+  BatchIndex batch;
+  int kv_head;
+  int group;
+  EntryRanges ranges;
+
+  Unit(const Problem& p, i64 index)
+      : problem(p),
+        index(index),
+        batch(p.batch.index(index / p.kv_heads)),
+        kv_head(static_cast<int>(index % p.kv_heads)),
+        group(p.group_size()),
+        ranges(p, batch) {}
+
+  // Of an operand shaped like q, like the bias, and like k.
+  Lines by_query(const Operand& x) const {
+    return lines(x, i64{kv_head} * group, x.stride[1], x.stride[0]);
+  }
+  Lines by_head(const Operand& x) const {
+    return lines(x, i64{kv_head} * group, x.stride[0], x.stride[1]);
+  }
+  Lines by_key(const Operand& x) const { return lines(x, kv_head, x.stride[1], x.stride[0]); }
+
+  // Describes up to `most` rows from `first` on, in `storage`.
+  std::span<const Row> rows(i64 first, int most, Row* storage) const {
+    const auto count = static_cast<size_t>(lesser<i64>(most, rows_per_unit(problem) - first));
+    Row row{static_cast<int>(first % group), static_cast<int>(first / group), {}};
+    for (size_t i = 0; i < count; ++i) {
+      if (i == 0 || row.head == 0) row.keys = ranges.keys(row.query);
+      storage[i] = row;
+      if (++row.head == group) row = {0, row.query + 1, {}};
+    }
+    return {storage, count};
+  }
+
+  std::span<const Row> without_padding(std::span<const Row> rows) const {
+    while (!rows.empty() && rows.back().query >= ranges.q_len) rows = rows.first(rows.size() - 1);
+    return rows;
+  }
+
+ private:
+  Lines lines(const Operand& x, i64 head, i64 head_stride, i64 token_stride) const {
+    const int size = size_of(x.type);
+    return {{x.address(batch) + head * head_stride * size, x.type, x.stride[2]},
+            head_stride * size,
+            token_stride * size};
+  }
+};
+
+}  // namespace trueattn::cpu

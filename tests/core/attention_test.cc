@@ -1,0 +1,67 @@
+// The CPU kernels against the reference, on every instruction set of this machine.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "support/reference.h"
+#include "support/traps.h"
+
+namespace trueattn::testing {
+namespace {
+
+template <class Check>
+void on_each_instruction_set(const Check& check) {
+  for (int index = 0; const char* name = trueattn_cpu_instruction_set(index); ++index) {
+    SCOPED_TRACE(name);
+    ASSERT_EQ(trueattn_select_cpu_instruction_set(name), TRUEATTN_OK);
+    check();
+  }
+  ASSERT_EQ(trueattn_select_cpu_instruction_set(nullptr), TRUEATTN_OK);
+}
+
+int random_case_count() {
+  const char* count = std::getenv("TRUEATTN_TEST_CASES");
+  return count == nullptr ? 300 : std::stoi(count);
+}
+
+class CpuRandom : public ::testing::TestWithParam<int> {};
+
+TEST_P(CpuRandom, MatchesTheReferenceWithTheSameBitsOnAnyThreads) {
+  const Case problem = random_case(GetParam());
+  on_each_instruction_set([&] {
+    const Arrays results = run(problem, 1);
+    expect_matches_reference(problem, results);
+    expect_same_bits(results, run(problem, 2 + GetParam() % 4));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Seed, CpuRandom, ::testing::Range(0, random_case_count()));
+
+class CpuTraps : public ::testing::TestWithParam<size_t> {};
+
+TEST_P(CpuTraps, AreAvoided) {
+  Device cpu(3);
+  on_each_instruction_set([&] { traps()[GetParam()].check(cpu); });
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CpuTraps, ::testing::Range(size_t{0}, traps().size()),
+                         [](const auto& test) { return traps()[test.param].name; });
+
+TEST(CpuAttention, TakesMoreThan65535EntriesOrHeads) {
+  for (const Sizes& sizes : {Sizes{{65537}, 1, 2, 1, 1, 2, 2}, Sizes{{1}, 1, 2, 65537, 65537, 2, 2},
+                             Sizes{{1}, 1, 2, 65537, 1, 2, 2}}) {
+    const Case problem = plain_case(DType::kBFloat16, sizes);
+    expect_matches_reference(problem, run(problem));
+  }
+}
+
+TEST(CpuAttention, GroupsThatStraddleRowTilesAddToASharedBiasInOrder) {
+  Case problem = plain_case(DType::kFloat32, {{3}, 150, 300, 14, 2, 8, 8});
+  problem.with("bias", Random(1).noise(DType::kFloat32, {150, 300})).dropout = 0.1;
+  const Arrays results = run(problem, 1);
+  expect_matches_reference(problem, results);
+  for (const int threads : {2, 3, 8, 16}) expect_same_bits(results, run(problem, threads));
+}
+
+}  // namespace
+}  // namespace trueattn::testing
