@@ -1,7 +1,7 @@
 # The time goes into kernels and the reference, so the tests themselves are built for a short compile.
 add_compile_options(-O0)
 
-add_library(trueattn_cuda_test_support STATIC support/cuda_device.cc)
+add_library(trueattn_cuda_test_support STATIC support/attention_check.cc support/cuda_device.cc)
 target_include_directories(trueattn_cuda_test_support PUBLIC .)
 target_link_libraries(trueattn_cuda_test_support PUBLIC trueattn_test_support trueattn_emulator)
 target_compile_definitions(trueattn_cuda_test_support
@@ -33,6 +33,11 @@ function(trueattn_add_cuda_test name)
     set_tests_properties(${name}.gpu PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
   endif()
 endfunction()
+
+add_executable(compile_check compile_check/main.cc compile_check/variants.cc
+                             compile_check/workloads.cc)
+target_link_libraries(compile_check PRIVATE trueattn_cuda_test_support)
+target_compile_options(compile_check PRIVATE -O1)
 
 trueattn_add_cuda_test(ptx_test ptx_test.cc)
 trueattn_add_cuda_test(emulator_test emulator_test.cc EMULATOR_ONLY)
