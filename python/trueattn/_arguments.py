@@ -63,7 +63,7 @@ class Scalars(NamedTuple):
 
 def is_integer(value: object) -> bool:
     """Whether this is an integer of Python or NumPy, as opposed to an array or a bool."""
-    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    return type(value) is int or (type(value) is not bool and isinstance(value, numbers.Integral))
 
 
 def read_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63) -> int:
@@ -80,7 +80,7 @@ def read_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63) 
 def read_real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if not isinstance(value, numbers.Real) or type(value) is bool:
+    if type(value) is bool or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a Python number")
     try:
         return float(value)

@@ -1,5 +1,6 @@
 """Fixtures for all Python tests. `reference` and `problems` hold the float64 oracle."""
 
+import functools
 import os
 
 import pytest
@@ -25,3 +26,13 @@ def pytest_runtest_setup(item):
         _native.describe_device(_arguments.CUDA, 0)
     except RuntimeError as error:
         pytest.skip(f"no usable GPU: {error}")
+
+
+@pytest.fixture(scope="session")
+def on_four_ranks(tmp_path_factory):
+    """Runs `function(*arguments)` on each rank of a gloo group."""
+    from ranks import Ranks
+
+    ranks = Ranks(4, lambda: tmp_path_factory.mktemp("ranks"))
+    yield lambda function, *arguments: ranks.run(functools.partial(function, *arguments))
+    ranks.stop()

@@ -1,13 +1,14 @@
 """The public attention call."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from trueattn._arguments import is_integer, read_flag, read_scalars
+from trueattn._arguments import Scalars, read_flag
 from trueattn.torch import _dropout
-from trueattn.torch._inputs import read_tensors
+from trueattn.torch._inputs import is_dtensor, read_call
+from trueattn.torch._kernels import Tensors
 from trueattn.torch._operators import attend
 
 
@@ -110,21 +111,28 @@ def attention(
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
     """
-    q_offsets = None
-    if q_offset is not None and not is_integer(q_offset):
-        q_offset, q_offsets = None, q_offset
-    scalars = read_scalars(causal, window, q_offset, scale, softcap, dropout)
-    return_lse = read_flag("return_lse", return_lse)
     # fmt: off
-    tensors = read_tensors((
-        q, k, v, bias, mask, q_offsets, q_positions, q_lengths, kv_lengths, q_segment_ids,
-        kv_segment_ids, alibi_slopes, sinks,
-    ))
+    tensors, scalars = read_call(
+        q, k, v, bias, mask, causal, window, q_offset, q_positions, q_lengths, kv_lengths,
+        q_segment_ids, kv_segment_ids, scale, softcap, alibi_slopes, sinks, dropout,
+    )
     # fmt: on
+    return_lse = read_flag("return_lse", return_lse)
+    run = _attend
+    if is_dtensor(q):
+        from trueattn.torch import _dtensor
+
+        run = _dtensor.attend
+    results = run(tensors, scalars, seed, dropout_origin, return_lse)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _attend(
+    tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool
+) -> Sequence[Tensor]:
     words: Sequence[Tensor | None] = (None, None)
     if scalars.dropout > 0:
-        device = q.device
-        seed = _dropout.draw_seed(device) if seed is None else _dropout.check_seed(seed, device)
-        words = _dropout.words(q, k.shape[-3], seed, _dropout.check_origin(dropout_origin, device))
-    results = attend((*tensors, *words), scalars, return_lse)
-    return (results[0], results[1]) if return_lse else results[0]
+        q, k = tensors[:2]
+        origin = _dropout.check_origin(origin, q.device)
+        words = _dropout.words(q, k.shape[-3], _dropout.check_seed(seed, q.device), origin)
+    return attend((*tensors, *words), scalars, lse)

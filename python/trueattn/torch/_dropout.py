@@ -14,11 +14,6 @@ from trueattn.torch._runtime import context, is_plain
 _INTEGER_TYPES = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator. It stays on the device, so a CUDA graph draws anew each time."""
-    return torch.randint(2**63 - 1, (), device=device)
-
-
 def _read_integers(
     name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
 ) -> Tensor:
@@ -30,6 +25,9 @@ def _read_integers(
 
 
 def check_seed(seed: object, device: torch.device) -> int | Tensor:
+    if seed is None:
+        # It stays on the device, so nothing waits and a CUDA graph draws anew at each replay.
+        return torch.randint(2**63 - 1, (), device=device)
     return _read_integers("seed", seed, (), device) if isinstance(seed, Tensor) else read_seed(seed)
 
 
@@ -44,13 +42,20 @@ def check_origin(origin: object, device: torch.device) -> tuple[int, ...] | Tens
         else read_integer(name, item)
         for item in origin_items(origin)
     ]
-    return (
-        stack_origin(items, device) if any(isinstance(x, Tensor) for x in items) else tuple(items)
-    )
+    return _join_origin(items, device)
 
 
-def stack_origin(items: Sequence[int | Tensor], device: torch.device) -> Tensor:
-    """Joins four ints or tensors along a new last axis, with no copy from the host."""
+def shift_origin(
+    origin: tuple[int, ...] | Tensor, shifts: Sequence[int | Tensor], device: torch.device
+) -> tuple[int, ...] | Tensor:
+    """The origin of a part that starts at `shifts` within the problem."""
+    return _join_origin([origin[at] % 2**32 + shifts[at] for at in range(4)], device)
+
+
+def _join_origin(items: Sequence[Any], device: torch.device) -> tuple[int, ...] | Tensor:
+    if not any(isinstance(item, Tensor) for item in items):
+        return tuple(items)
+    # Filling, unlike copying from the host, neither waits nor upsets a CUDA graph.
     tensors = [
         item if isinstance(item, Tensor) else torch.full((), item, dtype=torch.int64, device=device)
         for item in items
@@ -64,7 +69,8 @@ def words(
     """The queries' words and the keys'. An origin that is a tensor may have batch axes."""
     seeds, number = (seed, 0) if isinstance(seed, Tensor) else (None, seed)
     origins, first = (origin, (0, 0, 0, 0)) if isinstance(origin, Tensor) else (None, origin)
-    sizes = [*q.shape[:-3], q.shape[-2], q.shape[-3], kv_len]
+    # A q without heads is left for the attention call to refuse, under its own name.
+    sizes = [*q.shape[:-3], max(q.shape[-2], 1), q.shape[-3], kv_len]
     run = _kernel if is_plain(q, seeds, origins) else _operator
     # An operator's integers are signed, so the seed travels in halves.
     return run(seeds, origins, [number // 2**32, number % 2**32], first, sizes, 0, q.device)

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueattn._arguments import MAX_BATCH_AXES, Inputs, is_integer, read_integer
+from trueattn._arguments import (
+    MAX_BATCH_AXES,
+    Inputs,
+    Scalars,
+    is_integer,
+    read_integer,
+    read_scalars,
+)
 from trueattn.torch._kernels import Tensors
 
 _NAMES = tuple("q_offset" if name == "q_offsets" else name for name in Inputs._fields)
@@ -13,11 +20,37 @@ _ONE_PER_ENTRY = ("q_offset", "q_lengths", "kv_lengths")
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
-def read_tensors(given: tuple[Any, ...]) -> Tensors:
-    """Checks what the results' allocation relies on, and applies autocast.
+def read_call(
+    q: Any, k: Any, v: Any, bias: Any = None, mask: Any = None, causal: Any = False,
+    window: Any = None, q_offset: Any = None, q_positions: Any = None, q_lengths: Any = None,
+    kv_lengths: Any = None, q_segment_ids: Any = None, kv_segment_ids: Any = None,
+    scale: Any = None, softcap: Any = None, alibi_slopes: Any = None, sinks: Any = None,
+    dropout: Any = 0.0,
+) -> tuple[Tensors, Scalars]:  # fmt: skip
+    """The fields of `Inputs` up to the dropout words, after autocast, and the scalars."""
+    q_offsets = None
+    if q_offset is not None and not is_integer(q_offset):
+        q_offset, q_offsets = None, q_offset
+    tensors = _read_tensors((
+        q, k, v, bias, mask, q_offsets, q_positions, q_lengths, kv_lengths, q_segment_ids,
+        kv_segment_ids, alibi_slopes, sinks,
+    ))  # fmt: skip
+    return tensors, read_scalars(causal, window, q_offset, scale, softcap, dropout)
 
-    `given` holds the leading fields of `Inputs`.
-    """
+
+def is_dtensor(tensor: Tensor | None) -> bool:
+    """Does not import `torch.distributed.tensor`, which is slow, and which some builds lack."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def refuse_dtensors(tensors: Tensors, expected: str) -> None:
+    for name, tensor in zip(_NAMES, tensors, strict=False):
+        if tensor is not None and is_dtensor(tensor):
+            raise TypeError(f"{name} is a DTensor; expected {expected}")
+
+
+def _read_tensors(given: tuple[Any, ...]) -> Tensors:
+    """Checks only what must hold before the core's validator can be asked."""
     for at in range(3):
         tensor = given[at]
         if not isinstance(tensor, Tensor):

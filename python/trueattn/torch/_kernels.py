@@ -1,6 +1,6 @@
 """Allocates the results of the attention calls, and runs them on plain tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,13 @@ Tensors = tuple[Any, ...]
 TRAINABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "bias", "sinks"))
 
 
-def check(inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None] = ()) -> None:
-    """Validates shapes and types alone, leaving out each input's mapped axis.
+def check(
+    inputs: Tensors,
+    scalars: Scalars,
+    mapped_dims: Sequence[int | None],
+    validate: Callable[[Any, Scalars], None] = _native.attention_check,
+) -> None:
+    """Validates without reading any data, leaving out any input's mapped axis.
 
     Symbolic sizes count at their example values.
     """
@@ -31,10 +36,13 @@ def check(inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None] =
         shape = [example(size) for dim, size in enumerate(inputs[at].shape) if dim != mapped]
         return Layout(str(inputs[at].dtype).removeprefix("torch."), shape)
 
+    for name, tensor in zip(Inputs._fields, inputs, strict=True):
+        if tensor is not None and tensor.device != inputs[0].device:
+            raise ValueError(f"{name} is on {tensor.device}; expected q's {inputs[0].device}")
     layouts = tuple(None if tensor is None else layout(at) for at, tensor in enumerate(inputs))
     scalars = Scalars(*map(example, scalars))
     if None not in scalars and all(x is None or None not in x.shape for x in layouts):
-        _native.attention_check(layouts, scalars)
+        validate(layouts, scalars)
 
 
 def statistics_type(dtype: torch.dtype) -> torch.dtype:

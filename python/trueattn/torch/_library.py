@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
@@ -19,7 +20,7 @@ Operator = Callable[..., Sequence[Tensor]]
 _LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
 
 
-class FirstOrder(torch.autograd.Function):
+class FirstOrder(torch.autograd.function._SingleLevelFunction):
     """Calls `run(*arguments)`. Every derivative raises, until a subclass gives `backward`."""
 
     @staticmethod
@@ -34,10 +35,14 @@ class FirstOrder(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise NotImplementedError("trueattn has no forward-mode derivatives; use reverse mode")
 
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return torch.autograd.Function._compiled_autograd_key(ctx)  # type: ignore[no-any-return]
+
     @classmethod
     def record(cls, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
-        """`apply` for the current level of transforms alone."""
-        return super(torch.autograd.Function, cls).apply(run, *arguments)  # type: ignore
+        """Runs the call, and records it for the current level of transforms alone."""
+        return cls.apply(run, *arguments)  # type: ignore[attr-defined, no-any-return]
 
 
 def needs_gradient(*arguments: object) -> bool:
@@ -84,9 +89,10 @@ def define(
         results = list(vmap(info.batch_size, in_dims, *arguments))
         return results, [0] * len(results)
 
-    _LIBRARY.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    device_kernel = _disable_dynamo(lambda *arguments: kernel(*arguments))
+    _LIBRARY.impl(name, device_kernel, "CompositeExplicitAutograd")
     if autograd is not None:
-        _LIBRARY.impl(name, torch._disable_dynamo(autograd_kernel), "Autograd")
+        _LIBRARY.impl(name, _disable_dynamo(autograd_kernel), "Autograd")
     torch.library.register_fake(f"trueattn::{name}", fake, lib=_LIBRARY)
     torch.library.register_vmap(f"trueattn::{name}", vmap_rule, lib=_LIBRARY)
     return operator

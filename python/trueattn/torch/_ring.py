@@ -1,0 +1,182 @@
+"""Ring attention on a process group, and the helpers that go with it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trueattn._arguments import read_flag
+from trueattn._ring import layout, merge
+from trueattn._ring.layout import Order, Ring
+from trueattn.torch import _dropout
+from trueattn.torch._attention import Options
+from trueattn.torch._inputs import read_call, refuse_dtensors
+from trueattn.torch._ring_operators import ARRAY_OPS, OPERATORS, share_error
+
+
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    order: Order = "contiguous",
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    order: Order = "contiguous",
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    order: Order = "contiguous",
+    return_lse: bool,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    order: Order = "contiguous",
+    return_lse: bool = False,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` over a sequence that is split among the ranks of a process group.
+
+    All ranks call it, and its backward pass, together and with tensors of the same shapes. Each
+    gets the results for its own queries.
+
+    Args:
+        q: This rank's queries. `q_positions` and `q_segment_ids` are split alike.
+        k: This rank's keys. `kv_segment_ids` is split alike.
+        v: This rank's values.
+        group: The ranks of the ring; all by default.
+        order: With "contiguous", rank r holds the r-th part of the sequence. With "zigzag" it holds
+            the r-th part of what `to_zigzag` gives, which evens out causal work.
+        return_lse: Also return the LSE of this rank's queries.
+        **options: The keywords of `attention`. `bias` and `mask` hold this rank's queries and all
+            keys, in the ring's order, or broadcast. Offsets, positions, lengths, windows and
+            dropout speak of the whole sequence in its natural order. If the ranks do not divide
+            the length, pad the sequence and give its true length as `kv_lengths`.
+
+    The gradient of `sinks`, and of a bias without a query axis, is the share of this rank's
+    queries: sum it over the ranks, like that of any weight that they all hold.
+
+    Raises:
+        TypeError, ValueError: On all ranks, if any has a wrong argument or they disagree.
+    """
+    members = _read_group(group)
+    try:
+        arguments = _read_arguments(q, k, v, members, order, dict(options))
+        return_lse = read_flag("return_lse", return_lse)
+    except (TypeError, ValueError) as error:
+        if not torch.compiler.is_compiling():
+            share_error(error, members)
+        raise
+    results = OPERATORS.forward(*arguments, members.group_name, order, False)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def _read_group(group: Any) -> "dist.ProcessGroup":
+    if group is None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise ValueError("group is None and there is no default; call init_process_group first")
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; expected a process group that holds this rank")
+    return group
+
+
+def _read_arguments(
+    q: Any, k: Any, v: Any, group: "dist.ProcessGroup", order: Order, options: dict[str, Any]
+) -> tuple[Any, ...]:
+    for name in options:
+        if name not in _KEYWORDS:
+            raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
+    seed, origin = options.pop("seed", None), options.pop("dropout_origin", None)
+    tensors, scalars = read_call(q, k, v, **options)
+    refuse_dtensors(tensors, "this rank's shard, from to_local()")
+    ring = Ring(dist.get_world_size(group), order)
+    words: Sequence[Tensor | None] = (None, None)
+    if scalars.dropout > 0:
+        origin = _dropout.check_origin(origin, q.device)
+        seed = _dropout.check_seed(seed, q.device)
+        words = _own_words(ring, dist.get_rank(group), q, k.shape[-3], seed, origin)
+    return *tensors, *words, *scalars
+
+
+_KEYWORDS = tuple(Options.__annotations__)
+
+
+def _own_words(
+    ring: Ring, rank: int, q: Tensor, kv_len: int, seed: Any, origin: Any
+) -> list[Tensor]:
+    """The keys' words travel with them, so each rank makes only those of its own tokens."""
+    parts = []
+    for queries, keys in zip(
+        ring.chunks(rank, q.shape[-3]), ring.chunks(rank, kv_len), strict=True
+    ):
+        first = _dropout.shift_origin(origin, (0, 0, queries.first, keys.first), q.device)
+        parts.append(
+            _dropout.words(q.narrow(-3, queries.start, queries.size), keys.size, seed, first)
+        )
+    return [torch.cat([part[side] for part in parts], -2) for side in range(2)]
+
+
+def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Merges the attentions of the same queries over disjoint sets of keys.
+
+    It works in float32, or float64, and is differentiable. Give `sinks` to one part only.
+
+    Args:
+        outs: The parts' outputs, each (B, T, H, E).
+        lses: Their LSEs, each (B, H, T).
+
+    Returns:
+        The output and the LSE over all the keys.
+    """
+    for name, tensors in (("outs", outs), ("lses", lses)):
+        for index, tensor in enumerate(tensors):
+            _expect_tensor(f"{name}[{index}]", tensor)
+    return merge.merge_attention(ARRAY_OPS, list(outs), list(lses))
+
+
+def to_zigzag(x: Tensor, devices: int, *, axis: int) -> Tensor:
+    """Reorders an axis of tokens for `ring_attention(order="zigzag")`.
+
+    The axis is padded with zeros and cut into 2 * devices chunks. The result's r-th equal part
+    holds chunks r and 2 * devices - 1 - r.
+    """
+    _expect_tensor("x", x)
+    reordered: Tensor = layout.to_zigzag(ARRAY_OPS, x, devices, axis)
+    return reordered
+
+
+def from_zigzag(x: Tensor, devices: int, *, axis: int, length: int | None = None) -> Tensor:
+    """Undoes `to_zigzag`. Given the true `length`, it drops the padding too."""
+    _expect_tensor("x", x)
+    restored: Tensor = layout.from_zigzag(ARRAY_OPS, x, devices, axis, length)
+    return restored
+
+
+def _expect_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")

@@ -1,0 +1,160 @@
+"""Runs the ring's passes over `torch.distributed`, inside operators that a compiler sees whole."""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trueattn._arguments import Inputs, Scalars
+from trueattn._ring import schedule
+from trueattn._ring.arrays import ArrayOps, Arrays
+from trueattn._ring.layout import Order, Ring
+from trueattn.torch import _kernels
+from trueattn.torch._agreement import check_ranks_agree, describe_call
+from trueattn.torch._kernels import TRAINABLE, Tensors
+from trueattn.torch._operators import Operators
+
+State = TypeVar("State")
+
+ARRAY_OPS = ArrayOps(
+    xp=torch,
+    cast=lambda tensor, dtype: tensor.to(dtype),
+    detach=lambda tensor: tensor.detach(),
+    arange=lambda count, like: torch.arange(count, device=like.device),
+)
+
+_OUTPUTS = ("out", "lse", "row_stats", "out_residue")
+_ROWS = ("d_out", "d_lse", "out", "row_stats", "out_residue")
+_GRADIENTS = tuple(f"d_{Inputs._fields[at]}" for at in TRAINABLE)
+
+
+class _Rank:
+    """This process as a `schedule.Device`."""
+
+    ops = ARRAY_OPS
+
+    def __init__(self, group_name: Any, order: Order) -> None:
+        self.group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[attr-defined]
+        self.ring, self.rank = Ring(self.group.size(), order), self.group.rank()
+
+    def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
+        return _named(
+            _OUTPUTS, _kernels.forward(_pick(Inputs._fields, inputs), scalars, True, True)
+        )
+
+    def backward(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
+        inputs, rows = _pick(Inputs._fields, arrays), _pick(_ROWS, arrays)
+        gradients = _kernels.backward(
+            inputs, scalars, rows, [name in wanted for name in _GRADIENTS]
+        )
+        return _named([name for name in _GRADIENTS if name in wanted], gradients)
+
+    def send(self, arrays: list[Arrays]) -> Callable[[], list[Arrays]]:
+        after, before = ((self.rank + step) % self.ring.devices for step in (1, -1))
+        arriving = [{name: x.new_empty(x.shape) for name, x in part.items()} for part in arrays]
+        transfers = []
+        for sent, received in zip(arrays, arriving, strict=True):
+            for name, tensor in sent.items():
+                if tensor.numel():
+                    transfers += [
+                        dist.P2POp(
+                            dist.isend, tensor.contiguous(), group=self.group, group_peer=after
+                        ),
+                        dist.P2POp(dist.irecv, received[name], group=self.group, group_peer=before),
+                    ]
+        requests = dist.batch_isend_irecv(transfers) if transfers else []
+
+        def wait() -> list[Arrays]:
+            while requests:
+                requests.pop().wait()
+            transfers.clear()  # They kept the outgoing copies alive.
+            return arriving
+
+        return wait
+
+    def repeat(
+        self, start: int, stop: int, step: Callable[[Any, State], State], state: State
+    ) -> State:
+        for index in range(start, stop):
+            state = step(index, state)
+        return state
+
+    def columns(self, array: Tensor, start: int, size: int) -> Tensor:
+        return array.narrow(-1, start, size)
+
+    def with_columns(self, array: Tensor, start: int, columns: Tensor) -> Tensor:
+        self.columns(array, start, columns.shape[-1]).copy_(columns)
+        return array
+
+    def validate(self, layouts: Sequence[Any], scalars: Scalars) -> None:
+        # The dropout words are of our making: a fault in them is one in q or k, to be named so.
+        if 0 < scalars.dropout < 1:
+            scalars = scalars._replace(dropout=0.0)
+        self.ring.check(_named(Inputs._fields[:-2], layouts), scalars)
+
+
+def _named(names: Sequence[str], values: Sequence[Any]) -> Arrays:
+    return {name: value for name, value in zip(names, values, strict=False) if value is not None}
+
+
+def _pick(names: Sequence[str], arrays: Arrays) -> Tensors:
+    return tuple(arrays.get(name) for name in names)
+
+
+def share_error(error: Exception, group: "dist.ProcessGroup") -> None:
+    """Stands in for this rank's call, so that the others raise too instead of waiting for it."""
+    with contextlib.suppress(ValueError):
+        check_ranks_agree({}, [group], f"on rank {dist.get_rank()}, {error}")
+
+
+def _check(
+    inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None], *settings: Any
+) -> None:
+    rank = _Rank(*settings)
+    try:
+        _kernels.check(inputs, scalars, mapped_dims, rank.validate)
+        _check_backend(inputs[0].device, rank.group)
+    except (TypeError, ValueError) as error:
+        if not torch.compiler.is_compiling():
+            share_error(error, rank.group)
+        raise
+
+
+def _check_backend(device: torch.device, group: "dist.ProcessGroup") -> None:
+    if device.type == "cuda" and group._get_backend(device).name() == "gloo":
+        raise ValueError("group uses gloo, which cannot send CUDA tensors; expected an NCCL group")
+
+
+def _forward(
+    inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any
+) -> list[Tensor]:
+    rank, arrays = _Rank(*settings), _named(Inputs._fields, inputs)
+    _check(inputs, scalars, (), *settings)
+    facts = {"order": rank.ring.order, "the need for gradients": str(saved)}
+    check_ranks_agree(describe_call(inputs, scalars) | facts, [rank.group])
+    outputs = schedule.forward(rank, arrays, scalars)
+    return [
+        outputs[name].contiguous() for name in _OUTPUTS[: None if saved else 2] if name in outputs
+    ]
+
+
+def _backward(
+    inputs: Tensors, scalars: Scalars, rows: Tensors, wanted: Sequence[bool], *settings: Any
+) -> list[Tensor]:
+    rank = _Rank(*settings)
+    names = [name for name, on in zip(_GRADIENTS, wanted, strict=True) if on]
+    check_ranks_agree({"the list of gradients": str(names)}, [rank.group])
+    arrays = _named(Inputs._fields, inputs) | _named(_ROWS, rows)
+    sums = schedule.backward(rank, arrays, scalars, names)
+    # A compiler counts on the strides that the shape rule gives.
+    return [
+        torch.empty_like(arrays[name.removeprefix("d_")]).copy_(sums.pop(name)) for name in names
+    ]
+
+
+OPERATORS = Operators(
+    "ring_attention", ("str group_name", "str order"), _check, _forward, _backward
+)

@@ -1,0 +1,227 @@
+"""Ring attention against one device, the merge, and the zigzag order."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import problems
+from torch_support import assert_same_bits, check, to_torch
+from trueattn.torch import attention, from_zigzag, merge_attention, ring_attention, to_zigzag
+
+EVERYTHING = tuple(option for option in problems.OPTIONS if option != "q_positions")
+TOKEN_AXES = {
+    "q": -3,
+    "k": -3,
+    "v": -3,
+    "q_positions": -1,
+    "q_segment_ids": -1,
+    "kv_segment_ids": -1,
+}
+
+
+@functools.cache
+def group_of(size):
+    """The ring that this rank is in, when the four form rings of at most `size`."""
+    members = {4: [[0, 1, 2, 3]], 3: [[0, 2, 3], [1]], 2: [[0, 2], [1, 3]]}[size]
+    return dist.new_subgroups_by_enumeration(members)[0]
+
+
+class Sum(torch.autograd.Function):
+    """Sums over a group on the way forward, or on the way back."""
+
+    @staticmethod
+    def forward(ctx, tensor, group, backward):
+        ctx.group = group if backward else None
+        return Sum.total(tensor, None if backward else group)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Sum.total(gradient, ctx.group), None, None
+
+    @staticmethod
+    def total(tensor, group):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        if group is not None:
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+
+def through_ring(function, group, order, **arguments):
+    """Splits a whole problem among the ranks, and joins their results and gradients."""
+    ranks, rank = group.size(), group.rank()
+    q_len, kv_len = arguments["q"].shape[-3], arguments["k"].shape[-3]
+
+    def arrange(tensor, axis):
+        if order == "zigzag":
+            return to_zigzag(tensor, ranks, axis=axis)
+        return torch.nn.functional.pad(
+            tensor, (0, 0) * (-1 - axis) + (0, -tensor.shape[axis] % ranks)
+        )
+
+    def join(part, axis):
+        parts = [part if other == rank else torch.zeros_like(part) for other in range(ranks)]
+        whole = Sum.apply(torch.cat(parts, axis), group, False)
+        if order == "zigzag":
+            return from_zigzag(whole, ranks, axis=axis, length=q_len)
+        return whole.narrow(axis, 0, q_len)
+
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and value.requires_grad:
+            value = Sum.apply(value, group, True)
+        axis = TOKEN_AXES.get(name)
+        if name in ("bias", "mask"):
+            value = value if value.shape[-1] == 1 else arrange(value, -1)
+            axis = None if value.shape[-2] == 1 else -2
+        arguments[name] = (
+            value if axis is None else arrange(value, axis).tensor_split(ranks, axis)[rank]
+        )
+    out, lse = function(**{"kv_lengths": kv_len} | arguments, group=group, order=order)
+    return join(out, -3), join(lse, -1)
+
+
+def match_one_device(
+    size, order, arguments, trainable=("q", "k", "v", "bias", "sinks"), compiled=False
+):
+    function = ring_attention
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    run = functools.partial(through_ring, function, group_of(size), order)
+    assert_same_bits(
+        check(run, arguments, "cpu", trainable), check(run, arguments, "cpu", trainable)
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_problem(on_four_ranks, seed):
+    on_four_ranks(
+        match_one_device,
+        2 + seed % 3,
+        ["contiguous", "zigzag"][seed // 6],
+        problems.random_problem(seed),
+    )
+
+
+@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+@pytest.mark.parametrize(
+    "sizes", [{"q_len": 37, "kv_len": 37}, {"q_len": 2, "kv_len": 3}, {"kv_len": 0}], ids=str
+)
+def test_every_option_at_lengths_that_the_ranks_do_not_divide(on_four_ranks, order, sizes):
+    on_four_ranks(match_one_device, 4, order, problems.problem(EVERYTHING, **sizes))
+
+
+@pytest.mark.parametrize("name", ["q", "v", "bias", "sinks"])
+def test_one_argument_trains_alone(on_four_ranks, name):
+    on_four_ranks(
+        match_one_device, 4, "zigzag", problems.problem(("bias", "causal", "sinks")), [name]
+    )
+
+
+@pytest.mark.parametrize(
+    "index", [(slice(None), slice(1)), (..., slice(1))], ids=["keys", "queries"]
+)
+def test_a_bias_with_one_token_axis(on_four_ranks, index):
+    arguments = problems.problem(("bias", "sinks"))
+    on_four_ranks(match_one_device, 4, "zigzag", arguments | {"bias": arguments["bias"][index]})
+
+
+def test_compiled(on_four_ranks):
+    arguments = problems.problem(EVERYTHING, dtype="bfloat16")
+    on_four_ranks(match_one_device, 4, "zigzag", arguments, ("q", "k", "v", "bias"), True)
+
+
+def map_like_a_loop():
+    q, k, v = to_torch(problems.problem(seed=dist.get_rank(), q_len=6, kv_len=6)).values()
+
+    def loss(k, q):
+        return ring_attention(q, k, v[0], causal=True, dropout=0.5, seed=1).square().sum()
+
+    expected = torch.stack([torch.func.grad(loss)(k[0], one) for one in q])
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss), (None, 0))(k[0], q), expected)
+
+
+def test_vmap_of_grad(on_four_ranks):
+    on_four_ranks(map_like_a_loop)
+
+
+def raise_on_every_rank(change, words):
+    arguments = {name: torch.ones(1, 6, 2, 4) for name in "qkv"} | {
+        "order": "zigzag",
+        "dropout": 0.5,
+    }
+    with pytest.raises((ValueError, TypeError), match=words):
+        ring_attention(**arguments | (change if dist.get_rank() == 2 else {}))
+    assert ring_attention(**arguments).shape == (1, 6, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            {"q": torch.ones(1, 8, 2, 4)},
+            r"q is .*\(1, 6, 2, 4\) on rank 0 but .*\(1, 8, 2, 4\) on rank 2",
+        ),
+        ({"q": torch.ones(1, 5, 2, 4)}, "zigzag order expects an even"),
+        ({"q": torch.ones(1, 6, 2, 4, requires_grad=True)}, "need for gradients"),
+        ({"k": torch.ones(1, 6, 2, 3)}, r"\bk\b.*\b3\b"),
+        ({"v": None}, "v is of type NoneType"),
+        ({"sinks": torch.ones(2)}, "sinks is absent on rank 0"),
+        ({"causal": True}, "causal is False on rank 0 but True on rank 2"),
+        ({"order": "contiguous"}, "order is zigzag on rank 0"),
+        ({"order": "striped"}, "order is 'striped'"),
+        ({"casual": True}, "unexpected keyword argument 'casual'"),
+    ],
+)
+def test_one_ranks_mistake_raises_on_all(on_four_ranks, change, words):
+    on_four_ranks(raise_on_every_rank, change, words)
+
+
+def ask_for_different_gradients():
+    tensors = [torch.ones(1, 6, 2, 4) for _ in range(3)]
+    tensors[dist.get_rank() % 2].requires_grad_()
+    out = ring_attention(*tensors)
+    with pytest.raises(ValueError, match=r"\['d_q'\] on rank 0 but \['d_k'\] on rank 1"):
+        out.sum().backward()
+
+
+def test_ranks_must_want_the_same_gradients(on_four_ranks):
+    on_four_ranks(ask_for_different_gradients)
+
+
+def test_a_ring_needs_a_group():
+    with pytest.raises(ValueError, match="init_process_group"):
+        ring_attention(**to_torch(problems.problem()))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("options", [("sinks",), ()])
+def test_merged_parts_equal_the_whole(device, dtype, options):
+    def by_parts(q, k, v, q_offset, sinks=None, **others):
+        parts = [
+            attention(
+                q, k[:, a:b], v[:, a:b], q_offset=q_offset - a, sinks=None if a else sinks, **others
+            )
+            for a, b in [(0, 5), (5, 5), (5, 19)]
+        ]
+        return merge_attention(*zip(*parts, strict=True))
+
+    # The first rows see no key at all, and the next only some parts.
+    check(by_parts, problems.problem(("causal", *options), dtype=dtype) | {"q_offset": -2}, device)
+
+
+def test_the_merge_rounds_once():
+    outs = [torch.full((1, 1, 1), value, dtype=torch.bfloat16) for value in (1024, 1, -1024)]
+    out, lse = merge_attention(outs, [torch.zeros(1, 1)] * 3)
+    assert_same_bits(out, torch.full((1, 1, 1), 1 / 3, dtype=torch.bfloat16))
+    assert lse.item() == pytest.approx(math.log(3))
+
+
+def test_zigzag_order():
+    tokens = torch.arange(1, 8).expand(2, 7)
+    reordered = to_zigzag(tokens, 2, axis=-1)
+    assert reordered[0].tolist() == [1, 2, 7, 0, 3, 4, 5, 6]
+    assert torch.equal(from_zigzag(reordered, 2, axis=1, length=7), tokens)
+    with pytest.raises(TypeError, match="x is of type list"):
+        to_zigzag([1, 2], 2, axis=0)
