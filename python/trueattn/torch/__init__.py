@@ -1,6 +1,16 @@
 """The PyTorch front."""
 
 from trueattn.torch._attention import attention
+from trueattn.torch._patch import patch
 from trueattn.torch._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
+from trueattn.torch._sdpa import scaled_dot_product_attention
 
-__all__ = ["attention", "from_zigzag", "merge_attention", "ring_attention", "to_zigzag"]
+__all__ = [
+    "attention",
+    "from_zigzag",
+    "merge_attention",
+    "patch",
+    "ring_attention",
+    "scaled_dot_product_attention",
+    "to_zigzag",
+]

@@ -1,0 +1,97 @@
+"""Every case of ONNX's Attention node, on its output Y."""
+
+import warnings
+
+import numpy as np
+import onnx
+import torch
+from onnx.backend.test.case.node import collect_testcases
+
+from compat_support import kernel_calls
+from trueattn.torch import attention
+
+INPUTS = ("q", "k", "v", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
+# These choose the type of the reference's softmax, and the contents of another output.
+NO_BEARING_ON_Y = ("softmax_precision", "qk_matmul_output_mode")
+# The expected outputs were computed in the inputs' own type, with a rounding after every step.
+ROUNDINGS = 2
+
+
+def attention_node(
+    q,
+    k,
+    v,
+    attn_mask=None,
+    past_key=None,
+    past_value=None,
+    nonpad_kv_seqlen=None,
+    *,
+    is_causal=0,
+    scale=None,
+    softcap=0.0,
+    q_num_heads=None,
+    kv_num_heads=None,
+    left_window_size=-1,
+    right_window_size=-1,
+):
+    is_flat = q.ndim == 3
+    q, k, v = (
+        x.unflatten(2, (heads, -1)) if is_flat else x.transpose(1, 2)
+        for x, heads in ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
+    )
+    options = {"q_offset": 0, "kv_lengths": nonpad_kv_seqlen}
+    if past_key is not None:
+        k = torch.cat([past_key.transpose(1, 2), k], 1)
+        v = torch.cat([past_value.transpose(1, 2), v], 1)
+        options["q_offset"] = past_key.shape[2]
+    elif nonpad_kv_seqlen is not None:
+        options["q_offset"] = nonpad_kv_seqlen - q.shape[1]
+    if attn_mask is not None:
+        # A mask that is too short hides the remaining keys.
+        k, v = (x[:, : attn_mask.shape[-1]] for x in (k, v))
+        options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    window = tuple(None if size < 0 else size for size in (left_window_size, right_window_size))
+    out = attention(
+        q,
+        k,
+        v,
+        causal=bool(is_causal),
+        window=window,
+        scale=scale,
+        softcap=softcap or None,
+        **options,
+    )
+    return out.flatten(2) if is_flat else out.transpose(1, 2)
+
+
+def as_tensor(array):
+    if array.dtype.name == "bfloat16":
+        return torch.tensor(array.astype(np.float32)).bfloat16()
+    return torch.tensor(array)
+
+
+def test_every_attention_case(device):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = [case for case in collect_testcases("Attention") if "_expanded" not in case.name]
+    assert len(cases) >= 64
+    for case in cases:
+        (node,) = case.model.graph.node
+        names = [name for name, given in zip(INPUTS, node.input, strict=False) if given]
+        attributes = {
+            attribute.name: onnx.helper.get_attribute_value(attribute)
+            for attribute in node.attribute
+            if attribute.name not in NO_BEARING_ON_Y
+        }
+        for inputs, outputs in case.data_sets:
+            tensors = {n: as_tensor(x).to(device) for n, x in zip(names, inputs, strict=True)}
+            with kernel_calls() as calls:
+                y = attention_node(**tensors, **attributes)
+            assert calls == {"forward": 1}
+            torch.testing.assert_close(
+                y.cpu(),
+                as_tensor(outputs[0]),
+                rtol=max(case.rtol, ROUNDINGS * torch.finfo(y.dtype).eps),
+                atol=case.atol,
+                msg=lambda text, name=case.name: f"{name}: {text}",
+            )

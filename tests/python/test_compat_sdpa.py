@@ -1,0 +1,150 @@
+"""`scaled_dot_product_attention` against PyTorch's own, and on its OpInfo samples."""
+
+import random
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+from compat_support import assert_twins, kernel_calls, normal
+from trueattn.torch import scaled_dot_product_attention as sdpa
+
+
+def stock(*args, **kwargs):
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+
+
+def random_call(seed, device):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+
+    def broadcastable(shape):
+        kept = shape[rng.choice([0, 0, rng.randint(0, len(shape))]) :]
+        return [size if rng.random() < 0.7 else 1 for size in kept]
+
+    leading = [rng.randint(1, 3) for _ in range(rng.choice([0, 1, 2, 2, 3, 5, 7]))]
+    q_len, kv_len, dim = rng.randint(1, 40), rng.randint(1, 40), rng.randint(1, 20)
+    options = {"scale": rng.choice([None, 0.3]), "enable_gqa": bool(leading) and rng.random() < 0.4}
+    if options["enable_gqa"]:
+        shapes = [[*leading[:-1], heads] for heads in (6, *rng.choices([1, 2, 3, 6], k=2))]
+    else:
+        shapes = [broadcastable(leading) for _ in range(3)]
+    ends = (q_len, dim), (kv_len, dim), (kv_len, rng.randint(1, 20))
+    tensors = [normal(*s, *end, device=device) for s, end in zip(shapes, ends, strict=True)]
+    scores = shapes[0] if options["enable_gqa"] else torch.broadcast_shapes(*shapes[:2])
+    mask_shape = [*broadcastable(list(scores)), rng.choice([1, q_len]), kv_len]
+    match rng.choice(["none", "causal", "boolean", "additive"]):
+        case "causal":
+            options["is_causal"] = True
+        case "boolean":
+            tensors.append(torch.rand(mask_shape).to(device) < 0.5)
+        case "additive":
+            tensors.append(normal(*mask_shape, device=device))
+    return tensors, options
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_calls_match_pytorch(seed, device):
+    tensors, options = random_call(seed, device)
+    leaves = [x for x in tensors if x.requires_grad]
+    assert_twins(lambda: sdpa(*tensors, **options), lambda: stock(*tensors, **options), leaves)
+
+
+def kept_weights(q, k, options):
+    """Reads our dropout mask off a call whose values are the identity matrix."""
+    identity = torch.eye(k.shape[-2]).to(k).expand(*k.shape[:-1], -1)
+    torch.manual_seed(3)
+    return sdpa(q, k, identity, **options) != 0, stock(q, k, identity, **options | {"dropout_p": 0})
+
+
+def test_opinfo_samples(device):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    name = "nn.functional.scaled_dot_product_attention"
+    op = next(op for op in op_db if op.name == name)
+    samples = list(op.sample_inputs(device, torch.float64, requires_grad=True))
+    assert len(samples) >= 25
+    kept_shares = []
+    for sample in samples:
+        (q, k, v), options = (sample.input, *sample.args), sample.kwargs
+
+        def ours(q=q, k=k, v=v, options=options):
+            torch.manual_seed(3)
+            return sdpa(q, k, v, **options)
+
+        def theirs(q=q, k=k, v=v, options=options):
+            if not options["dropout_p"]:
+                return stock(q, k, v, **options)
+            kept, weights = kept_weights(q, k, options)
+            kept_shares.append(kept.sum() / weights.count_nonzero() / (1 - options["dropout_p"]))
+            return weights * kept / (1 - options["dropout_p"]) @ v
+
+        assert_twins(
+            ours, theirs, [x for x in (q, k, v, options.get("attn_mask")) if x is not None]
+        )
+    assert 0.9 < torch.stack(kept_shares).mean() < 1.1
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("variant", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize(("q_len", "kv_len"), [(5, 9), (9, 5), (7, 7)])
+def test_causal_bias(variant, q_len, kv_len):
+    qkv = [normal(2, 3, length, 8) for length in (q_len, kv_len, kv_len)]
+    bias = variant(q_len, kv_len)
+    assert_twins(lambda: sdpa(*qkv, bias), lambda: stock(*qkv, bias), qkv)
+
+
+def test_a_mask_and_is_causal_both_apply():
+    qkv, mask = [normal(2, length, 4) for length in (5, 7, 7)], torch.rand(5, 7) < 0.6
+    assert_twins(lambda: sdpa(*qkv, mask, is_causal=True), lambda: stock(*qkv, mask.tril()), qkv)
+
+
+def test_dropout_of_one_gives_zeros():
+    qkv = [normal(2, 5, 4) for _ in range(3)]
+    assert_twins(lambda: sdpa(*qkv, dropout_p=1.0), lambda: stock(*qkv, dropout_p=1.0), qkv)
+
+
+@pytest.mark.parametrize("mask_type", [torch.bfloat16, torch.float32])
+def test_bfloat16(mask_type, device):
+    qkv = [normal(2, 3, 33, 16, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    leaves = [*qkv, normal(3, 33, 33, device=device, dtype=mask_type)]
+    assert_twins(lambda: sdpa(*leaves), lambda: stock(*leaves), leaves, tolerance=2e-2)
+
+
+def test_the_output_has_the_layout_of_the_query():
+    x = normal(2, 3, 5, 4)
+    assert sdpa(x, x, x).is_contiguous()
+    x = x.transpose(1, 2)
+    assert sdpa(x, x, x).transpose(1, 2).is_contiguous()
+
+
+def test_compiles_as_one_graph_with_dynamic_lengths():
+    compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True, dynamic=True)
+    options = {"is_causal": True, "enable_gqa": True}
+    for length in (9, 14):
+        qkv = [normal(2, heads, length, 8) for heads in (6, 3, 3)]
+        assert_twins(lambda x=qkv: compiled(*x, **options), lambda x=qkv: stock(*x, **options), qkv)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"key": torch.ones(2, 2, 5, 8)}, ValueError, "key has 2 heads.*enable_gqa"),
+        ({"value": torch.ones(2, 3, 5, 8), "enable_gqa": True}, ValueError, "value has 3 heads"),
+        ({"key": torch.ones(3, 4, 5, 8)}, ValueError, "leading dimensions"),
+        ({"query": torch.ones(8)}, ValueError, r"query has shape \(8,\)"),
+        ({"value": None}, TypeError, "value is of type NoneType"),
+        ({"attn_mask": [True]}, TypeError, "attn_mask is of type list"),
+        ({"attn_mask": torch.ones(5, 5, dtype=torch.int64)}, TypeError, "attn_mask has type"),
+        ({"attn_mask": causal_upper_left(5, 5), "is_causal": True}, ValueError, "is_causal"),
+        ({"attn_mask": causal_lower_right(4, 5)}, ValueError, "CausalBias of size"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+    ],
+)
+def test_bad_input_is_named(changes, error, message):
+    arguments = dict.fromkeys(("query", "key", "value"), torch.ones(2, 4, 5, 8))
+    with kernel_calls() as calls, pytest.raises(error, match=message):
+        sdpa(**arguments | changes)
+    assert not calls
