@@ -1,0 +1,208 @@
+"""The mask that transformers builds for trueattn: a description, in the shape of a tensor."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+MaskFunction = Callable[..., Any]
+Window = tuple[int | None, int | None]
+
+_PARTS = ("visible", "q_offset", "segment_ids", "dense")
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+class CompactMask(Tensor):
+    """A (B, 1, T, S) mask that stores only its rule.
+
+    It must be a tensor of four axes, because `generate` hands it back to the model, which passes
+    only such masks on unchanged. It stays compact when detached or moved to another device. A
+    model that computes with it gets what eager attention would have got: zeros and the type's
+    minimum. From then on `dense` is the truth, since the model may write to it.
+    """
+
+    causal: bool
+    window: Window | None
+    visible: Tensor | None
+    q_offset: Tensor | None
+    segment_ids: Tensor | None
+    dense: Tensor | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, shape: Sequence[int], like: Tensor, *_: Any) -> "CompactMask":
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        like: Tensor,
+        causal: bool,
+        window: Window | None,
+        visible: Tensor | None,
+        q_offset: Tensor | None,
+        segment_ids: Tensor | None,
+        dense: Tensor | None = None,
+    ) -> None:
+        self.like, self.causal, self.window = like, causal, window
+        self.visible, self.q_offset, self.segment_ids = visible, q_offset, segment_ids
+        self.dense = dense
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"CompactMask({tuple(self.shape)}, causal={self.causal}, window={self.window})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, Window | None]]:
+        names = [name for name in ("like", *_PARTS) if getattr(self, name) is not None]
+        return names, (self.causal, self.window)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], rule: tuple[bool, Window | None], shape: Sequence[int], _: Any
+    ) -> "CompactMask":
+        return CompactMask(shape, parts["like"], *rule, *(parts.get(name) for name in _PARTS))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALIASES or func is torch.ops.aten._to_copy.default:
+            mask = args[0]
+            like = func(mask.like, **kwargs)
+            if mask.dense is None and like.is_floating_point():
+                parts = [getattr(mask, name) for name in _PARTS]
+                moved = tree_map_only(Tensor, lambda part: part.to(like.device), parts)
+                return CompactMask(mask.shape, like, mask.causal, mask.window, *moved)
+        args, kwargs = tree_map_only(cls, cls._spell_out, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _spell_out(self) -> Tensor:
+        if self.dense is not None:
+            return self.dense
+        warnings.warn(
+            "This model computes with its attention mask, so the whole mask is built. If it does "
+            "not use transformers' attention interface, trueattn is not running at all.",
+            stacklevel=2,
+        )
+        query, key = (torch.arange(size, device=self.device) for size in self.shape[2:])
+        ahead = key - query[:, None] - (0 if self.q_offset is None else self.q_offset)
+        left, right = self.window or (None, None)
+        visible = ahead <= 0 if self.causal else torch.ones_like(ahead, dtype=torch.bool)
+        if left is not None:
+            visible = visible & (ahead >= -left)
+        if right is not None:
+            visible = visible & (ahead <= right)
+        if self.visible is not None:
+            visible = visible & self.visible
+        if self.segment_ids is not None:
+            ids = self.segment_ids[:, None, None]
+            visible = visible & (ids == ids.mT)
+        dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        self.dense = dense.masked_fill(~visible, torch.finfo(self.dtype).min)
+        return self.dense
+
+
+@dataclasses.dataclass
+class _Rule:
+    causal: bool = False
+    window: Window | None = None
+    segment_ids: Tensor | None = None
+    uses_position_ids: bool = False
+
+
+def _code_of(factory: str, *arguments: Any) -> object:
+    """What all mask functions from one of transformers' factories have in common."""
+    make = getattr(masking_utils, factory, None)
+    return make(*arguments).__code__ if make else None
+
+
+_AND = _code_of("and_masks")
+_LEFT_WINDOW = _code_of("sliding_window_overlay", 1)
+_BOTH_WINDOWS = _code_of("sliding_window_bidirectional_overlay", 1)
+_PACKED = _code_of("packed_sequence_mask_function", None)
+_BY_POSITION_IDS = _code_of("remap_positions_for_packed_sequence", None, None)
+
+
+def _captured(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+
+
+def _read(function: MaskFunction, rule: _Rule) -> bool:
+    """Adds a mask function to the rule. False if it is not made of the functions that we know."""
+    code = getattr(function, "__code__", False)
+    if function is masking_utils.causal_mask_function:
+        rule.causal = True
+    elif code is _AND:
+        return all(_read(part, rule) for part in _captured(function, "mask_functions"))
+    elif code is _LEFT_WINDOW and rule.window is None:
+        rule.window = (_captured(function, "sliding_window") - 1, None)
+    elif code is _BOTH_WINDOWS and rule.window is None:
+        rule.window = (_captured(function, "sliding_window"),) * 2
+    elif code is _PACKED and rule.segment_ids is None:
+        rule.segment_ids = _captured(function, "packed_sequence_mask")
+    elif code is _BY_POSITION_IDS and rule.segment_ids is None:
+        rule.uses_position_ids = True
+        return _read(_captured(function, "mask_function"), rule) and rule.segment_ids is None
+    else:
+        return function is masking_utils.bidirectional_mask_function
+    return True
+
+
+def _recognize(function: MaskFunction, is_whole_square: bool) -> _Rule | None:
+    rule = _Rule()
+    if not _read(function, rule) or (rule.window is not None and (rule.window[0] or 0) < 0):
+        return None
+    if rule.segment_ids is not None:
+        # Within a packed sequence position ids step by one, so they may be replaced by indices.
+        return rule if is_whole_square else None
+    return None if rule.uses_position_ids else rule
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    use_vmap: bool = False,
+    **_hints: Any,
+) -> Tensor:
+    """transformers' mask interface. The two offsets are the positions of query 0 and key 0."""
+    shape = (batch_size, 1, q_length, kv_length)
+    like = torch.empty(0, dtype=dtype if dtype.is_floating_point else torch.float32, device=device)
+    # The subtraction also copies a static cache's counter, which its layers advance in place.
+    offset = q_offset - kv_offset
+    is_aligned = not isinstance(offset, Tensor) and offset == 0 and q_length == kv_length
+    rule = _recognize(mask_function, is_aligned and kv_offset == 0)
+    if rule is None:
+        visible = masking_utils.sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,  # type: ignore[arg-type]
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        return CompactMask(shape, like, False, None, visible, None, None)
+
+    visible = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if visible is not None:
+        visible = visible[:, None, None, kv_offset : kv_offset + kv_length].bool()
+    offsets = None
+    if not is_aligned and (rule.causal or rule.window is not None):
+        offsets = torch.zeros((), dtype=torch.int64, device=device) + offset
+    return CompactMask(shape, like, rule.causal, rule.window, visible, offsets, rule.segment_ids)

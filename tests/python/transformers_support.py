@@ -1,0 +1,47 @@
+"""Compares a transformers model under trueattn with the same model under eager attention."""
+
+import torch
+
+import trueattn.compat.transformers  # noqa: F401
+from compat_support import kernel_calls
+
+
+def use(model, attention):
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config._attn_implementation = attention
+    return model
+
+
+def logits_and_gradients(model, inputs, real):
+    """Both leave out the padding, where eager attention averages the values and we give zeros."""
+    logits = model(**inputs).logits[real.bool()]
+    loss = torch.nn.functional.cross_entropy(
+        logits, torch.arange(len(logits)).to(logits.device) % 7
+    )
+    parameters = dict(model.named_parameters())
+    gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+    return logits.detach(), dict(zip(parameters, gradients, strict=True))
+
+
+def assert_matches_eager(model, inputs, real, layers, tolerance):
+    with kernel_calls() as calls:
+        logits, gradients = logits_and_gradients(use(model, "trueattn"), inputs, real)
+    assert calls == {"forward": layers, "backward": layers}
+    true_logits, true_gradients = logits_and_gradients(use(model, "eager"), inputs, real)
+    assert (logits - true_logits).norm() <= tolerance * true_logits.norm()
+    # A key's bias has a true gradient of zero, so a tensor may also err by a bit of the whole.
+    whole = torch.nn.utils.get_total_norm(true_gradients.values())
+    for name, true in true_gradients.items():
+        assert (gradients[name] - true).norm() <= tolerance * (true.norm() + 1e-3 * whole), name
+
+
+def assert_generates_like_eager(model, inputs, calls_per_token, tokens, **options):
+    options |= {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens}
+    options |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    with kernel_calls() as calls:
+        ours = use(model, "trueattn").generate(**inputs, **options, disable_compile=True)
+    assert calls["forward"] >= calls_per_token * tokens
+    theirs = use(model, "eager").generate(**inputs, **options, disable_compile=True)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-3)
