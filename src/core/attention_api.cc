@@ -2,6 +2,7 @@
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/validate.h"
+#include "cuda/attention/backend.h"
 #include "trueattn/attention.h"
 
 namespace trueattn {
@@ -10,7 +11,7 @@ namespace {
 using Data = TensorReader::Data;
 
 const AttentionBackend& backend_of(trueattn_device device) {
-  if (device.type == TRUEATTN_CUDA) fail(TRUEATTN_UNAVAILABLE, "this build has no CUDA back end");
+  if (device.type == TRUEATTN_CUDA) return cuda::attention_backend();
   return cpu::attention_backend();
 }
 

@@ -30,3 +30,5 @@ target_include_directories(trueattn_cuda_runtime PUBLIC ${PROJECT_SOURCE_DIR}/in
                                                         ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trueattn_cuda_runtime PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_libraries(trueattn_objects PUBLIC trueattn_cuda_runtime)
+
+add_subdirectory(attention)

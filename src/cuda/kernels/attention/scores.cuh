@@ -4,6 +4,7 @@
 // slot, so a kernel may keep it wherever it likes. `first_key` is the fragment's first.
 #pragma once
 
+#include "cuda/kernels/attention/mask_words.cuh"
 #include "cuda/kernels/attention/query_facts.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 
@@ -87,39 +88,6 @@ TRUEATTN_DEVICE void hide_other_segments(F& logits, const Problem& p, const Batc
     repeat<F::kQuerySlots>([&](int q) { hide_unless(of_query[q] == of_key, logits, q, k); });
   });
 }
-
-// The mask of one batch entry, 32 keys at a time.
-class MaskWords {
- public:
-  MaskWords() = default;
-  TRUEATTN_DEVICE MaskWords(const Problem& p, const TileSummaries& summaries, const BatchIndex& b)
-      : entry_(summaries.mask_bits.present
-                   ? static_cast<const void*>(element<u32>(summaries.mask_bits, b))
-                   : p.mask.address(b)) {}
-
-  // Bit i stands for key 32 * word + i. A query past the end is like the last.
-  TRUEATTN_DEVICE u32 get(const Problem& p, const TileSummaries& summaries, int head, int query,
-                          int word) const {
-    const int row = lesser(query, p.q_len - 1);
-    if (summaries.mask_bits.present) {
-      const i64* stride = summaries.mask_bits.stride;
-      return ptx::load_read_only<u32>(static_cast<const u32*>(entry_) + head * stride[0] +
-                                      row * stride[1] + word * stride[2]);
-    }
-    const u8* bytes = static_cast<const u8*>(entry_) + head * p.mask.stride[0];
-    u32 bits = 0;
-#pragma unroll 1
-    for (int key = lesser(word * 32 + 32, p.kv_len) - 1; key >= word * 32; --key) {
-      const u8 byte =
-          ptx::load_read_only<u8>(bytes + row * p.mask.stride[1] + key * p.mask.stride[2]);
-      bits = bits << 1 | (byte != 0 ? 1 : 0);
-    }
-    return bits;
-  }
-
- private:
-  const void* entry_;
-};
 
 // mask_word(q, word) is as MaskWords::get. Unless ByQuery, the first slot's serves for all.
 template <bool ByQuery, class F, class MaskWord>

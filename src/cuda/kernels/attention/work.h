@@ -9,6 +9,21 @@ struct TileShape {
   int queries, keys;
 };
 
+// How many of a block's warps stand above each other when they share a matrix. Parts as square as
+// can be load the fewest operands. 0 if it does not split into multiples of 16.
+TRUEATTN_INLINE constexpr int warps_down(int rows, int columns, int warps) {
+  int best = 0;
+  int best_edges = rows + columns + 1;
+  for (int down = warps; down > 0; down /= 2) {
+    const int across = warps / down;
+    if (rows % (16 * down) != 0 || columns % (16 * across) != 0) continue;
+    if (rows / down + columns / across >= best_edges) continue;
+    best = down;
+    best_edges = rows / down + columns / across;
+  }
+  return best;
+}
+
 // A box of batch entries, query heads and keys. It holds all of their queries.
 struct Chunk {
   BatchIndex first_entry;

@@ -1,0 +1,127 @@
+#include "cuda/attention/backend.h"
+
+#include "cuda/attention/backward_plan.h"
+#include "cuda/attention/options.h"
+#include "cuda/attention/sums.h"
+
+namespace trueattn::cuda {
+namespace {
+
+thread_local i64 scratch_limit = kScratchLimit;
+
+bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0; }
+
+// A workspace query must give the same answer for any addresses, so it plans for aligned ones.
+template <class... Operands>
+void forget_addresses(Operands&... operands) {
+  ((operands.data = nullptr), ...);
+}
+
+Problem without_addresses(Problem p) {
+  forget_addresses(p.q, p.k, p.v, p.bias, p.mask, p.q_words, p.kv_words);
+  return p;
+}
+
+Outputs without_addresses(Outputs o) {
+  forget_addresses(o.out, o.out_residue);
+  return o;
+}
+
+Gradients without_addresses(Gradients g) {
+  forget_addresses(g.d_out, g.d_q, g.d_k, g.d_v, g.d_bias);
+  return g;
+}
+
+// The buffers and launches of a forward pass.
+class ForwardPlan {
+ public:
+  ForwardPlan(const Problem& p, std::unique_ptr<ForwardKernel> kernel, Workspace& workspace)
+      : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit, workspace) {
+    kernel_->reserve(workspace);
+  }
+
+  void run(const Stream& stream, const Outputs& outputs) const {
+    const Problem& p = preparation_.problem();
+    preparation_.run(stream);
+    kernel_->launch(stream, {p, outputs, make_factors(p), preparation_.summaries()});
+  }
+
+ private:
+  std::unique_ptr<ForwardKernel> kernel_;
+  Preparation preparation_;
+};
+
+size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
+  const DeviceProperties& device = device_properties(context.device.id);
+  if (!has_queries(problem)) return 0;
+  const Problem p = without_addresses(problem);
+  size_t bytes = 0;
+  for (const auto make_kernel : {choose_forward, portable_forward}) {
+    Workspace counting;
+    const ForwardPlan plan(p, make_kernel(p, without_addresses(outputs), device), counting);
+    bytes = greater(bytes, counting.bytes());
+  }
+  return bytes;
+}
+
+void forward(const Problem& p, const Outputs& outputs, const Context& context) {
+  const Stream stream(context);
+  if (!has_queries(p)) return;
+  Workspace workspace(context);
+  const ForwardPlan plan(p, choose_forward(p, outputs, stream.device()), workspace);
+  workspace.check_fits();
+  plan.run(stream, outputs);
+}
+
+size_t backward_workspace(const Problem& problem, const Outputs& outputs,
+                          const Gradients& gradients, const Context& context) {
+  const DeviceProperties& device = device_properties(context.device.id);
+  if (!has_queries(problem)) return 0;
+  const Problem p = without_addresses(problem);
+  const Gradients g = without_addresses(gradients);
+  size_t bytes = 0;
+  for (const auto make_kernel : {choose_backward, portable_backward}) {
+    Workspace counting;
+    const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit,
+                            counting);
+    bytes = greater(bytes, counting.bytes());
+  }
+  return bytes;
+}
+
+void backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+              const Context& context) {
+  const Stream stream(context);
+  if (!has_queries(p)) {
+    fill_zeros(stream, gradients.d_k, p.batch, {p.kv_len, p.kv_heads, p.dim});
+    fill_zeros(stream, gradients.d_v, p.batch, {p.kv_len, p.kv_heads, p.v_dim});
+    fill_zeros(stream, gradients.d_bias, p.batch, score_extents(p));
+    fill_zeros(stream, gradients.d_sinks, p.batch, {p.heads, 1, 1});
+    return;
+  }
+  Workspace workspace(context);
+  const BackwardPlan plan(p, outputs, gradients, choose_backward(p, gradients, stream.device()),
+                          stream.device(), scratch_limit, workspace);
+  workspace.check_fits();
+  plan.run(stream);
+}
+
+void dropout_words(const DropoutProblem& p, const Context& context) {
+  const Stream stream(context);
+  const i64 tokens = p.batch.count() * p.heads * (i64{p.q_len} + p.kv_len);
+  stream.launch(Kernel("cuda/kernels/attention/helpers/dropout_words.cuh", "dropout_words",
+                       kHelperThreads, 4),
+                {ceil_div(tokens, kHelperThreads)}, 0, p);
+}
+
+}  // namespace
+
+const AttentionBackend& attention_backend() {
+  static const AttentionBackend backend{describe_device,    forward_workspace, forward,
+                                        backward_workspace, backward,          dropout_words};
+  return backend;
+}
+
+void limit_scratch(i64 bytes) { scratch_limit = bytes; }
+
+}  // namespace trueattn::cuda

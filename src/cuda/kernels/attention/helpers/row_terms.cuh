@@ -1,0 +1,108 @@
+// Writes the backward pass's QueryFacts, and each tile's share of d_sinks. A block for each tile.
+#pragma once
+
+#include "cuda/kernels/attention/elements.cuh"
+#include "cuda/kernels/attention/helpers/parameters.h"
+#include "cuda/kernels/attention/query_facts.cuh"
+#include "cuda/kernels/attention/softmax.cuh"
+
+namespace trueattn::cuda {
+
+// This lane's share of sum(dO * O), with O as it was before rounding.
+template <DType Type>
+TRUEATTN_DEVICE RealOf<Type> output_term(const RowTermsParameters& parameters, const BatchIndex& b,
+                                         int head, int query, int lane, int lanes) {
+  constexpr int kPiece = kPieceElements<Type>;
+  const Outputs& outputs = parameters.outputs;
+  const int columns = parameters.problem.v_dim;
+  RealOf<Type> sum = 0;
+  for (int column = lane * kPiece; column < columns; column += lanes * kPiece) {
+    const auto load = [&](const Operand& from) {
+      return load_piece<Type>(element<StoredOf<Type>>(from, b, query, head, column), from.stride[2],
+                              columns - column);
+    };
+    const Piece<Type> d_out = load(parameters.d_out);
+    const Piece<Type> out = load(outputs.out);
+    const Piece<Type> residue = size_of(Type) == 2 ? load(outputs.out_residue) : Piece<Type>{};
+    repeat<kPiece>([&](int i) {
+      sum = ptx::fma(widen<Type>(d_out[i]), widen<Type>(out[i]) + widen<Type>(residue[i]), sum);
+    });
+  }
+  return sum;
+}
+
+// Returns the row's share of d_sinks.
+template <class Real>
+TRUEATTN_DEVICE Real write_facts(const RowTermsParameters& parameters, const BatchIndex& b,
+                                 int head, int tile, int row, Real output_term, int real_queries) {
+  const Problem& p = parameters.problem;
+  const QueryFactsLayout& at = parameters.layout;
+  const int query = tile * parameters.tile_queries + row;
+  char* const facts = element<char>(parameters.query_facts, b, head, tile);
+  const auto put = [&](int offset, auto fact) { ptx::store_global(facts + offset, fact); };
+  describe_query(p, at, b, head, query, row, put);
+
+  Real shift = -infinity<Real>();
+  Real log2_sum = 0;
+  Real row_term = 0;
+  if (query < p.q_len) {
+    shift = *element<Real>(parameters.outputs.row_stats, b, head, query, 0);
+    log2_sum =
+        *element<Real>(parameters.outputs.row_stats, b, head, query, 1) * static_cast<Real>(kLog2E);
+    row_term = output_term;
+    if (parameters.d_lse.present) row_term -= *element<Real>(parameters.d_lse, b, head, query);
+  }
+  // A row without logits may be handed any gradient, such as the NaN of a merge of empty parts.
+  const bool has_logits = shift != -infinity<Real>() || log2_sum != 0;
+  const bool weighs_keys = has_logits && query < real_queries;
+  const int offset = row * static_cast<int>(sizeof(Real));
+  put(at.shift + offset, weighs_keys ? usable_shift(shift) : 0);
+  put(at.log2_sum + offset, weighs_keys ? log2_sum : infinity<Real>());
+  put(at.row_term + offset, weighs_keys ? row_term : 0);
+  if (!has_logits || !parameters.sink_terms.present) return 0;
+  return -row_term * weight_of(sink_of<Real>(p, b, head), usable_shift(shift), log2_sum);
+}
+
+// Takes one Real of shared memory for each row of a tile, and one for each warp.
+template <class Settings>
+TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
+  using Real = RealOf<Settings::kType>;
+  constexpr int kLanesPerRow = 8;
+  const Problem& p = parameters.problem;
+  const int rows = parameters.tile_queries;
+  // Heads first, as they are neighbours in the usual layout.
+  const int head = ptx::block_index() % p.heads;
+  const int tile = ptx::block_index() / p.heads % parameters.query_tiles;
+  const BatchIndex b = p.batch.index(ptx::block_index() / p.heads / parameters.query_tiles);
+  const int real_queries = EntryRanges(p, b).q_len;
+  const int thread = ptx::thread_index();
+  const auto slot = [](int n) { return ptx::shared_base() + n * static_cast<u32>(sizeof(Real)); };
+
+  for (int row = thread / kLanesPerRow; row < rows; row += kHelperThreads / kLanesPerRow) {
+    const int query = tile * rows + row;
+    Real sum = 0;
+    if (query < real_queries) {
+      sum = output_term<Settings::kType>(parameters, b, head, query, thread % kLanesPerRow,
+                                         kLanesPerRow);
+    }
+    repeat<3>([&](int i) { sum += ptx::shuffle_xor(sum, 1 << i); });
+    if (thread % kLanesPerRow == 0) ptx::store_shared(slot(row), sum);
+  }
+  ptx::sync_block();
+  Real d_sink = 0;
+  for (int row = thread; row < rows; row += kHelperThreads) {
+    d_sink += write_facts(parameters, b, head, tile, row, ptx::load_shared<Real>(slot(row)),
+                          real_queries);
+  }
+  if (!parameters.sink_terms.present) return;
+
+  repeat<5>([&](int i) { d_sink += ptx::shuffle_xor(d_sink, 1 << i); });
+  if (ptx::lane_index() == 0) ptx::store_shared(slot(rows + ptx::warp_index()), d_sink);
+  ptx::sync_block();
+  if (thread != 0) return;
+  for (int warp = 1; warp < kHelperWarps; ++warp)
+    d_sink += ptx::load_shared<Real>(slot(rows + warp));
+  ptx::store_global(element<Real>(parameters.sink_terms, b, head, tile), d_sink);
+}
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,311 @@
+// The portable forward kernel. A block owns a tile of rows and walks the visible key tiles.
+//
+// The rows are one head's queries. In decoding they are all queries of all heads that share a key
+// head, and a block walks only one split of the keys.
+#pragma once
+
+#include "cuda/kernels/attention/fragment_store.cuh"
+#include "cuda/kernels/attention/portable/tiles.cuh"
+
+namespace trueattn::cuda {
+
+template <class Settings>
+class PortableForward {
+  using Tiles = PortableTiles<Settings, false>;
+  using Real = typename Tiles::Real;
+  static constexpr DType kType = Settings::kType;
+  static constexpr int kThreads = Settings::kThreads, kKeys = Settings::kKeys;
+  static constexpr int kWarpRows = Settings::kQueries / (kThreads / kWarpSize);
+  static constexpr bool kDecoding = Settings::kDecoding, kVectors = Settings::kVectors;
+  using Stored = StoredOf<kType>;
+  using StoredBias = StoredOf<Settings::kBiasType>;
+  using Scores = Fragment<Real, kWarpRows, kKeys>;
+  using Output = Fragment<Real, kWarpRows, Settings::kVDim>;
+  using Softmax = OnlineSoftmax<Settings, Scores::kRowSlots>;
+  using Classes = QueryTileClasses<Settings::kSegments, Settings::kMask>;
+
+  // What the block works on. Pointers lead to its first head, row 0 and column 0.
+  struct Job {
+    BatchIndex b;
+    const Stored *q, *k, *v;
+    const StoredBias* bias;
+    const u32* key_words;
+    MaskWords mask;
+    int entry, head;
+    int first_row, first_column;
+    int q_len, kv_len;  // Without padding.
+    i64 split;
+  };
+
+  struct Row {
+    int head;  // Counted from the job's.
+    int query;
+  };
+
+ public:
+  TRUEATTN_DEVICE explicit PortableForward(const PortableForwardParameters& parameters)
+      : parameters_(parameters),
+        p_(parameters.arguments.problem),
+        factors_(parameters.arguments.factors.get<Real>()) {}
+
+  TRUEATTN_DEVICE void run() {
+    TileWalk walk = begin();
+    Output output;
+    output.clear();
+    Softmax softmax;
+    Step step = next(walk);
+    if (step.exists()) {
+      if constexpr (Settings::kDimSlices == 1) copy_queries(0);
+      prefetch(step);
+    }
+    while (step.exists()) {
+      const Step current = step;
+      finish_copies();
+      copy_values(current.tile * kKeys);
+      Scores scores = dot_products(current.tile * kKeys);
+      if constexpr (!Settings::kRawScores) {
+        tiles_.make_logits(scores, warp_row(), 0, factors_, [](int, int, Real) {});
+      }
+
+      finish_copies();
+      step = next(walk);
+      if (step.exists()) prefetch(step);
+      finish_logits(scores, current);
+      softmax.advance(scores, factors_);
+      softmax.rescale(output);
+      tiles_.template draw<Scores>(warp_row(), 0, p_, [&](int q, int k, bool kept) {
+        scores.pair(q, k) = kept ? scores.pair(q, k) : 0;
+      });
+      add_product(output, scores, columns_of(tiles_.v()));
+    }
+    if (kDecoding && parameters_.splits.count > 1) {
+      store_split(output, softmax);
+    } else {
+      store_result(output, softmax);
+    }
+  }
+
+ private:
+  TRUEATTN_DEVICE static int warp_row() { return ptx::warp_index() * kWarpRows; }
+  TRUEATTN_DEVICE Job job() const { return tiles_.template parked<Job>().load(); }
+
+  TRUEATTN_DEVICE Row row_at(const Job& job, int row) const {
+    if constexpr (!kDecoding) return {0, job.first_row + row};
+    return {(job.first_row + row) % p_.group_size(), (job.first_row + row) / p_.group_size()};
+  }
+  TRUEATTN_DEVICE Row slot_row(const Job& job, int r) const {
+    return row_at(job, warp_row() + Scores::row(r));
+  }
+
+  TRUEATTN_DEVICE Job find_job() const {
+    const int slices = parameters_.v_slices;
+    const int parts = slices * parameters_.row_tiles;
+    const int part = ptx::block_index() % parts;
+    const WorkItem item = parameters_.order.at(ptx::block_index() / parts);
+    // Under a causal mask the last queries have the most work, so they start first.
+    const int row_tile = kDecoding ? part / slices : parameters_.order.tiles - 1 - item.tile;
+    const int head = kDecoding ? item.unit * p_.group_size() : item.unit;
+    const int kv_head = head / p_.group_size();
+    const int first_column = part % slices * Settings::kVDim;
+    const BatchIndex b = p_.batch.index(item.entry);
+    const EntryRanges ranges(p_, b);
+    return {b,
+            element<Stored>(p_.q, b, 0, head),
+            element<Stored>(p_.k, b, 0, kv_head),
+            element<Stored>(p_.v, b, 0, kv_head),
+            element<StoredBias>(p_.bias, b, head),
+            element<u32>(p_.kv_words, b, head),
+            MaskWords(p_, parameters_.arguments.summaries, b),
+            item.entry,
+            head,
+            row_tile * Settings::kQueries,
+            first_column,
+            ranges.q_len,
+            ranges.kv_len,
+            item.tile};
+  }
+
+  TRUEATTN_DEVICE Classes classes(const Job& job) const {
+    return {p_,
+            parameters_.arguments.summaries,
+            job.b,
+            job.head,
+            kDecoding ? 0 : job.first_row / Settings::kQueries,
+            kDecoding ? p_.group_size() : 1};
+  }
+
+  TRUEATTN_DEVICE TileWalk begin() const {
+    const Job job = find_job();
+    if (ptx::thread_index() == 0) tiles_.template parked<Job>().store(job);
+    if (ptx::thread_index() < Settings::kQueries) {
+      const Row row = row_at(job, ptx::thread_index());
+      tiles_.facts().describe(p_, job.b, job.head + row.head, row.query, ptx::thread_index());
+    }
+    const Classes visible = classes(job);
+    ptx::sync_block();
+    if constexpr (!kDecoding) return {visible.first_tile(), visible.end_tile()};
+    const int tiles = parameters_.splits.keys / kKeys;
+    const int first = static_cast<int>(job.split) * tiles;
+    return {greater(visible.first_tile(), first), lesser(visible.end_tile(), first + tiles)};
+  }
+
+  TRUEATTN_DEVICE Step next(TileWalk& walk) const {
+    return walk.next([&](int tile) { return Step{tile, classes(job()).of(tile).bits}; });
+  }
+
+  TRUEATTN_DEVICE void copy_queries(int column) const {
+    const Job job = this->job();
+    if constexpr (kDecoding) {
+      const auto row_address = [&](int n) {
+        const Row row = row_at(job, n);
+        const i64* stride = p_.q.stride;
+        return row.query < job.q_len
+                   ? job.q + row.query * stride[0] + row.head * stride[1] + column * stride[2]
+                   : nullptr;
+      };
+      tiles_.q().template copy_rows<kThreads, kVectors>(row_address, p_.q.stride[2],
+                                                        p_.dim - column);
+    } else {
+      tiles_.q().template copy<kThreads, kVectors>(
+          head_matrix<kType>(p_.q, job.q, job.q_len, p_.dim).from(job.first_row, column));
+    }
+  }
+
+  TRUEATTN_DEVICE void copy_keys(int first_key, int column) const {
+    const Job job = this->job();
+    if constexpr (Settings::kDimSlices > 1) copy_queries(column);
+    tiles_.k().template copy<kThreads, kVectors>(
+        head_matrix<kType>(p_.k, job.k, job.kv_len, p_.dim).from(first_key, column));
+  }
+
+  TRUEATTN_DEVICE void copy_bias(int first_key) const {
+    const Job job = this->job();
+    const auto bias = bias_matrix<Settings::kBiasType>(p_, job.bias).from(0, first_key);
+    if constexpr (kDecoding) {
+      const auto row_address = [&](int n) {
+        const Row row = row_at(job, n);
+        return row.query < p_.q_len
+                   ? bias.data + row.head * p_.bias.stride[0] + row.query * bias.row_stride
+                   : nullptr;
+      };
+      tiles_.bias().template copy_rows<kThreads, false>(row_address, bias.column_stride,
+                                                        bias.columns);
+    } else {
+      tiles_.bias().template copy<kThreads, kVectors>(bias.from(job.first_row, 0));
+    }
+  }
+
+  // What a step needs first. The step before it does its softmax and second product meanwhile.
+  TRUEATTN_DEVICE void prefetch(Step step) const {
+    copy_keys(step.tile * kKeys, 0);
+    if constexpr (Settings::kBias) copy_bias(step.tile * kKeys);
+  }
+
+  TRUEATTN_DEVICE void copy_values(int first_key) const {
+    const Job job = this->job();
+    tiles_.v().template copy<kThreads, kVectors>(
+        head_matrix<kType>(p_.v, job.v, job.kv_len, p_.v_dim).from(first_key, job.first_column));
+    if constexpr (Settings::kDropout) tiles_.copy_key_words(p_, job.key_words, first_key);
+  }
+
+  TRUEATTN_DEVICE Scores dot_products(int first_key) const {
+    Scores scores;
+    scores.clear();
+#pragma unroll 1
+    for (int slice = 0; slice < Settings::kDimSlices; ++slice) {
+      if (slice > 0) {
+        ptx::sync_block();
+        copy_keys(first_key, slice * Settings::kDim);
+        finish_copies();
+      }
+      add_product(scores, rows_of(tiles_.q(), warp_row()), rows_of(tiles_.k()));
+    }
+    return scores;
+  }
+
+  TRUEATTN_DEVICE void finish_logits(Scores& logits, Step step) const {
+    const int first_key = step.tile * kKeys;
+    const Job job = Settings::kAlibi || Settings::kMask ? this->job() : Job{};
+    if constexpr (Settings::kAlibi) {
+      add_alibi(
+          logits, first_key,
+          [&](int q) {
+            return p_.alibi_slopes.real<Real>(job.b, job.head + slot_row(job, q).head);
+          },
+          [&](int q) { return tiles_.facts().position(warp_row() + Scores::query(q)); });
+    }
+    const auto mask_word = [&](int q, int word) {
+      const Row row = slot_row(job, q);
+      return job.mask.get(p_, parameters_.arguments.summaries, job.head + row.head, row.query,
+                          word);
+    };
+    tiles_.hide(
+        logits, warp_row(), first_key, step.tile_class(), p_, [&] { return this->job().b; },
+        mask_word);
+  }
+
+  TRUEATTN_DEVICE static bool leads_row(const Job& job) {
+    return job.first_column == 0 && Output::lane_column() == 0;
+  }
+
+  TRUEATTN_DEVICE void store_split(const Output& output, const Softmax& softmax) const {
+    const Job job = this->job();
+    const KeySplits& splits = parameters_.splits;
+    Real* addresses[Output::kRowSlots];
+    repeat<Output::kRowSlots>([&](int r) {
+      const RowTotal<Real> total = softmax.total(r, factors_);
+      const Row row = slot_row(job, r);
+      addresses[r] = nullptr;
+      if (row.query >= p_.q_len) return;
+      const i64 flat_head = i64{job.entry} * p_.heads + job.head + row.head;
+      const i64 place = (flat_head * p_.q_len + row.query) * splits.count + job.split;
+      if (leads_row(job))
+        ptx::store_global(static_cast<RowTotal<Real>*>(splits.totals) + place, total);
+      if (total.sum == 0) return;
+      addresses[r] = static_cast<Real*>(splits.outputs) + place * splits.pitch + job.first_column;
+    });
+    store_fragment<sum_type(kType), true>(
+        output, [&](int r) { return addresses[r]; }, p_.v_dim - job.first_column);
+  }
+
+  TRUEATTN_DEVICE void store_result(Output& output, const Softmax& softmax) const {
+    const Job job = this->job();
+    const Outputs& outputs = parameters_.arguments.outputs;
+    repeat<Output::kRowSlots>([&](int r) {
+      const Row row = slot_row(job, r);
+      const FinishedRow<Real> finished(softmax.total(r, factors_),
+                                       sink_of<Real>(p_, job.b, job.head + row.head), factors_);
+      repeat<Output::kColumnSlots>(
+          [&](int c) { output.at(r, c) = finished.normalize(output.at(r, c)); });
+      if (row.query < p_.q_len && leads_row(job)) {
+        finished.store_statistics(outputs, job.b, job.head + row.head, row.query);
+      }
+    });
+    store_rows(output, outputs.out, job);
+    if (!outputs.out_residue.present) return;
+    output.transform([](Real x, int) { return rounding_residue<kType>(x); });
+    store_rows(output, outputs.out_residue, job);
+  }
+
+  TRUEATTN_DEVICE void store_rows(const Output& output, const Operand& to, const Job& job) const {
+    const auto row_address = [&](int r) {
+      const Row row = slot_row(job, r);
+      return row.query < p_.q_len
+                 ? element<Stored>(to, job.b, row.query, job.head + row.head, job.first_column)
+                 : nullptr;
+    };
+    store_fragment<kType, kVectors>(output, row_address, p_.v_dim - job.first_column, to.stride[2]);
+  }
+
+  const PortableForwardParameters& parameters_;
+  const Problem& p_;
+  const Factors<Real>& factors_;
+  Tiles tiles_;
+};
+
+template <class Settings>
+TRUEATTN_DEVICE void portable_forward(const PortableForwardParameters& parameters) {
+  PortableForward<Settings>(parameters).run();
+}
+
+}  // namespace trueattn::cuda

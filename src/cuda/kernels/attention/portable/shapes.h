@@ -1,0 +1,83 @@
+// The portable kernels' tile shapes, shared memory and parameters.
+#pragma once
+
+#include "cuda/kernels/attention/arguments.h"
+#include "cuda/kernels/attention/query_sums.h"
+
+namespace trueattn::cuda {
+
+// The options that take shared memory.
+struct SharedOptions {
+  int element_bytes;
+  int bias_bytes;  // 0 without a bias.
+  bool bias_by_query;
+  bool dropout, alibi, segments;
+};
+
+// A head that is too large for a block is cut into slices of `dim` or `v_dim` columns. Dot products
+// go through all slices, and a block makes one slice of each result.
+struct PortableShape {
+  int queries, keys, warps;
+  int dim, v_dim;  // Multiples of 32.
+  int stages;      // Backward: buffers for a step's operands.
+};
+
+// Byte offsets. In the backward pass all from `q` to `key_words` repeat for each stage.
+struct SharedLayout {
+  int k, v, weights, d_logits;
+  int q, d_out, bias, facts, key_words, stage_bytes;
+  int parked, bytes;
+};
+
+constexpr int kParkedBytes = 128;
+constexpr int kMaxHeadsPerBlock = 4;
+
+TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
+                                                     const SharedOptions& options, bool backward) {
+  const int element = options.element_bytes;
+  const int scores = backward ? shape.queries * shape.keys * element : 0;
+  const int statistic_bytes = backward ? greater(element, 4) : 0;
+  SharedLayout at{};
+  at.v = at.k + shape.keys * shape.dim * element;
+  at.weights = at.v + shape.keys * shape.v_dim * element;
+  at.d_logits = at.weights + scores;
+  at.q = at.d_logits + scores;
+  at.d_out = at.q + shape.queries * shape.dim * element;
+  at.bias = at.d_out + (backward ? shape.queries * shape.v_dim * element : 0);
+  at.facts =
+      at.bias + (options.bias_by_query ? shape.queries : 8) * shape.keys * options.bias_bytes;
+  const QueryFactsLayout facts = query_facts_layout(shape.queries, statistic_bytes, options.dropout,
+                                                    options.alibi, options.segments);
+  at.key_words = at.facts + facts.bytes;
+  at.stage_bytes = at.key_words + (options.dropout ? shape.keys * 8 : 0) - at.q;
+  at.parked = at.q + shape.stages * at.stage_bytes;
+  at.bytes = at.parked + kParkedBytes;
+  return at;
+}
+
+// The ranges of keys that decoding gives to separate blocks, and their results if there are
+// several.
+struct KeySplits {
+  static constexpr int kMaxCount = 64;
+
+  int count, keys;
+  int pitch;
+  void* outputs;  // Real [entry][head][query][split][pitch], not normalised; unwritten if sum is 0.
+  void* totals;   // RowTotal [entry][head][query][split]
+};
+
+struct PortableForwardParameters {
+  ForwardArguments arguments;
+  WorkOrder order;  // Over query tiles, or in decoding over splits.
+  int v_slices;
+  int row_tiles;  // Decoding: of a key head's queries times heads. Else 1.
+  KeySplits splits;
+};
+
+struct PortableBackwardParameters {
+  BackwardArguments arguments;
+  int heads_per_block;
+  QuerySums d_q_sums;
+};
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,130 @@
+// What the portable forward and backward kernels have in common: their tiles and their logits.
+#pragma once
+
+#include "cuda/kernels/attention/portable/shapes.h"
+#include "cuda/kernels/attention/products.cuh"
+#include "cuda/kernels/attention/scores.cuh"
+#include "cuda/kernels/attention/softmax.cuh"
+
+namespace trueattn::cuda {
+
+template <class Settings, bool Backward>
+struct PortableTiles {
+  static constexpr DType kType = Settings::kType;
+  static constexpr int kQueries = Settings::kQueries, kKeys = Settings::kKeys;
+  using Real = RealOf<kType>;
+  using Bias = SharedTile<Settings::kBiasType, Settings::kBiasByQuery ? kQueries : 8, kKeys>;
+  using Facts = QueryFacts<Settings, kQueries, Backward>;
+
+  TRUEATTN_DEVICE static constexpr SharedLayout layout() {
+    return shared_layout(
+        {kQueries, kKeys, Settings::kThreads / kWarpSize, Settings::kDim, Settings::kVDim,
+         Settings::kStages},
+        {size_of(kType), Settings::kBias ? size_of(Settings::kBiasType) : 0, Settings::kBiasByQuery,
+         Settings::kDropout, Settings::kAlibi, Settings::kSegments},
+        Backward);
+  }
+
+  int stage = 0;
+
+  TRUEATTN_DEVICE SharedTile<kType, kKeys, Settings::kDim> k() const { return {at(layout().k)}; }
+  TRUEATTN_DEVICE SharedTile<kType, kKeys, Settings::kVDim> v() const { return {at(layout().v)}; }
+  TRUEATTN_DEVICE SharedTile<kType, kQueries, kKeys> weights() const {
+    return {at(layout().weights)};
+  }
+  TRUEATTN_DEVICE SharedTile<kType, kQueries, kKeys> d_logits() const {
+    return {at(layout().d_logits)};
+  }
+  TRUEATTN_DEVICE SharedTile<kType, kQueries, Settings::kDim> q() const {
+    return {staged(layout().q)};
+  }
+  TRUEATTN_DEVICE SharedTile<kType, kQueries, Settings::kVDim> d_out() const {
+    return {staged(layout().d_out)};
+  }
+  TRUEATTN_DEVICE Bias bias() const { return {staged(layout().bias)}; }
+  TRUEATTN_DEVICE Facts facts() const { return {staged(layout().facts)}; }
+
+  template <class T>
+  TRUEATTN_DEVICE Parked<T> parked() const {
+    static_assert(sizeof(T) <= kParkedBytes);
+    return {at(layout().parked)};
+  }
+
+  // `words` are those of a head, from key 0 on.
+  TRUEATTN_DEVICE void copy_key_words(const Problem& p, const u32* words, int first_key) const {
+    for (int n = ptx::thread_index(); n < 2 * kKeys; n += Settings::kThreads) {
+      const int key = lesser(first_key + n / 2, p.kv_len - 1);
+      ptx::copy_async<4>(staged(layout().key_words) + 4 * n,
+                         words + key * p.kv_words.stride[1] + n % 2 * p.kv_words.stride[2]);
+    }
+  }
+
+  // From here on, a warp's fragment of scores has its corner at (row, column) in the tile.
+
+  template <class F, class KeepSlope>
+  TRUEATTN_DEVICE void make_logits(F& scores, int row, int column, const Factors<Real>& factors,
+                                   KeepSlope keep_slope) const {
+    F added;
+    if constexpr (Settings::kBias) added = bias().template load<F>(row, column);
+    to_logits<Settings>(
+        scores, factors, [&](int q, int k) { return added.pair(q, k); }, keep_slope);
+  }
+
+  // `first_key` is the fragment's. entry() gives the BatchIndex; mask_word is as hide_masked's.
+  template <class F, class Entry, class MaskWord>
+  TRUEATTN_DEVICE void hide(F& logits, int row, int first_key, TileClass tile, const Problem& p,
+                            Entry entry, MaskWord mask_word) const {
+    if (tile.has(TileClass::kCutByRanges)) {
+      hide_outside_ranges(logits, first_key,
+                          [&](int q) { return facts().keys(row + F::query(q)); });
+    }
+    if constexpr (Settings::kSegments) {
+      if (tile.has(TileClass::kCutBySegments)) {
+        hide_other_segments(logits, p, entry(), first_key,
+                            [&](int q) { return facts().segment(row + F::query(q)); });
+      }
+    }
+    if constexpr (Settings::kMask) {
+      if (tile.has(TileClass::kCutByMask)) {
+        hide_masked<Settings::kMaskByQuery || Settings::kDecoding>(logits, first_key, mask_word);
+      }
+    }
+  }
+
+  // Calls body(q, k, kept) for every pair.
+  template <class F, class Body>
+  TRUEATTN_DEVICE void draw(int row, int column, const Problem& p, Body body) const {
+    if constexpr (Settings::kDropout) {
+      const auto query_words = [&](int q) { return facts().words(row + F::query(q)); };
+      const auto key_words = [&](int k) {
+        return ptx::load_shared<DropoutWords>(staged(layout().key_words) +
+                                              (column + F::key(k)) * 8);
+      };
+      draw_dropout<F>(p.keep_threshold, query_words, key_words, body);
+    } else {
+      F::for_pairs([&](int q, int k) { body(q, k, true); });
+    }
+  }
+
+ private:
+  TRUEATTN_DEVICE static u32 at(int offset) { return ptx::shared_base() + offset; }
+  TRUEATTN_DEVICE u32 staged(int offset) const {
+    return at(offset) + (Settings::kStages == 1 ? 0 : stage * layout().stage_bytes);
+  }
+};
+
+// One head of q, k, v or d_out, whose first element is at `data`.
+template <DType Type>
+TRUEATTN_DEVICE GlobalMatrix<Type> head_matrix(const Operand& tensor, const StoredOf<Type>* data,
+                                               int rows, int columns) {
+  return {data, tensor.stride[0], tensor.stride[2], rows, columns};
+}
+
+// A bias that does not vary by query has as many rows as any tile needs.
+template <DType Type>
+TRUEATTN_DEVICE GlobalMatrix<Type> bias_matrix(const Problem& p, const StoredOf<Type>* data) {
+  return {data, p.bias.stride[1], p.bias.stride[2], p.bias.stride[1] == 0 ? 0x7fffffff : p.q_len,
+          p.kv_len};
+}
+
+}  // namespace trueattn::cuda
