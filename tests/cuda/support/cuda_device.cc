@@ -50,7 +50,7 @@ int gpu_for(uint64_t seed) { return gpu_ids()[seed % gpu_ids().size()]; }
 
 CudaDevice::CudaDevice(int device_id) : id_(device_id) {
   // A stream that waits for the default one, on which uploads run.
-  with_context([&] { call_driver("cuStreamCreate", &stream_, 0U); });
+  CudaDevice::with_context([&] { call_driver("cuStreamCreate", &stream_, 0U); });
 }
 
 CudaDevice::~CudaDevice() {
@@ -90,6 +90,7 @@ void CudaDevice::download(void* host, const void* device, size_t bytes) {
 }
 
 void CudaDevice::release() {
+  if (allocations_.empty()) return;
   try {
     with_context([&] {
       call_driver("cuCtxSynchronize");

@@ -66,7 +66,7 @@ class CudaDevice : public Device {
   }
 
   // Runs `action` with this GPU's primary context current.
-  void with_context(const std::function<void()>& action) const;
+  virtual void with_context(const std::function<void()>& action) const;
 
   struct Shape {
     int blocks = 1;
