@@ -5,6 +5,10 @@ add_library(trueattn_emulator SHARED
   copies.cc
   device_memory.cc
   fiber.cc
+  hopper/bulk.cc
+  hopper/proxy.cc
+  hopper/tensor_map.cc
+  hopper/warpgroup.cc
   host_compiler.cc
   launch.cc
   math.cc

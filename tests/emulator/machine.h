@@ -66,6 +66,8 @@ class BlockState {
   virtual ~BlockState() = default;
   // Runs in the block's last thread, so it may report a fault.
   virtual void on_block_exit() {}
+  // A thread's own write, as opposed to one between begin_shared_write and finish_shared_write.
+  virtual void on_shared_write(int /*thread*/, u32 /*address*/, u32 /*bytes*/) {}
 };
 
 std::unique_ptr<BlockState>& block_state_slot(std::type_index type);

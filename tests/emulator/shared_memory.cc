@@ -112,6 +112,9 @@ u8* write_as(const Thread& thread, u32 address, u32 bytes, u32 alignment) {
     accessor.check_write(cell, bits);
     accessor.record_write(cell, bits);
   });
+  for (const auto& [type, state] : thread.block->states) {
+    state->on_shared_write(thread.place.thread, address, bytes);
+  }
   return data;
 }
 

@@ -6,12 +6,9 @@
 #include "core/error.h"
 #include "cuda/runtime/driver.h"
 #include "launch.h"
+#include "hopper/tensor_map.h"
 #include "stand_in/driver.h"
 #include "stand_in/image.h"
-
-#if __has_include("hopper/tensor_map.h")
-#include "hopper/tensor_map.h"
-#endif
 
 namespace trueattn::emulator {
 namespace {
@@ -134,12 +131,10 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address, co
                            const u64* strides, const u32* box, const u32* steps, int interleave,
                            int swizzle, int l2_promotion, int fill) {
   if (current_context() == nullptr) return refuse(kInvalidContext, "no context is current");
-#if __has_include("hopper/tensor_map.h")
   if (encode_tensor_map(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle,
                         l2_promotion, fill) == kSuccess) {
     return kSuccess;
   }
-#endif
   return refuse(kInvalidValue, "the tensor map breaks a rule of cuTensorMapEncodeTiled");
 }
 
