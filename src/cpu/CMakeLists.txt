@@ -6,5 +6,6 @@ target_sources(trueattn_objects PRIVATE
   attention/passes.cc
   backend.cc
   dispatch.cc
+  huge_pages.cc
   threads.cc
 )

@@ -82,6 +82,13 @@ HWY_INLINE void with_stored_type(DType type, const Visit& visit) {
   return visit(float{});
 }
 
+template <class Stored>
+constexpr DType type_of() {
+  if (hwy::IsSame<Stored, hwy::bfloat16_t>()) return DType::kBFloat16;
+  if (hwy::IsSame<Stored, hwy::float16_t>()) return DType::kFloat16;
+  return sizeof(Stored) == 4 ? DType::kFloat32 : DType::kFloat64;
+}
+
 // Reads `count` elements that lie `stride` apart, and nothing beyond them.
 template <class Real>
 HWY_INLINE void load_row(const void* from, DType type, i64 stride, int count, Real* to) {

@@ -5,6 +5,7 @@
 #include "cpu/attention/attention.h"
 #include "cpu/attention/backward_plan.h"
 #include "cpu/dispatch.h"
+#include "cpu/huge_pages.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention/backward.cc"
@@ -17,7 +18,7 @@ namespace trueattn::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class Real>
-Real dot(const Line& a, const Line& b, int count) {
+HWY_INLINE Real dot(const Line& a, const Line& b, int count) {
   Vec<Real> sums = splat<Real>(0);
   int done = 0;
   if (a.stride == 1 && b.stride == 1) {
@@ -37,18 +38,13 @@ template <class Real>
 void compute_row_terms(const Unit& unit, const Outputs& saved, const Gradients& gradients,
                        std::span<const Row> rows, RowTerms<Real>* terms) {
   const int v_dim = unit.problem.v_dim;
-  const Lines out = unit.by_query(saved.out);
-  const Lines residue = unit.by_query(saved.out_residue);
-  const Lines d_out = unit.by_query(gradients.d_out);
+  const LineWalk out(unit.by_query(saved.out), rows, v_dim);
+  const LineWalk residue(unit.by_query(saved.out_residue), rows, v_dim);
+  const LineWalk d_out(unit.by_query(gradients.d_out), rows, v_dim);
   const Lines stats = unit.by_head(saved.row_stats);
   const Lines d_lse = unit.by_head(gradients.d_lse);
   const bool has_residue = size_of(saved.out.type) == 2;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + kLinesAhead < rows.size()) {
-      prefetch_line(d_out[rows[i + kLinesAhead]], v_dim);
-      prefetch_line(out[rows[i + kLinesAhead]], v_dim);
-      if (has_residue) prefetch_line(residue[rows[i + kLinesAhead]], v_dim);
-    }
+  for (int i = 0; i < std::ssize(rows); ++i) {
     const Row& row = rows[i];
     RowTerms<Real>& term = terms[i] = {stats[row].get<Real>(0), stats[row].get<Real>(1), 0};
     if (term.shift == -kInfinity<Real>) {
@@ -56,8 +52,9 @@ void compute_row_terms(const Unit& unit, const Outputs& saved, const Gradients& 
       continue;
     }
     if (row.query < unit.ranges.q_len) {
-      term.mean = dot<Real>(d_out[row], out[row], v_dim);
-      if (has_residue) term.mean += dot<Real>(d_out[row], residue[row], v_dim);
+      const Line gradient = d_out[i];
+      term.mean = dot<Real>(gradient, out[i], v_dim);
+      if (has_residue) term.mean += dot<Real>(gradient, residue[i], v_dim);
     }
     if (gradients.d_lse.present) term.mean -= d_lse[row].get<Real>();
   }
@@ -78,17 +75,23 @@ template <class Real>
 void prepare_rows(const Problem& p, const Outputs& saved, const Gradients& gradients,
                   const BackwardPlan<Real>& plan) {
   const BackwardTiles& tiles = plan.tiles;
-  parallel_for(plan.threads, Subnormals::kFlush, plan.units * tiles.row_tiles,
-               [&](i64 task, int worker) HWY_ATTR {
-                 const Unit unit(p, task / tiles.row_tiles);
-                 const i64 first = task % tiles.row_tiles * tiles.rows;
-                 const std::span<const Row> rows =
-                     unit.rows(first, tiles.rows, plan.buffers[worker].rows);
-                 RowTerms<Real>* terms = plan.row_terms + unit.index * plan.rows + first;
-                 plan.summaries[task] = summarize(unit, rows);
-                 compute_row_terms(unit, saved, gradients, rows, terms);
-                 if (plan.d_sinks.wanted())
-                   store_sink_terms(unit, rows, terms, plan.d_sinks.target());
+  // A task takes neighbouring heads, which mostly lie side by side in memory.
+  constexpr int kBundle = 4;
+  parallel_for(plan.threads, Subnormals::kFlush, ceil_div(plan.units, kBundle) * tiles.row_tiles,
+               [&](i64 task, int worker) {
+                 const i64 tile = task % tiles.row_tiles;
+                 const i64 first_unit = task / tiles.row_tiles * kBundle;
+                 for (i64 index = first_unit; index < lesser(plan.units, first_unit + kBundle);
+                      ++index) {
+                   const Unit unit(p, index);
+                   const std::span<const Row> rows =
+                       unit.rows(tile * tiles.rows, tiles.rows, plan.buffers[worker].rows);
+                   RowTerms<Real>* terms = plan.row_terms + index * plan.rows + tile * tiles.rows;
+                   plan.summaries[index * tiles.row_tiles + tile] = summarize(unit, rows);
+                   compute_row_terms(unit, saved, gradients, rows, terms);
+                   if (plan.d_sinks.wanted())
+                     store_sink_terms(unit, rows, terms, plan.d_sinks.target());
+                 }
                });
 }
 
@@ -98,16 +101,20 @@ template <class Format, class Real>
 void run_tasks(const Problem& p, const Gradients& gradients, const BackwardPlan<Real>& plan) {
   const int key_tiles = plan.tiles.key_tiles;
   const i64 whole = plan.whole_units();
+  const i64 bundles = whole / plan.bundle;
+  const i64 tasks = bundles + plan.split_units * key_tiles;
   std::uninitialized_value_construct_n(plan.progress, plan.units * key_tiles);
-  parallel_for(
-      plan.threads, Subnormals::kFlush, whole + plan.split_units * key_tiles,
-      [&](i64 task, int worker) HWY_ATTR {
-        const Unit unit(p, task < whole ? task : whole + (task - whole) % plan.split_units);
-        const int first = task < whole ? 0 : static_cast<int>((task - whole) / plan.split_units);
-        for (int tile = first; tile < (task < whole ? key_tiles : first + 1); ++tile) {
-          BackwardTask<Format>(unit, gradients, plan, tile, worker).run();
-        }
-      });
+  parallel_for(plan.threads, Subnormals::kFlush, tasks, [&](i64 task, int worker) HWY_ATTR {
+    const auto walk = [&](i64 index, i64 tile) {
+      const Unit unit(p, index);
+      BackwardTask<Format>(unit, gradients, plan, static_cast<int>(tile), worker).run();
+    };
+    if (task >= bundles)
+      return walk(whole + (task - bundles) % plan.split_units, (task - bundles) / plan.split_units);
+    for (i64 unit = task * plan.bundle; unit < (task + 1) * plan.bundle; ++unit) {
+      for (int tile = 0; tile < key_tiles; ++tile) walk(unit, tile);
+    }
+  });
 }
 
 template <class Real>
@@ -116,6 +123,11 @@ void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradie
   Workspace workspace(context);
   const BackwardPlan<Real> plan(p, gradients, context, workspace);
   workspace.check_fits();
+  advise_huge_pages(context.workspace, workspace.bytes());
+  prepare_to_fill(gradients.d_q, query_extents(p, p.dim));
+  prepare_to_fill(gradients.d_k, key_extents(p, p.dim));
+  prepare_to_fill(gradients.d_v, key_extents(p, p.v_dim));
+  prepare_to_fill(gradients.d_bias, score_extents(p));
   const Problem prepared = plan.bias.prepare(p, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
   prepare_rows(prepared, saved, gradients, plan);

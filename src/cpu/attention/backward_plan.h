@@ -8,20 +8,22 @@
 
 namespace trueattn::cpu {
 
-int tune(const char* name, int fallback);
-
 // What decides the order of sums. It follows from one unit's sizes alone.
 struct BackwardTiles {
   int rows, keys;  // In a tile.
   int row_tiles, key_tiles;
 
-  explicit BackwardTiles(const Problem& p)
-      : rows(static_cast<int>(clamped<i64>(rows_per_unit(p), 1, tune("BR", 96)))),
-        keys(static_cast<int>(
-            lesser<i64>(tune("BK", 128), round_up(greater(p.kv_len, 1), 2 * i64{kMaxLanes})))),
-        row_tiles(static_cast<int>(ceil_div(rows_per_unit(p), rows))),
-        // Even with no keys, a task must write d_q.
-        key_tiles(greater(1, static_cast<int>(ceil_div(p.kv_len, keys)))) {}
+  explicit BackwardTiles(const Problem& p) {
+    constexpr i64 kRows = 96;
+    const i64 all_rows = rows_per_unit(p);
+    rows = static_cast<int>(all_rows <= kRows + kRows / 2 ? greater<i64>(all_rows, 1) : kRows);
+    row_tiles = static_cast<int>(ceil_div(all_rows, rows));
+    // Even with no keys, a task must write d_q.
+    const int all_keys = greater(p.kv_len, 1);
+    keys = static_cast<int>(
+        round_up(ceil_div(all_keys, ceil_div(all_keys, most_tile_keys(p))), kMaxGrain));
+    key_tiles = static_cast<int>(ceil_div(all_keys, keys));
+  }
 };
 
 // A weight is exp(logit - shift - log_sum), and its logit's gradient is weight * (d_weight - mean).
@@ -54,6 +56,7 @@ struct BackwardBuffers {
 
   BackwardBuffers(Workspace& w, const Problem& p, const BackwardTiles& tiles)
       : rows(w.take<Row>(tiles.rows)),
+
         row_sums(w.take<Real>(tiles.rows)),
         staging(take_matrix<Real>(w, kMaxLanes, greater(p.dim, p.v_dim))),
         k(take_matrix<Real>(w, tiles.keys, p.dim)),
@@ -82,6 +85,7 @@ struct BackwardPlan {
   BackwardTiles tiles;
   i64 units, rows;
   int threads;
+  int bundle;  // Whole units in a task.
   i64 split_units;
   AdjacentBias bias;
   BiasSums bias_sums;
@@ -97,7 +101,12 @@ struct BackwardPlan {
         units(unit_count(p)),
         rows(rows_per_unit(p)),
         threads(thread_count(context, units * tiles.key_tiles, 5 * product_operations(p))),
-        split_units(threads == 1 ? 0 : lesser<i64>(units, threads)),
+        // A bundle of heads that share their bias sums would make the next bundle wait for all of
+        // it.
+        bundle(bias_sums_of(g.d_bias) == BiasSums::kByPair && g.d_bias.stride[0] == 0
+                   ? 1
+                   : bundle_size(p, units, threads)),
+        split_units(threads == 1 ? 0 : lesser(units, round_up(threads, bundle))),
         bias(p, workspace),
         bias_sums(bias_sums_of(g.d_bias)),
         row_terms(workspace.take<RowTerms<Real>>(units * rows)),
@@ -107,9 +116,8 @@ struct BackwardPlan {
         buffers(workspace, threads, p, tiles) {
     const DType real = sum_type(p.q.type);
     const Extents each_row = {p.batch, {p.heads, p.q_len, 1}};
-    d_k = GradientSums::as_needed(g.d_k, {p.batch, {p.kv_len, p.kv_heads, p.dim}}, real, workspace);
-    d_v =
-        GradientSums::as_needed(g.d_v, {p.batch, {p.kv_len, p.kv_heads, p.v_dim}}, real, workspace);
+    d_k = GradientSums::as_needed(g.d_k, key_extents(p, p.dim), real, workspace);
+    d_v = GradientSums::as_needed(g.d_v, key_extents(p, p.v_dim), real, workspace);
     d_sinks = GradientSums::summed(g.d_sinks, each_row, real, workspace);
     if (bias_sums == BiasSums::kByQuery) {
       d_bias = GradientSums::summed(g.d_bias, each_row, real, workspace);

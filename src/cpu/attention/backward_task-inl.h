@@ -104,32 +104,42 @@ class BackwardTask {
 
   void pack_keys_once() {
     if (k_across_.data != nullptr) return;
-    const KeyLines k{unit_.by_key(p_.k), keys_.first() + keys_.count(), p_.dim};
-    const KeyLines v{unit_.by_key(p_.v), k.length, p_.v_dim};
-    pack_keys<Format>(k, keys_.first(), keys_.count(), buffers_.k);
-    k_across_ = Format::across(buffers_.k, keys_.count(), p_.dim, buffers_.k_across);
-    pack_keys_transposed<Format>(k, keys_.first(), keys_.count(), buffers_.staging,
-                                 buffers_.k_transposed);
-    pack_keys_transposed<Format>(v, keys_.first(), keys_.count(), buffers_.staging,
+    const KeyRun keys{keys_.first(), keys_.count()};
+    pack_keys<Format>({unit_.by_key(p_.k), keys, p_.dim}, 0, keys.count, buffers_.k);
+    k_across_ = Format::across(buffers_.k, keys.count, p_.dim, buffers_.k_across);
+    buffers_.k.from(keys.count).clear(round_up(keys.count, kGrain) - keys.count);
+    for (int j = 0; j < round_up(keys.count, kGrain); j += kWidth) {
+      transpose(buffers_.k.from(j), cells<Format>(p_.dim), buffers_.k_transposed.from(0, j));
+    }
+    pack_keys_transposed<Format>({unit_.by_key(p_.v), keys, p_.v_dim}, keys.count, buffers_.staging,
                                  buffers_.v_transposed);
   }
 
   void compute_d_logits(const Step& step) {
     pack_keys_once();
     const Columns& columns = step.columns;
+    TileLogits<Real> logits(unit_, keys_, columns);
+    queue_.clear();
+    logits.queue_reads(step.rows, queue_);
+    if (plan_.bias_sums == BiasSums::kByPair && !stays_in_cache(p_, plan_.d_bias.target())) {
+      queue_.add(unit_.by_head(plan_.d_bias.target()), step.rows, keys_.first() + columns.begin,
+                 columns.keys);
+    }
     pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
     matmul<Format>(buffers_.q, buffers_.k_transposed.from(0, columns.begin), buffers_.weights,
-                   {step.count(), columns.width(), p_.dim}, Result::kOverwrite);
+                   {step.count(), columns.width(), p_.dim}, Result::kOverwrite,
+                   queue_.unless_empty());
     pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
     matmul<Format>(buffers_.d_out, buffers_.v_transposed.from(0, columns.begin), buffers_.d_logits,
-                   {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite);
-    p_.q_words.present ? differentiate_softmax<true>(step) : differentiate_softmax<false>(step);
+                   {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite,
+                   queue_.unless_empty());
+    p_.q_words.present ? differentiate_softmax<true>(step, logits)
+                       : differentiate_softmax<false>(step, logits);
   }
 
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.
   template <bool kDropout>
-  HWY_NOINLINE void differentiate_softmax(const Step& step) {
-    TileLogits<Real> logits(unit_, keys_, step.columns);
+  HWY_NOINLINE void differentiate_softmax(const Step& step, TileLogits<Real>& logits) {
     const RowTerms<Real>* terms =
         plan_.row_terms + unit_.index * plan_.rows + step.first_row + step.skipped;
     const V keep_scale = splat(static_cast<Real>(p_.keep_scale));
@@ -137,7 +147,7 @@ class BackwardTask {
     for (int i = 0; i < step.count(); ++i) {
       Real* weights = buffers_.weights[i];
       Real* d_logits = buffers_.d_logits[i];
-      logits.compute(step.rows, i, weights, buffers_.cap_slopes[i]);
+      logits.compute(step.rows[i], weights, buffers_.cap_slopes[i]);
       TileDropout::RowMask<Real> mask{};
       if constexpr (kDropout) mask = dropout_.row_mask<Real>(step.rows[i], step.columns);
       const V shift = splat(terms[i].shift);
@@ -172,8 +182,6 @@ class BackwardTask {
     }
     const int first_key = keys_.first() + step.columns.begin;
     for (int i = 0; i < step.count(); ++i) {
-      if (i + kLinesAhead < step.count())
-        prefetch_line(to[step.rows[i + kLinesAhead]].from(first_key), step.columns.keys);
       deliver<Real>(buffers_.d_logits[i], 1, step.columns.keys, to[step.rows[i]].from(first_key),
                     summed);
     }
@@ -255,22 +263,18 @@ class BackwardTask {
   }
 
   void store_d_q(std::span<const Row> rows, M sums) const {
-    const Lines to = unit_.by_query(gradients_.d_q);
-    for (int i = 0; i < std::ssize(rows); ++i) {
-      if (i + kLinesAhead < std::ssize(rows)) prefetch_line(to[rows[i + kLinesAhead]], p_.dim);
-      deliver(sums[i], static_cast<Real>(p_.scale), p_.dim, to[rows[i]], false);
-    }
+    const LineWalk to(unit_.by_query(gradients_.d_q), rows, p_.dim);
+    for (int i = 0; i < std::ssize(rows); ++i)
+      deliver(sums[i], static_cast<Real>(p_.scale), p_.dim, to[i], false);
   }
 
   void deliver_keys(const GradientSums& gradient, M sums, int dim, double factor) const {
     if (!gradient.wanted()) return;
     const i64 sharer = gradient.is_summed() ? previous_sharer(unit_, gradient.target(), false) : -1;
     if (sharer >= 0) wait_until_reaches(progress(sharer, key_tile_).d_kv, 1);
-    const Lines to = unit_.by_key(gradient.target());
-    for (int j = 0; j < stored_keys_; ++j) {
-      if (j + kLinesAhead < stored_keys_) prefetch_line(to[keys_.first() + j + kLinesAhead], dim);
-      deliver(sums[j], static_cast<Real>(factor), dim, to[keys_.first() + j], gradient.is_summed());
-    }
+    const LineWalk to(unit_.by_key(gradient.target()), KeyRun{keys_.first(), stored_keys_}, dim);
+    for (int j = 0; j < stored_keys_; ++j)
+      deliver(sums[j], static_cast<Real>(factor), dim, to[j], gradient.is_summed());
   }
 
   const Problem& p_;
@@ -285,6 +289,7 @@ class BackwardTask {
   M d_q_;
   M k_across_;  // Null until the keys are packed.
   i64 bias_sharer_ = -1;
+  PrefetchQueue queue_;
 };
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE

@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "cpu/attention/matrix.h"
+#include "cpu/attention/prefetch.h"
 #include "cpu/attention/unit.h"
 #include "cpu/simd-inl.h"
 
@@ -135,36 +136,30 @@ constexpr int cells(int elements) {
   return (elements + Format::kDepth - 1) / Format::kDepth;
 }
 
-// The lines of a tensor lie too far apart for the processor to fetch them ahead by itself.
-constexpr int kLinesAhead = 8;
-
-HWY_INLINE void prefetch_line(const Line& line, int count) {
-  if (line.stride != 1) return;
-  const int bytes = count * size_of(line.type);
-  for (int byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(line.data + byte);
+// Packs lines `first` to `first + count` of a walk into the first rows of `to`.
+template <class Format, class Walk>
+HWY_INLINE void pack_lines(const Walk& lines, int first, int count,
+                           Matrix<typename Format::Real> to) {
+  const int columns = lines.columns();
+  with_stored_type<typename Format::Real>(lines.type(), [&]<class Stored>(Stored) HWY_ATTR {
+    const Walk local = lines;  // Stores cannot alias this copy, so it stays in registers.
+    for (int i = 0; i < count; ++i) {
+      const Line line = local[first + i];
+      Format::pack_along({line.data, type_of<Stored>(), line.stride}, columns, to[i]);
+    }
+  });
 }
 
 template <class Format>
-void pack_rows(const Lines& lines, std::span<const Row> rows, int columns,
-               Matrix<typename Format::Real> to) {
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + kLinesAhead < rows.size()) prefetch_line(lines[rows[i + kLinesAhead]], columns);
-    Format::pack_along(lines[rows[i]], columns, to[static_cast<i64>(i)]);
-  }
+HWY_NOINLINE void pack_rows(const Lines& lines, std::span<const Row> rows, int columns,
+                            Matrix<typename Format::Real> to) {
+  pack_lines<Format>(LineWalk(lines, rows, columns), 0, static_cast<int>(rows.size()), to);
 }
 
-// The keys or values of a unit.
-struct KeyLines {
-  Lines lines;
-  int length, columns;
-};
-
 template <class Format>
-void pack_keys(const KeyLines& from, int first, int count, Matrix<typename Format::Real> to) {
-  for (int key = first; key < first + count; ++key) {
-    if (key + kLinesAhead < from.length) prefetch_line(from.lines[key + kLinesAhead], from.columns);
-    Format::pack_along(from.lines[key], from.columns, to[key - first]);
-  }
+HWY_NOINLINE void pack_keys(const LineWalk<KeyRun>& keys, int first, int count,
+                            Matrix<typename Format::Real> to) {
+  pack_lines<Format>(keys, first, count, to);
 }
 
 // 16 bytes from each of several rows `step` apart, as one vector.
@@ -211,13 +206,13 @@ inline constexpr int kGrain = greater(16, 2 * kLanes<float>);
 
 // One column for each key, and zeros up to the grain. `staging` holds a vector's worth of keys.
 template <class Format, class Real = typename Format::Real>
-void pack_keys_transposed(const KeyLines& from, int first, int count, Matrix<Real> staging,
+void pack_keys_transposed(const LineWalk<KeyRun>& from, int count, Matrix<Real> staging,
                           Matrix<Real> to) {
   for (int done = 0; done < round_up(count, kGrain); done += kLanes<Real>) {
     const int keys = clamped(count - done, 0, kLanes<Real>);
-    pack_keys<Format>(from, first + done, keys, staging);
-    staging.from(keys).clear(kLanes<Real> - keys);
-    transpose(staging, cells<Format>(from.columns), to.from(0, done));
+    pack_keys<Format>(from, done, keys, staging);
+    if (keys < kLanes<Real>) staging.from(keys).clear(kLanes<Real> - keys);
+    transpose(staging, cells<Format>(from.columns()), to.from(0, done));
   }
 }
 

@@ -1,5 +1,6 @@
 // The forward pass: a task walks the key tiles for a block of rows, with a running softmax.
 #include <cmath>
+#include <optional>
 
 #include "cpu/attention/attention.h"
 #include "cpu/attention/forward_plan.h"
@@ -49,11 +50,11 @@ void merge(const RowSums<Real>& other, int rows, int v_dim, const RowSums<Real>&
 }
 
 template <class Real>
-void write_residue(Real* exact, int v_dim, const Line& out, const Line& residue) {
+void write_residue(Real* values, Real factor, int v_dim, const Line& out, const Line& residue) {
   std::array<Real, kMaxHeadSize> rounded;
   load_row(out.data, out.type, out.stride, v_dim, rounded.data());
-  for (int e = 0; e < v_dim; ++e) exact[e] -= rounded[e];
-  store_row<Real>(exact, 1, v_dim, residue.data, residue.type, residue.stride);
+  for (int e = 0; e < v_dim; ++e) values[e] = values[e] * factor - rounded[e];
+  store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
 }
 
 // Brings in the sink, normalises and stores.
@@ -62,8 +63,8 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
                 const RowSums<Real>& sums) {
   const Problem& p = unit.problem;
   const Lines sinks = unit.by_head(p.sinks);
-  const Lines out = unit.by_query(outputs.out);
-  const Lines residue = unit.by_query(outputs.out_residue);
+  const LineWalk out(unit.by_query(outputs.out), rows, p.v_dim);
+  const LineWalk residue(unit.by_query(outputs.out_residue), rows, p.v_dim);
   const Lines lse = unit.by_head(outputs.lse);
   const Lines stats = unit.by_head(outputs.row_stats);
   for (int i = 0; i < std::ssize(rows); ++i) {
@@ -77,12 +78,11 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
       state.weight += decay(sink, state.highest);
     }
     const Real factor = state.sum == 0 ? 0 : static_cast<Real>(p.keep_scale) / state.weight;
-    for (int e = 0; e < p.v_dim; e += kLanes<Real>) {
-      store_as<Real>(factor == 0 ? splat<Real>(0) : load_as<Real>(values + e) * splat(factor),
-                     values + e);
-    }
-    store_row<Real>(values, 1, p.v_dim, out[row].data, out.first.type, out.first.stride);
-    if (outputs.out_residue.present) write_residue(values, p.v_dim, out[row], residue[row]);
+    if (state.sum == 0)
+      std::fill_n(values, p.v_dim, 0);  // Other rows' NaN values may have come in.
+    const Line line = out[i];
+    store_row(values, factor, p.v_dim, line.data, line.type, line.stride);
+    if (outputs.out_residue.present) write_residue(values, factor, p.v_dim, line, residue[i]);
     const Real log_sum = state.sum == 0 ? 0 : std::log(state.sum);
     if (outputs.lse.present) lse[row].set(0, state.highest + log_sum);
     if (outputs.row_stats.present) {
@@ -92,35 +92,57 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
   }
 }
 
+// A block of a unit's rows on its way through the key tiles.
 template <class Format>
-class ForwardTask {
+class RowBlock {
   using Real = typename Format::Real;
   using V = Vec<Real>;
   static constexpr int kWidth = kLanes<Real>;
 
  public:
-  ForwardTask(const Unit& unit, const ForwardBuffers<Real>& buffers, std::span<const Row> rows,
-              const RowSums<Real>& sums)
+  RowBlock(const Unit& unit, const ForwardBuffers<Real>& buffers, std::span<const Row> rows,
+           Matrix<Real> q, const RowSums<Real>& sums)
       : p_(unit.problem),
         unit_(unit),
         buffers_(buffers),
         rows_(unit.without_padding(rows)),
+        q_(q),
         sums_(sums) {
     std::fill_n(sums.states, rows.size(), RowState<Real>{-kInfinity<Real>, 0, 0});
     sums.values.clear(std::ssize(rows));
-  }
-
-  void attend(KeyRange keys, int tile_keys) {
-    RangeSummary block;
     for (int strip = 0; strip < strips(); ++strip) {
       summaries_[strip] = summarize(unit_, rows_of(strip));
-      block.add(summaries_[strip].ranges.any);
+      all_rows_.add(summaries_[strip].ranges.any);
     }
-    if (block.kind(keys) == TileKind::kHidden) return;
-    pack_rows<Format>(unit_.by_query(p_.q), rows_, p_.dim, buffers_.q);
-    const int begin = greater(keys.begin, block.any.begin / tile_keys * tile_keys);
-    for (int first = begin; first < lesser(keys.end, block.any.end); first += tile_keys) {
-      attend_tile(KeyTile(unit_, first, tile_keys, kGrain));
+    pack_rows<Format>(unit_.by_query(p_.q), rows_, p_.dim, q_);
+  }
+
+  const Unit& unit() const { return unit_; }
+  const RowSums<Real>& sums() const { return sums_; }
+  KeyRange visible_keys() const { return all_rows_.any; }
+
+  void attend(int first_key, int keys) {
+    const KeyTile tile(unit_, first_key, keys, kGrain);
+    TileDropout dropout(unit_, tile);
+    PrefetchQueue queue;
+    Matrix<Real> v;
+    for (int strip = 0; strip < strips(); ++strip) {
+      const std::span<const Row> rows = rows_of(strip);
+      const Columns columns = tile.visible_columns(summaries_[strip], rows);
+      if (columns.empty()) continue;
+      if (v.data == nullptr) v = pack(tile);
+      const int count = static_cast<int>(rows.size());
+      const RowSums<Real> sums = sums_.from(i64{strip} * kStripRows);
+      TileLogits<Real> logits(unit_, tile, columns);
+      queue.clear();
+      logits.queue_reads(rows, queue);
+      matmul<Format>(q_.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
+                     buffers_.scores, {count, columns.width(), p_.dim}, Result::kOverwrite,
+                     queue.unless_empty());
+      p_.q_words.present ? weigh<true>(rows, columns, logits, dropout, sums)
+                         : weigh<false>(rows, columns, logits, dropout, sums);
+      matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,
+                     {count, p_.v_dim, columns.keys}, Result::kAdd);
     }
   }
 
@@ -132,33 +154,12 @@ class ForwardTask {
     return rest.first(lesser<size_t>(rest.size(), kStripRows));
   }
 
-  void attend_tile(const KeyTile& tile) {
-    TileDropout dropout(unit_, tile);
-    Matrix<Real> v;
-    for (int strip = 0; strip < strips(); ++strip) {
-      const std::span<const Row> rows = rows_of(strip);
-      const Columns columns = tile.visible_columns(summaries_[strip], rows);
-      if (columns.empty()) continue;
-      if (v.data == nullptr) v = pack(tile);
-      const int count = static_cast<int>(rows.size());
-      const RowSums<Real> sums = sums_.from(i64{strip} * kStripRows);
-      matmul<Format>(buffers_.q.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
-                     buffers_.scores, {count, columns.width(), p_.dim}, Result::kOverwrite);
-      TileLogits<Real> logits(unit_, tile, columns);
-      p_.q_words.present ? weigh<true>(rows, columns, logits, dropout, sums)
-                         : weigh<false>(rows, columns, logits, dropout, sums);
-      matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,
-                     {count, p_.v_dim, columns.keys}, Result::kAdd);
-    }
-  }
-
   // Returns the values.
   Matrix<Real> pack(const KeyTile& tile) const {
-    const int length = unit_.ranges.kv_len;
-    pack_keys_transposed<Format>({unit_.by_key(p_.k), length, p_.dim}, tile.first(), tile.count(),
-                                 buffers_.staging, buffers_.k);
-    pack_keys<Format>({unit_.by_key(p_.v), length, p_.v_dim}, tile.first(), tile.count(),
-                      buffers_.v);
+    const KeyRun keys{tile.first(), tile.count()};
+    pack_keys_transposed<Format>({unit_.by_key(p_.k), keys, p_.dim}, keys.count, buffers_.staging,
+                                 buffers_.k);
+    pack_keys<Format>({unit_.by_key(p_.v), keys, p_.v_dim}, 0, keys.count, buffers_.v);
     return Format::across(buffers_.v, tile.count(), p_.v_dim, buffers_.v_across);
   }
 
@@ -172,11 +173,12 @@ class ForwardTask {
     // the backward pass relies on where they are all much alike.
     constexpr bool kSumRounded = Format::kDepth == 2 && !kDropout;
     const int width = columns.width();
+    // Each row's maximum is found one row early, so that nothing waits for it.
+    V highest = logits.compute(rows[0], buffers_.scores[0], nullptr);
     for (int i = 0; i < std::ssize(rows); ++i) {
-      const V highest = logits.compute(rows, i, buffers_.scores[i], nullptr);
       raise_highest(sums.states[i], sums.values[i], p_.v_dim, hn::ReduceMax(d, highest));
-    }
-    for (int i = 0; i < std::ssize(rows); ++i) {
+      if (i + 1 < std::ssize(rows))
+        highest = logits.compute(rows[i + 1], buffers_.scores[i + 1], nullptr);
       Real* x = buffers_.scores[i];
       RowState<Real>& state = sums.states[i];
       const V shift = splat(state.highest == -kInfinity<Real> ? 0 : state.highest);
@@ -208,45 +210,48 @@ class ForwardTask {
   }
 
   const Problem& p_;
-  const Unit& unit_;
+  Unit unit_;
   const ForwardBuffers<Real>& buffers_;
   std::span<const Row> rows_;
+  Matrix<Real> q_;
   RowSums<Real> sums_;
+  RangeSummary all_rows_;
   std::array<RowsSummary, kMaxStrips> summaries_;
 };
 
 template <class Format, class Real>
-void run_tasks(const Problem& p, const Outputs& outputs, const ForwardPlan<Real>& plan) {
+void run_task(const Problem& p, const Outputs& outputs, const ForwardPlan<Real>& plan, i64 index,
+              int worker) {
   const ForwardTiles& tiles = plan.tiles;
-  const i64 units = plan.blocks == 0 ? 0 : unit_count(p);
-  const auto partial_sums = [&](i64 unit, int split) {
-    return plan.partial_sums.from((unit * tiles.splits + split) * plan.block_rows);
-  };
-  parallel_for(plan.threads, Subnormals::kFlush, units * plan.blocks * tiles.splits,
-               [&](i64 task, int worker) HWY_ATTR {
-                 const ForwardBuffers<Real>& buffers = plan.buffers[worker];
-                 const int split = static_cast<int>(task % tiles.splits);
-                 const Unit unit(p, task / tiles.splits / plan.blocks);
-                 // Last rows first: under a causal mask they take longest.
-                 const i64 block = plan.blocks - 1 - task / tiles.splits % plan.blocks;
-                 const std::span<const Row> rows =
-                     unit.rows(block * plan.block_rows, plan.block_rows, buffers.rows);
-                 const RowSums<Real> sums =
-                     tiles.splits > 1 ? partial_sums(unit.index, split) : buffers.sums;
-                 const int first_key = split * tiles.split_keys;
-                 ForwardTask<Format>(unit, buffers, rows, sums)
-                     .attend({first_key, first_key + tiles.split_keys}, tiles.keys);
-                 if (tiles.splits == 1) write_rows(unit, outputs, rows, sums);
-               });
-  if (tiles.splits == 1) return;
-  parallel_for(plan.threads, Subnormals::kFlush, units, [&](i64 index, int worker) HWY_ATTR {
-    const Unit unit(p, index);
-    for (int split = 1; split < tiles.splits; ++split) {
-      merge(partial_sums(index, split), plan.block_rows, p.v_dim, partial_sums(index, 0));
-    }
-    write_rows(unit, outputs, unit.rows(0, plan.block_rows, plan.buffers[worker].rows),
-               partial_sums(index, 0));
-  });
+  const ForwardBuffers<Real>& buffers = plan.buffers[worker];
+  const ForwardTask task = plan.task(index);
+  const std::span<const Row> rows =
+      Unit(p, task.unit).rows(task.first_row, plan.block_rows, buffers.rows);
+  std::array<std::optional<RowBlock<Format>>, kMaxBundle> blocks;
+  for (int i = 0; i < plan.bundle; ++i) {
+    const i64 row = i64{i} * plan.block_rows;
+    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(row),
+                      tiles.splits > 1 ? plan.partial_sums_of(task.unit + i, task.split)
+                                       : buffers.sums.from(row));
+  }
+  const KeyRange visible = blocks[0]->visible_keys();
+  const int begin = greater(task.split * tiles.split_keys, visible.begin / tiles.keys * tiles.keys);
+  const int end = lesser((task.split + 1) * tiles.split_keys, visible.end);
+  for (int first = begin; first < end; first += tiles.keys) {
+    for (int i = 0; i < plan.bundle; ++i) blocks[i]->attend(first, tiles.keys);
+  }
+  for (int i = 0; i < plan.bundle && tiles.splits == 1; ++i)
+    write_rows(blocks[i]->unit(), outputs, rows, blocks[i]->sums());
+}
+
+template <class Real>
+void merge_splits(const Unit& unit, const Outputs& outputs, const ForwardPlan<Real>& plan,
+                  int worker) {
+  const RowSums<Real> sums = plan.partial_sums_of(unit.index, 0);
+  for (int split = 1; split < plan.tiles.splits; ++split) {
+    merge(plan.partial_sums_of(unit.index, split), plan.block_rows, unit.problem.v_dim, sums);
+  }
+  write_rows(unit, outputs, unit.rows(0, plan.block_rows, plan.buffers[worker].rows), sums);
 }
 
 template <class Real>
@@ -254,9 +259,18 @@ void forward_in(const Problem& p, const Outputs& outputs, const Context& context
   Workspace workspace(context);
   const ForwardPlan<Real> plan(p, context, workspace);
   workspace.check_fits();
+  if (plan.tasks == 0) return;
   const Problem prepared = plan.bias.prepare(p, context);
-  with_format<Real>(p.q.type,
-                    [&]<class Format>(Format) { run_tasks<Format>(prepared, outputs, plan); });
+  for (const Operand& x : {outputs.out, outputs.out_residue})
+    prepare_to_fill(x, query_extents(p, p.v_dim));
+  with_format<Real>(p.q.type, [&]<class Format>(Format) {
+    parallel_for(plan.threads, Subnormals::kFlush, plan.tasks, [&](i64 task, int worker) {
+      run_task<Format>(prepared, outputs, plan, task, worker);
+    });
+  });
+  if (plan.tiles.splits == 1) return;
+  parallel_for(plan.threads, Subnormals::kFlush, unit_count(p),
+               [&](i64 unit, int worker) { merge_splits(Unit(p, unit), outputs, plan, worker); });
 }
 
 }  // namespace
@@ -271,11 +285,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace trueattn::cpu {
-
-int tune(const char* name, int fallback) {
-  const char* x = getenv(name);
-  return x ? atoi(x) : fallback;
-}
 
 size_t forward_workspace(const Problem& p, const Outputs& /*outputs*/, const Context& context) {
   return planned_bytes<ForwardPlan>(p, context);

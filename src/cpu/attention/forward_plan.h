@@ -8,8 +8,6 @@
 
 namespace trueattn::cpu {
 
-int tune(const char* name, int fallback);
-
 // Rows go through the products in strips; a task is a block of strips that share packed keys.
 constexpr int kStripRows = 48;
 constexpr int kMaxStrips = 16;
@@ -24,8 +22,9 @@ struct ForwardTiles {
   explicit ForwardTiles(const Problem& p) {
     constexpr int kLeastSplit = 1024;
     constexpr int kMostSplits = 64;
+
     const bool decoding = rows_per_unit(p) <= kStripRows;
-    keys = decoding ? tune("DK", 64) : p.dim + p.v_dim > 256 ? 128 : tune("FK", kMaxTileKeys);
+    keys = most_tile_keys(p) / (decoding ? 2 : 1);
     const i64 share = decoding ? ceil_div(p.kv_len, kMostSplits) : p.kv_len;
     split_keys = static_cast<int>(round_up(greater<i64>(share, 1), kLeastSplit));
     splits = greater(1, static_cast<int>(ceil_div(p.kv_len, split_keys)));
@@ -58,15 +57,21 @@ struct ForwardBuffers {
   RowSums<Real> sums;
   Matrix<Real> q, staging, k, v, v_across, scores;
 
-  ForwardBuffers(Workspace& w, const Problem& p, int block_rows, int keys)
+  ForwardBuffers(Workspace& w, const Problem& p, int bundle, int block_rows, int keys)
       : rows(w.take<Row>(block_rows)),
-        sums(RowSums<Real>::take(w, block_rows, p.v_dim)),
-        q(take_matrix<Real>(w, block_rows, p.dim)),
+        sums(RowSums<Real>::take(w, i64{bundle} * block_rows, p.v_dim)),
+        q(take_matrix<Real>(w, i64{bundle} * block_rows, p.dim)),
         staging(take_matrix<Real>(w, kMaxLanes, p.dim)),
         k(take_matrix<Real>(w, round_up(p.dim, 4), keys)),
         v(take_matrix<Real>(w, keys, p.v_dim)),
         v_across(take_matrix<Real>(w, p.q.type == DType::kBFloat16 ? keys / 2 : 0, p.v_dim)),
         scores(take_matrix<Real>(w, lesser(block_rows, kStripRows), keys)) {}
+};
+
+struct ForwardTask {
+  i64 unit;  // The first of its bundle.
+  i64 first_row;
+  int split;
 };
 
 template <class Real>
@@ -75,6 +80,8 @@ struct ForwardPlan {
   int threads;
   int block_rows;
   i64 blocks;  // In each unit.
+  int bundle;  // Units that go through each key tile together.
+  i64 tasks;
   AdjacentBias bias;
   RowSums<Real> partial_sums;  // By unit, split and row, if there are several splits.
   PerWorker<ForwardBuffers<Real>> buffers;
@@ -88,16 +95,27 @@ struct ForwardPlan {
     // Large blocks pack the keys less often; small ones even out the threads' loads.
     constexpr i64 kTasksPerThread = 4;
     const i64 for_balance = threads == 1 ? 1 : ceil_div(kTasksPerThread * threads, units);
-    const i64 wanted =
-        greater<i64>(1, greater(ceil_div(strips, tune("FS", kMaxStrips)), for_balance));
+    const i64 wanted = greater<i64>(1, greater(ceil_div(strips, kMaxStrips), for_balance));
     block_rows = static_cast<int>(
         clamped<i64>(ceil_div(strips, wanted) * kStripRows, 1, greater<i64>(rows, 1)));
     blocks = ceil_div(rows, block_rows);
+    bundle = bundle_size(p, units * blocks * tiles.splits, threads);
+    tasks = units / bundle * blocks * tiles.splits;
     if (tiles.splits > 1)
       partial_sums = RowSums<Real>::take(workspace, units * tiles.splits * rows, p.v_dim);
-    const int keys =
-        static_cast<int>(lesser<i64>(tiles.keys, round_up(p.kv_len, 2 * i64{kMaxLanes})));
-    buffers = PerWorker<ForwardBuffers<Real>>(workspace, threads, p, block_rows, keys);
+    const int keys = static_cast<int>(lesser<i64>(tiles.keys, round_up(p.kv_len, kMaxGrain)));
+    buffers = PerWorker<ForwardBuffers<Real>>(workspace, threads, p, bundle, block_rows, keys);
+  }
+
+  ForwardTask task(i64 index) const {
+    // Last rows first: under a causal mask they take longest.
+    const i64 block = blocks - 1 - index / tiles.splits % blocks;
+    return {index / tiles.splits / blocks * bundle, block * block_rows,
+            static_cast<int>(index % tiles.splits)};
+  }
+
+  RowSums<Real> partial_sums_of(i64 unit, int split) const {
+    return partial_sums.from((unit * tiles.splits + split) * block_rows);
   }
 };
 

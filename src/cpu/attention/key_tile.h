@@ -10,6 +10,11 @@ namespace trueattn::cpu {
 
 constexpr int kMaxTileKeys = 256;
 
+// Wide heads take fewer, so that a tile's packed operands stay in the second-level cache.
+inline int most_tile_keys(const Problem& p) {
+  return p.dim + p.v_dim > 256 ? kMaxTileKeys / 2 : kMaxTileKeys;
+}
+
 struct RowsSummary {
   RangeSummary ranges;
   SegmentSummary segments;

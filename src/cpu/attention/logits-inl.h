@@ -58,16 +58,18 @@ class TileLogits {
         formula_{splat(static_cast<Real>(p_.softcap > 0 ? p_.scale / p_.softcap : p_.scale)),
                  splat(static_cast<Real>(p_.softcap))} {}
 
-  // Works in place on row `index` of `rows`, and gives hidden pairs -inf. Returns the lanes'
+  // Queues what `compute` will read.
+  void queue_reads(std::span<const Row> rows, PrefetchQueue& queue) const {
+    if (!stays_in_cache(p_, p_.bias)) queue.add(bias_, rows, first_key_, columns_.keys);
+    if (columns_.check_mask && !stays_in_cache(p_, p_.mask))
+      queue.add(mask_, rows, first_key_, columns_.keys);
+  }
+
+  // Works in place, and gives hidden pairs -inf. Returns the lanes'
   // maxima. Under a softcap, `cap_slopes` gets each logit's derivative unless it is null.
-  HWY_INLINE V compute(std::span<const Row> rows, size_t index, Real* x, Real* cap_slopes) {
-    const Row& row = rows[index];
+  HWY_INLINE V compute(const Row& row, Real* x, Real* cap_slopes) {
     V highest;
     if (p_.bias.present) {
-      constexpr size_t kRowsAhead = 4;
-      if (index + kRowsAhead < rows.size()) {
-        prefetch_line(bias_[rows[index + kRowsAhead]].from(first_key_), columns_.keys);
-      }
       const Real* bias = bias_of(row);
       highest = p_.softcap > 0 ? scale<true, true>(x, bias, cap_slopes)
                                : scale<false, true>(x, bias, cap_slopes);

@@ -34,6 +34,7 @@ class Matmul {
   static constexpr int kRegisters = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 16 : 32;
   static constexpr int kMostRows = 6;
   static constexpr int kMostVectors = 4;
+  static constexpr int kCellsPerPrefetch = 4;  // About the pace at which memory delivers.
 
   // Beside the sums, registers hold a row of B and a cell of A.
   static constexpr int rows_that_fit(int vectors) {
@@ -48,6 +49,7 @@ class Matmul {
     M a, b, c;
     int cells;
     Result result;
+    PrefetchQueue* queue;
   };
 
   template <int kRows, int kVectors>
@@ -64,10 +66,14 @@ class Matmul {
       std::array<V, size_t{kRows} * kVectors> sums;
 #pragma GCC unroll 24
       for (V& sum : sums) sum = splat<Real>(0);
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        if (i % kVectors * sizeof(V) % kCacheLine == 0)
+          __builtin_prefetch(c[i / kVectors] + i % kVectors * kWidth);
+      }
       const Real* a = a_block;
       const Real* b_row = b.data;
-#pragma GCC unroll 2
-      for (int cell = 0; cell < cells; ++cell, a += cell_step, b_row += b.stride) {
+      const auto add_cell = [&]() HWY_ATTR __attribute__((always_inline)) {
         std::array<V, kVectors> right;
 #pragma GCC unroll 4
         for (int j = 0; j < kVectors; ++j) right[j] = load_as<Real>(b_row + j * kWidth);
@@ -79,7 +85,21 @@ class Matmul {
             sums[i * kVectors + j] = Format::multiply_add(left, right[j], sums[i * kVectors + j]);
           }
         }
+        a += cell_step;
+        b_row += b.stride;
+      };
+      const int rounds = cells / kCellsPerPrefetch;
+      int cell = 0;
+      const bool fetching = kLeft == Left::kAsStored && panel.queue != nullptr;
+      if (const char* const* ahead = fetching ? panel.queue->take(rounds) : nullptr) {
+        for (int round = 0; round < rounds; ++round, cell += kCellsPerPrefetch) {
+          __builtin_prefetch(ahead[round], 0, 2);
+#pragma GCC unroll 4
+          for (int i = 0; i < kCellsPerPrefetch; ++i) add_cell();
+        }
       }
+#pragma GCC unroll 2
+      for (; cell < cells; ++cell) add_cell();
       if (add) {
 #pragma GCC unroll 24
         for (int i = 0; i < kRows * kVectors; ++i) {
@@ -128,7 +148,8 @@ class Matmul {
   }
 
  public:
-  static HWY_NOINLINE void run(M a, M b, M c, ProductShape shape, Result result) {
+  static HWY_NOINLINE void run(M a, M b, M c, ProductShape shape, Result result,
+                               PrefetchQueue* queue) {
     const int widest = vectors_that_fit(lesser(shape.rows, kMostRows));
     const int total = (shape.columns + kWidth - 1) / kWidth;
     for (int done = 0; done < total;) {
@@ -136,7 +157,7 @@ class Matmul {
       // Likewise, no single vector is left for last.
       if (total - done == widest + 1) vectors = widest == 2 ? 3 : widest - 1;
       multiply_panel({a, b.from(0, done * kWidth), c.from(0, done * kWidth),
-                      cells<Format>(shape.depth), result},
+                      cells<Format>(shape.depth), result, queue},
                      shape.rows, vectors);
       done += vectors;
     }
@@ -146,8 +167,8 @@ class Matmul {
 // C = A B, or C += A B. B has its cells across its rows; A along them, or across if it is
 // transposed.
 template <class Format, Left kLeft = Left::kAsStored, class M>
-void matmul(M a, M b, M c, ProductShape shape, Result result) {
-  Matmul<Format, kLeft>::run(a, b, c, shape, result);
+void matmul(M a, M b, M c, ProductShape shape, Result result, PrefetchQueue* queue = nullptr) {
+  Matmul<Format, kLeft>::run(a, b, c, shape, result, queue);
 }
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE

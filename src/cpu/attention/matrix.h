@@ -11,6 +11,7 @@ namespace trueattn::cpu {
 
 constexpr int kCacheLine = 64;
 constexpr int kMaxLanes = 16;  // Of floats, in any instruction set.
+constexpr int kMaxGrain = 2 * kMaxLanes;
 
 template <class Real>
 struct Matrix {

@@ -5,6 +5,7 @@
 
 #include "cpu/attention/unit.h"
 #include "cpu/dispatch.h"
+#include "cpu/huge_pages.h"
 #include "cpu/threads.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -128,6 +129,14 @@ Operand take_dense(Workspace& workspace, const Extents& extents, DType type) {
   for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis)
     dense.batch_stride[axis] = next_stride(extents.batch.size[axis]);
   return dense;
+}
+
+void prepare_to_fill(const Operand& x, const Extents& extents) {
+  if (!x.present || x.empty) return;
+  const Extents own = extents.stored_by(x);
+  const i64 last = x.offset(own.batch.index(own.batch.count() - 1), own.size[0] - 1,
+                            own.size[1] - 1, own.size[2] - 1);
+  if (last + 1 == own.count()) advise_huge_pages(x.data, own.count() * size_of(x.type));
 }
 
 AdjacentBias::AdjacentBias(const Problem& p, Workspace& workspace) {

@@ -18,10 +18,19 @@ struct Extents {
   Extents stored_by(const Operand& x) const;
 };
 
+inline Extents query_extents(const Problem& p, int dim) {
+  return {p.batch, {p.q_len, p.heads, dim}};
+}
+inline Extents key_extents(const Problem& p, int dim) {
+  return {p.batch, {p.kv_len, p.kv_heads, dim}};
+}
 inline Extents score_extents(const Problem& p) { return {p.batch, {p.heads, p.q_len, p.kv_len}}; }
 
 // Row-major, with stride 0 on axes of size 1.
 Operand take_dense(Workspace& workspace, const Extents& extents, DType type);
+
+// Before `x` is written in full: see advise_huge_pages.
+void prepare_to_fill(const Operand& x, const Extents& extents);
 
 // A bias whose keys are not adjacent in memory is copied once, at its own shape, so that tiles can
 // read it as vectors.

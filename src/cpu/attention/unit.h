@@ -4,6 +4,7 @@
 // that key head, heads varying fastest, so one packed tile of keys serves the whole group.
 #pragma once
 
+#include <cstdlib>
 #include <span>
 
 #include "common/visibility.h"
@@ -57,6 +58,21 @@ inline double product_operations(const Problem& p) {
   return static_cast<double>(unit_count(p)) *
          (static_cast<double>(rows_per_unit(p)) + kPackingInRows) * (p.kv_len + 1) *
          (p.dim + p.v_dim);
+}
+
+constexpr int kMaxBundle = 8;
+
+// Memory is fastest read in order. So where key heads lie side by side and a unit has too few rows
+// to hide the wait, a task takes a bundle of neighbouring units. `tasks` counts them unbundled.
+inline int bundle_size(const Problem& p, i64 tasks, int threads) {
+  constexpr i64 kElementsInCache = 1 << 16;
+  constexpr i64 kTasksPerThread = 4;
+  if (std::abs(p.k.stride[1]) >= std::abs(p.k.stride[0])) return 1;
+  const i64 that_fit = kElementsInCache / greater<i64>(1, rows_per_unit(p) * (p.dim + p.v_dim));
+  const i64 that_balance = threads == 1 ? tasks : tasks / (kTasksPerThread * threads);
+  int size = static_cast<int>(clamped<i64>(lesser(that_fit, that_balance), 1, kMaxBundle));
+  while (p.kv_heads % size != 0) --size;
+  return size;
 }
 
 struct Unit {
