@@ -35,6 +35,7 @@ target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/layers)
 
 add_library(trueattn SHARED)
 add_library(trueattn::trueattn ALIAS trueattn)

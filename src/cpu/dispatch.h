@@ -14,9 +14,10 @@ const char* name_of(InstructionSet set);
 
 template <class Function>
 Function* choose_copy(const std::array<Function*, 4>& copies) {
-  Function* copy = copies[static_cast<int>(active_instruction_set())];
-  // A build whose baseline is above a set leaves that set's copy out.
-  return copy != nullptr ? copy : copies.back();
+  // A file may leave out a set that gains it nothing, and a build those below its baseline.
+  int set = static_cast<int>(active_instruction_set());
+  while (copies[set] == nullptr) ++set;
+  return copies[set];
 }
 
 }  // namespace trueattn::cpu
