@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/attention.cc
   binding/call.cc
+  binding/layers.cc
   binding/module.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})

@@ -6,5 +6,6 @@
 namespace trueattn::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_layers(nanobind::module_& module);
 
 }  // namespace trueattn::python

@@ -1,0 +1,414 @@
+"""Layers with the names and arguments of `torch.nn.functional`.
+
+Sums are float32 (float64 for float64), a result is rounded once, and its bits do not depend on the
+thread count. docs/layers.md has the details.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn._reduction import legacy_get_string
+
+from trueattn._arguments import read_flag, read_integer, read_real
+from trueattn.torch import _layers
+
+__all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "cross_entropy",
+    "elu",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "tanh",
+]
+
+_Sizes = int | Sequence[int]
+
+# Which of PyTorch's own operators autocast runs in float32 differs by device and by release.
+_WIDENED = frozenset(
+    f"{name} on {device}"
+    for name in (
+        "softmax.int",
+        "log_softmax.int",
+        "layer_norm",
+        "rms_norm",
+        "max_pool3d",
+        "avg_pool3d",
+    )
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+)
+
+
+def _check_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("input", "target")):
+            raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
+
+
+def _autocasts(input: Tensor) -> bool:
+    if input.dtype not in (torch.bfloat16, torch.float16) or not (input.is_cpu or input.is_cuda):
+        return False
+    return torch.is_autocast_enabled("cuda" if input.is_cuda else "cpu")
+
+
+def _autocast(name: str, input: Tensor) -> Tensor:
+    widens = _autocasts(input) and f"{name} on {input.device.type}" in _WIDENED
+    return input.float() if widens else input
+
+
+def _activate(input: Tensor, kind: int, inplace: bool = False, alpha: float = 1.0) -> Tensor:
+    _check_tensors(input=input)
+    if not read_flag("inplace", inplace):
+        return _layers.activation(input, kind, alpha)[0]
+    # The backward pass reads the input as it was.
+    kept = input.clone() if torch.is_grad_enabled() and kind != _layers.RELU else input
+    return input.copy_(_layers.activation(kept, kind, alpha)[0])
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """max(x, 0)"""
+    return _activate(input, _layers.RELU, inplace)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))"""
+    return _activate(input, _layers.SIGMOID)
+
+
+def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return _activate(input, _layers.TANH)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    return _activate(input, _layers.ELU, inplace, read_real("alpha", alpha))
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x)"""
+    return _activate(input, _layers.SILU, inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x times the normal distribution function at x, or its approximation by tanh."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
+    return _activate(input, _layers.GELU if approximate == "none" else _layers.GELU_TANH)
+
+
+def _softmax(
+    name: str, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
+) -> Tensor:
+    _check_tensors(input=input)
+    if dim is None:
+        message = f"An implicit dim for {name} is deprecated; pass dim"
+        warnings.warn(message, stacklevel=stacklevel)
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is {dtype!r}; expected a torch.dtype")
+    rank = max(input.ndim, 1)
+    axis = read_integer("dim", dim, -rank, rank) % rank
+    input = _autocast(f"{name}.int", input) if dtype is None else input.to(dtype)
+    return _layers.softmax(input, 1 << axis if input.ndim else 0, int(name == "log_softmax"))[0]
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """exp(x) over its sum along `dim`."""
+    return _softmax("softmax", input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """The logarithm of `softmax`."""
+    return _softmax("log_softmax", input, dim, _stacklevel, dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The loss of logits (C) or (N, C, ...) against class indices or dense targets.
+
+    No probabilities are stored: the only tensor of the logits' size that it makes is the gradient.
+    """
+    _check_tensors(input=input, target=target, weight=weight)
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    if reduction not in _layers.REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}; expected 'mean', 'sum' or 'none'")
+    if input.ndim == 0:
+        raise ValueError("input has shape (); expected (C) or (N, C, ...)")
+    ignore_index = read_integer("ignore_index", ignore_index)
+    loss_type = input.dtype
+    if target.is_floating_point():
+        if ignore_index >= 0:
+            raise ValueError(f"ignore_index is {ignore_index}; expected none with dense targets")
+        for factor in (target, target if weight is None else weight):
+            loss_type = torch.promote_types(loss_type, factor.dtype)
+        if loss_type == torch.float64 and input.is_floating_point():
+            input = input.double()
+    else:
+        target = target.int() if target.dtype == torch.uint8 else target
+        target = target[0] if input.ndim == 1 and target.shape == (1,) else target
+    return _layers.cross_entropy(
+        input,
+        target,
+        weight,
+        1 if input.ndim == 1 else 2,
+        _layers.REDUCTIONS.index(reduction),
+        ignore_index,
+        read_real("label_smoothing", label_smoothing),
+        loss_type != input.dtype or _autocasts(input),
+    )[0]
+
+
+def _read_sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
+    items = list(value) if isinstance(value, (tuple, list)) else [value]
+    if len(items) not in (1, rank):
+        raise ValueError(f"{name} is {value!r}; expected one integer or {rank}")
+    sizes = [
+        item if isinstance(item, torch.SymInt) else read_integer(name, item, least, 2**30)
+        for item in items
+    ]
+    return sizes * (rank // len(sizes))  # type: ignore[return-value]
+
+
+def _read_windows(
+    rank: int, input: Tensor, kernel_size: _Sizes, stride: Any, padding: _Sizes, dilation: _Sizes
+) -> list[list[int]]:
+    """The window, stride, padding and dilation of each pooled axis."""
+    _check_tensors(input=input)
+    if input.ndim not in (rank + 1, rank + 2):
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}; expected {rank + 1} or {rank + 2} axes"
+        )
+    window = _read_sizes("kernel_size", kernel_size, rank, 1)
+    no_stride = stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0)
+    strides = window if no_stride else _read_sizes("stride", stride, rank, 1)
+    paddings = _read_sizes("padding", padding, rank, 0)
+    if any(pad > size // 2 for pad, size in zip(paddings, window, strict=True)):
+        raise ValueError(f"padding is {padding!r}; expected at most half of kernel_size, {window}")
+    return [window, strides, paddings, _read_sizes("dilation", dilation, rank, 1)]
+
+
+def _max_pool(
+    input: Tensor, windows: list[list[int]], ceil_mode: bool, return_indices: bool
+) -> Any:
+    flags = _layers.POOL_CEIL if read_flag("ceil_mode", ceil_mode) else 0
+    if read_flag("return_indices", return_indices):
+        return tuple(_layers.pool(input, _layers.POOL_MAX, flags, *windows, 0, torch.int64))
+    # Without indices the backward pass finds the maxima again.
+    index_type = torch.int32 if input.requires_grad and torch.is_grad_enabled() else None
+    input = _autocast(f"max_pool{len(windows[0])}d", input)
+    return _layers.pool(input, _layers.POOL_MAX, flags, *windows, 0, index_type)[0]
+
+
+def _avg_pool(
+    input: Tensor,
+    windows: list[list[int]],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    flags = _layers.POOL_CEIL if read_flag("ceil_mode", ceil_mode) else 0
+    if not read_flag("count_include_pad", count_include_pad):
+        flags |= _layers.POOL_EXCLUDE_PADDING
+    divisor = 0 if divisor_override is None else read_integer("divisor_override", divisor_override)
+    if divisor_override == 0:
+        raise ValueError("divisor_override is 0; expected any other integer, or None")
+    input = _autocast(f"avg_pool{len(windows[0])}d", input)
+    return _layers.pool(input, _layers.POOL_MEAN, flags, *windows, divisor, None)[0]
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The first largest element of each window on the last axis, and its index if asked."""
+    windows = _read_windows(1, input, kernel_size, stride, padding, dilation)
+    return _max_pool(input, windows, ceil_mode, return_indices)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The first largest element of each window on the last two axes, and its index if asked."""
+    windows = _read_windows(2, input, kernel_size, stride, padding, dilation)
+    return _max_pool(input, windows, ceil_mode, return_indices)
+
+
+def max_pool3d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    dilation: _Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The first largest element of each window on the last three axes, and its index if asked."""
+    windows = _read_windows(3, input, kernel_size, stride, padding, dilation)
+    return _max_pool(input, windows, ceil_mode, return_indices)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window on the last axis."""
+    windows = _read_windows(1, input, kernel_size, stride, padding, 1)
+    return _avg_pool(input, windows, ceil_mode, count_include_pad, None)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window on the last two axes."""
+    windows = _read_windows(2, input, kernel_size, stride, padding, 1)
+    return _avg_pool(input, windows, ceil_mode, count_include_pad, divisor_override)
+
+
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window on the last three axes."""
+    windows = _read_windows(3, input, kernel_size, stride, padding, 1)
+    return _avg_pool(input, windows, ceil_mode, count_include_pad, divisor_override)
+
+
+def _normalize(
+    kind: int, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"normalized_shape is {shape!r}; expected a sequence of integers")
+    if len(shape) == 0 or tuple(input.shape[-len(shape) :]) != tuple(shape):
+        raise ValueError(
+            f"normalized_shape is {shape!r}; expected the last sizes of input, {tuple(input.shape)}"
+        )
+    axes = (1 << input.ndim) - (1 << input.ndim - len(shape))
+    eps = read_real("eps", eps)
+    return _layers.norm(input, weight, bias, None, None, kind, axes, False, eps, 0.0)[0]
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
+    _check_tensors(input=input, weight=weight, bias=bias)
+    input = _autocast("layer_norm", input)
+    return _normalize(_layers.NORM_LAYER, input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last axes."""
+    _check_tensors(input=input, weight=weight)
+    if eps is None:
+        eps = torch.finfo(_layers.sum_type(input)).eps
+    input = _autocast("rms_norm", input)
+    return _normalize(_layers.NORM_RMS, input, normalized_shape, weight, None, eps)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel of (N, C, ...). Training moves the running statistics in place."""
+    _check_tensors(
+        input=input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
+    training = read_flag("training", training)
+    if input.ndim < 2:
+        raise ValueError(f"input has shape {tuple(input.shape)}; expected (N, C, ...)")
+    if training and input.numel() == input.shape[1] != 0:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}; "
+            "expected more than one value for each channel when training"
+        )
+    running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
+    if len(running) != 2 and (running or not training):
+        raise ValueError(
+            "running_mean or running_var is None; expected both, or neither in training"
+        )
+    result, _, *moved = _layers.norm(
+        input,
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        _layers.NORM_BATCH,
+        (1 << input.ndim) - 1 - 2,
+        not training,
+        read_real("eps", eps),
+        read_real("momentum", momentum) if training and running else 0.0,
+    )
+    with torch.no_grad():
+        for at, new in enumerate(moved):
+            running[at].copy_(new)
+    return result
