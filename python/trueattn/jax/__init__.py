@@ -1,10 +1,12 @@
 """The JAX front."""
 
 from trueattn.jax._attention import attention
+from trueattn.jax._dot_product import dot_product_attention
 from trueattn.jax._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
 
 __all__ = [
     "attention",
+    "dot_product_attention",
     "from_zigzag",
     "merge_attention",
     "ring_attention",

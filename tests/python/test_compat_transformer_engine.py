@@ -1,0 +1,247 @@
+"""The TransformerEngine drop-in against its formula in float64, with the mask written out."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import reference
+from trueattn.compat.transformer_engine import (
+    AttnBiasType,
+    AttnMaskType,
+    AttnSoftmaxType,
+    CPStrategy,
+    QKVLayout,
+    SequenceDescriptor,
+    fused_attn,
+)
+
+HEADS, DIM, SCALE, DROPOUT, SEED = 4, 8, 0.4, 0.25, (7, 11)
+# The (start, length) of each sequence in each batch entry.
+PACKED_QUERIES = [[(0, 5), (5, 9), (17, 7)], [(2, 3), (8, 12)]]
+PACKED_KEYS = [[(1, 11), (12, 4), (20, 9)], [(0, 16), (16, 12)]]
+PADDED_QUERIES, PADDED_KEYS = [[(0, 24)], [(0, 15)]], [[(0, 19)], [(0, 22)]]
+
+
+def lengths_and_offsets(spans):
+    lengths, offsets = np.full((2, 3), -1), np.full((2, 4), -1)
+    for entry, row in enumerate(spans):
+        offsets[entry, : len(row)], lengths[entry, : len(row)] = zip(*row, strict=True)
+        offsets[entry, len(row)] = sum(row[-1])
+    return jnp.asarray(lengths), jnp.asarray(offsets)
+
+
+def ids_and_positions(spans, total):
+    ids, positions = np.zeros((2, 2, total), np.int32)
+    for entry, row in enumerate(spans):
+        for index, (start, length) in enumerate(row):
+            ids[entry, start : start + length] = index + 1
+            positions[entry, start : start + length] = range(length)
+    return jnp.asarray(ids), jnp.asarray(positions)
+
+
+class Case:
+    """One call: its arrays, the arguments that describe them, and the expected results."""
+
+    def __init__(self, layout, mask_type, bias_type, softmax_type, window, description):
+        self.layout, self.mask_type, self.window = layout, mask_type, window
+        self.bias_type, self.softmax_type, self.description = bias_type, softmax_type, description
+        self.totals = (24, 24) if layout.is_qkvpacked() else (24, 32)
+        spans = (PACKED_QUERIES, PACKED_KEYS) if layout.is_thd() else (PADDED_QUERIES, PADDED_KEYS)
+        self.spans = (spans[0], spans[0]) if layout.is_qkvpacked() else spans
+        if not mask_type.is_padding():
+            self.spans = [[[(0, total)]] * 2 for total in self.totals]
+        rng, kv_heads = np.random.default_rng(0), HEADS if layout.is_qkvpacked() else 2
+        shapes = dict.fromkeys("kv", (2, self.totals[1], kv_heads, DIM)) | {
+            "q": (2, 24, HEADS, DIM)
+        }
+        if bias_type is not AttnBiasType.NO_BIAS:
+            shapes["bias"] = (1, HEADS, *self.totals)
+        if softmax_type is AttnSoftmaxType.LEARNABLE_SOFTMAX:
+            shapes["sinks"] = (1, HEADS)
+        self.arrays = {n: rng.normal(size=shape).astype(np.float32) for n, shape in shapes.items()}
+        self.d_out = rng.normal(size=shapes["q"]).astype(np.float32)
+
+    def visible(self):
+        visible = np.zeros((2, 1, *self.totals), bool)
+        left, right = self.window or (-1, -1)
+        right = 0 if self.mask_type.is_causal() else right
+        for entry, rows in enumerate(zip(*self.spans, strict=True)):
+            for (q_start, q_len), (kv_start, kv_len) in zip(*rows, strict=True):
+                diagonal = kv_len - q_len if self.mask_type.is_bottom_right() else 0
+                ahead = np.arange(kv_len) - np.arange(q_len)[:, None] - diagonal
+                block = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+                visible[entry, 0, q_start : q_start + q_len, kv_start : kv_start + kv_len] = block
+        return visible
+
+    def descriptor(self, reorder=lambda x: x):
+        if self.description == "mask":
+            return jnp.asarray(~self.visible())
+        if self.description == "ids":
+            sides = map(ids_and_positions, self.spans, self.totals)
+            ids, positions = (tuple(map(reorder, pair)) for pair in zip(*sides, strict=True))
+            return SequenceDescriptor.from_segment_ids_and_pos(ids, positions)
+        lengths, offsets = zip(*map(lengths_and_offsets, self.spans), strict=True)
+        if self.layout.is_thd():
+            return SequenceDescriptor.from_seqlens_and_offsets(lengths, offsets)
+        return SequenceDescriptor.from_seqlens(tuple(x[:, 0] for x in lengths))
+
+    def call(self, arrays, descriptor, **changes):
+        q, k, v = (arrays[name] for name in "qkv")
+        qkv = (q, jnp.stack([k, v], 2)) if self.layout.is_kvpacked() else (q, k, v)
+        arguments = {
+            "qkv": (jnp.stack([q, k, v], 2),) if self.layout.is_qkvpacked() else qkv,
+            "bias": arrays.get("bias"),
+            "sequence_descriptor": descriptor,
+            "seed": jnp.array([SEED, (1, 2)], jnp.uint32),
+            "attn_bias_type": self.bias_type,
+            "attn_mask_type": self.mask_type,
+            "qkv_layout": self.layout,
+            "softmax_type": self.softmax_type,
+            "scaling_factor": SCALE,
+            "dropout_probability": DROPOUT,
+            "is_training": True,
+            "max_segments_per_seq": 3,
+            "window_size": self.window,
+            "softmax_offset": arrays["sinks"][..., None, None] if "sinks" in arrays else None,
+        }
+        return fused_attn(**arguments | changes)
+
+    def check(self, function, descriptor, dropout=DROPOUT):
+        """`function(arrays, descriptor)` must give the formula's output and gradients."""
+
+        def run(arrays, descriptor):
+            out, pull_back = jax.vjp(lambda arrays: function(arrays, descriptor), arrays)
+            return {"out": out, **pull_back(jnp.asarray(self.d_out))[0]}
+
+        lowered = jax.jit(run).lower(self.arrays, descriptor)
+        assert lowered.as_text().count("custom_call @trueattn_") >= 2
+        options, factor = dict(self.arrays), 1
+        if self.bias_type is AttnBiasType.PRE_SCALE_BIAS:
+            options["bias"], factor = options["bias"].astype(np.float64) * SCALE, SCALE
+        if self.softmax_type is AttnSoftmaxType.OFF_BY_ONE_SOFTMAX:
+            options["sinks"] = np.zeros(HEADS)
+        seed = SEED[0] << 32 | SEED[1]
+        formula = reference.Attention(
+            **options, mask=self.visible(), scale=SCALE, dropout=dropout, seed=seed
+        )
+        expected = {"out": formula.out, **formula.gradients(self.d_out, None)}
+        for name, result in lowered.compile({"xla_backend_optimization_level": 0})(
+            self.arrays, descriptor
+        ).items():
+            true = expected[name] * (factor if name == "bias" else 1)
+            np.testing.assert_allclose(result, true, rtol=2e-5, atol=2e-5, err_msg=name)
+        return lowered
+
+
+def covering_cases():
+    """Each layout with each mask type that it takes, the other options in turn."""
+    biases, windows = (
+        itertools.cycle(AttnBiasType),
+        itertools.cycle([None, (3, 2), (-1, 1), (4, -1), (-1, -1)]),
+    )
+    softmaxes = itertools.cycle([*AttnSoftmaxType, AttnSoftmaxType.VANILLA_SOFTMAX])
+    for layout, mask_type in itertools.product(QKVLayout, AttnMaskType):
+        if layout.is_thd() and not mask_type.is_padding():
+            continue
+        for description in ("lengths", "ids") if mask_type.is_padding() else ("lengths",):
+            options = layout, mask_type, next(biases), next(softmaxes), next(windows), description
+            yield pytest.param(options, id="-".join(getattr(x, "name", str(x)) for x in options))
+
+
+@pytest.mark.parametrize("options", list(covering_cases()))
+def test_matches_the_formula_with_dropout(options, device):
+    with jax.default_device(jax.devices(device)[0]):
+        case = Case(*options)
+        case.check(case.call, case.descriptor())
+
+
+def simple_case(mask_type, layout=QKVLayout.BSHD_BSHD_BSHD, description="lengths", window=None):
+    options = AttnBiasType.POST_SCALE_BIAS, AttnSoftmaxType.LEARNABLE_SOFTMAX
+    return Case(layout, mask_type, *options, window, description)
+
+
+@pytest.mark.parametrize("mask_type", [AttnMaskType.PADDING_MASK, AttnMaskType.PADDING_CAUSAL_MASK])
+def test_a_mask_array_without_training(mask_type):
+    case = simple_case(mask_type, description="mask")
+    case.check(lambda *x: case.call(*x, is_training=False, seed=None), case.descriptor(), dropout=0)
+
+
+def test_a_typed_key_is_the_same_seed():
+    case, key = simple_case(AttnMaskType.NO_MASK), jax.random.wrap_key_data(np.uint32(SEED))
+    case.check(lambda *x: case.call(*x, seed=key), None)
+
+
+DEVICES = 2
+
+
+def token_order(name, total):
+    """The natural index of the token at each place of the original's balanced orders."""
+    if name == "chunks":
+        chunks = np.arange(total).reshape(2 * DEVICES, -1)
+        return np.concatenate([chunks[[r, -1 - r]].ravel() for r in range(DEVICES)])
+    if name == "stripes":
+        return np.argsort(np.arange(total) // 2 % DEVICES, stable=True)
+    return np.arange(total)
+
+
+@pytest.mark.parametrize(
+    ("order", "layout", "strategy", "axis_type"),
+    [
+        ("natural", QKVLayout.BSHD_BS2HD, CPStrategy.ALL_GATHER, AxisType.Auto),
+        ("chunks", QKVLayout.BSHD_BSHD_BSHD, CPStrategy.RING, AxisType.Auto),
+        ("stripes", QKVLayout.THD_THD_THD, CPStrategy.RING, AxisType.Auto),
+    ],
+)
+def test_context_parallelism(order, layout, strategy, axis_type):
+    case = simple_case(AttnMaskType.PADDING_CAUSAL_MASK, layout, "ids", (6, 0))
+    mesh = jax.make_mesh((DEVICES,), ("cp",), (axis_type,), devices=jax.devices("cpu")[:DEVICES])
+    sharding = NamedSharding(mesh, PartitionSpec(None, "cp"))
+
+    def reorder(x, axis=1):
+        return jnp.take(x, token_order(order, x.shape[axis]), axis)
+
+    def function(arrays, descriptor):
+        moved = {n: jax.lax.with_sharding_constraint(reorder(arrays[n]), sharding) for n in "qkv"}
+        out = case.call(
+            arrays | moved | {"bias": reorder(reorder(arrays["bias"], 2), 3)},
+            descriptor,
+            context_parallel_strategy=strategy,
+            context_parallel_axis="cp",
+            context_parallel_causal_load_balanced=order != "natural",
+            stripe_size=2 if order == "stripes" else None,
+        )
+        return out[:, np.argsort(token_order(order, out.shape[1]))]
+
+    with jax.set_mesh(mesh):
+        lowered = case.check(function, case.descriptor(reorder))
+    assert "collective_permute" in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"score_mod": print}, NotImplementedError),
+        ({"score_mod_tensors": {}}, NotImplementedError),
+        ({"attn_mask_type": "causal"}, TypeError),
+        ({"attn_bias_type": AttnBiasType.NO_BIAS}, ValueError),
+        ({"bias": None}, ValueError),
+        ({"softmax_offset": None}, ValueError),
+        ({"softmax_offset": np.zeros(HEADS)}, ValueError),
+        ({"seed": None}, ValueError),
+        ({"sequence_descriptor": None}, ValueError),
+        ({"qkv_layout": QKVLayout.THD_THD_THD}, ValueError),
+        ({"qkv": (np.ones((1, 2, 3, 4)),)}, ValueError),
+        ({"context_parallel_axis": "absent"}, ValueError),
+        ({"context_parallel_causal_load_balanced": True}, ValueError),
+        ({"stripe_size": 4}, ValueError),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_refusals_name_the_argument(changes, error):
+    case = simple_case(AttnMaskType.PADDING_MASK)
+    with pytest.raises(error, match=next(iter(changes))):
+        case.call(case.arrays, case.descriptor(), **changes)
