@@ -1,0 +1,119 @@
+"""The benchmark on tiny problems: what it counts and compares, never how long anything takes."""
+
+import json
+
+import pytest
+import torch
+
+from bench import contenders, measure, targets, workloads
+from bench.__main__ import main
+from bench.problem import Problem, Reference
+
+EVERYTHING = "batch=2,heads=4,kv_heads=2,q_len=40,dim=16,causal,window=9,documents=25+15,key_mask"
+
+
+def test_the_report(tmp_path, device, capsys):
+    line = f"name=tiny,{EVERYTHING},bias=11qk"
+    options = ["--mode=step", "--dtype=bfloat16", "--rounds=1", f"--report={tmp_path}"]
+    main([line, f"--device={device}", *options])
+    assert (tmp_path / "report.md").read_text() == capsys.readouterr().out
+    assert "tiny" in (tmp_path / f"{device}-bfloat16.svg").read_text()
+    measured, verdicts = json.loads((tmp_path / "report.json").read_text())["tables"]
+    rows = {row["contender"]: row for row in measured["rows"]}
+    assert rows.keys() == {"trueattn", *contenders.importable_peers(device)}
+    assert rows["trueattn"]["repeats"]
+    assert all(1e-4 < row["error"] < 2e-2 for row in rows.values() if "refusal" not in row)
+    assert verdicts["rows"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["memory", "--length=512"], ["host"], ["models", "--length=4", "--models=t5"]]
+)
+def test_other_commands_fill_their_tables(arguments, tmp_path, device):
+    main([*arguments, f"--device={device}", "--rounds=1", f"--report={tmp_path}"])
+    (table,) = json.loads((tmp_path / "report.json").read_text())["tables"]
+    assert table["rows"]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{EVERYTHING},bias=1hqk",
+        "batch=2,heads=2,q_len=5,kv_len=300,causal,bias=b11k",
+        "heads=2,q_len=300,dim=8,causal",
+    ],
+)
+def test_every_contender_solves_the_same_problem(line):
+    for is_step in (False, True):
+        problem = Problem(workloads.parse(line), torch.float32, "cpu", is_step)
+        entrants = [contenders.ours(problem), contenders.sdpa(problem, deterministic=True)]
+        # FlexAttention has no backward pass on the CPU.
+        entrants += [] if is_step else [contenders.flex(problem, compiled=False)]
+        reference = Reference(problem)
+        assert all(reference.error(entrant.results()) < 1e-5 for entrant in entrants)
+    results = entrants[0].results()
+    assert reference.error([*results[:-1], 2 * results[-1]]) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("line", "pairs"),
+    [
+        ("batch=3,heads=2,q_len=300,kv_len=7", 6 * 300 * 7),
+        ("q_len=300,causal", 300 * 301 // 2),
+        ("q_len=300,causal,window=1", 2 * 300 - 1),
+        ("q_len=10,documents=6+4", 36 + 16),
+    ],
+)
+def test_flops_count_visible_pairs(line, pairs):
+    problem = Problem(workloads.parse(line), torch.float32, "cpu", is_step=True)
+    assert problem.flops() == 3.5 * 4 * 64 * pairs
+
+
+def test_peak_memory_sees_what_was_freed_again(device):
+    peak = measure.peak_memory(lambda: torch.ones(16 * 2**20, device=device).sum(), device)
+    assert 63 <= peak / measure.MIB < 80
+
+
+def test_bits_repeat_notices_a_sign():
+    zeros = iter([0.0, 0.0, -0.0])
+    assert not measure.bits_repeat(lambda: [torch.tensor(next(zeros))])
+    assert measure.bits_repeat(lambda: [torch.rand(3)])
+
+
+def test_gpu_targets_choose_their_peers():
+    race = targets.Race(workloads.select(["shared-bias"], "cuda")[0], "bfloat16", "step", 1, 1)
+    times = {"trueattn": 2, "flex": 2.2, "efficient-det": 6, "flash3": 1}
+    race.outcomes = {n: targets.Outcome(t, repeats=n != "flex") for n, t in times.items()}
+
+    def verdicts(kernels):
+        return [(r["measure"], r["value"], r["met"]) for r in targets.table([race], kernels).rows]
+
+    assert verdicts("portable") == [("speed over efficient-det", 3, True)]
+    assert verdicts("hopper") == [
+        ("speed over flex", 1.1, False),
+        ("geometric mean speed", pytest.approx(1.1), False),
+    ]
+
+
+def test_workloads_by_name_and_class():
+    names = [w.name for w in workloads.select(["masked", "bert", "packed"], "cpu")]
+    assert names == ["packed", "bert"]
+    assert len(workloads.select([], "cuda")) == 14
+
+
+@pytest.mark.parametrize(
+    ("wish", "message"),
+    [
+        ("brt", "no workload is called 'brt'"),
+        ("heads=2", "has no q_len"),
+        ("q_len=8,hedas=2", "'hedas' is not a field"),
+        ("q_len=big", "'big' is not a value for q_len"),
+        ("q_len=8,heads=3,kv_heads=2", "kv_heads is 2"),
+        ("q_len=8,documents=3+4", "documents is"),
+        ("q_len=8,bias=hqk", "bias is 'hqk'"),
+    ],
+)
+def test_a_bad_workload_is_named(wish, message):
+    with pytest.raises(SystemExit, match=message):
+        main([wish])
