@@ -8,6 +8,8 @@ import pytest
 # JAX must leave GPU memory to PyTorch, which runs in the same process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The reference's matrices are small, and several ranks run it at once.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("problems")
 
 

@@ -100,7 +100,7 @@ def test_random_problem(on_four_ranks, seed):
         match_one_device,
         2 + seed % 3,
         ["contiguous", "zigzag"][seed // 6],
-        problems.random_problem(seed),
+        problems.random_problem(seed, batch=(2,) * (seed % 3), dim=12, v_dim=5),
     )
 
 

@@ -34,6 +34,8 @@ def check_seed(seed: object, device: torch.device) -> int | Tensor:
 def check_origin(origin: object, device: torch.device) -> tuple[int, ...] | Tensor:
     """Four ints, or one tensor of them if any is a tensor."""
     name = "dropout_origin"
+    if origin is None:
+        return origin_items(None)
     if isinstance(origin, Tensor):
         return _read_integers(name, origin, (4,), device)
     items: list[Any] = [
@@ -79,7 +81,7 @@ def words(
 def _new_words(*arguments: Any) -> list[Tensor]:
     *_, (*leading, q_len, kv_len), _, device = arguments
     return [
-        torch.empty((*leading, length, 2), dtype=torch.int32, device=device)
+        torch.empty(*leading, length, 2, dtype=torch.int32, device=device)
         for length in (q_len, kv_len)
     ]
 

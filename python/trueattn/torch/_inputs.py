@@ -51,26 +51,28 @@ def refuse_dtensors(tensors: Tensors, expected: str) -> None:
 
 def _read_tensors(given: tuple[Any, ...]) -> Tensors:
     """Checks only what must hold before the core's validator can be asked."""
-    for at in range(3):
-        tensor = given[at]
+    q, k, v = given[:3]
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{_NAMES[at]} is of type {type(tensor).__name__}; expected a tensor")
+            raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
         if not 3 <= tensor.ndim <= 3 + MAX_BATCH_AXES:
             raise ValueError(
-                f"{_NAMES[at]} has shape {tuple(tensor.shape)}; expected (length, heads, size) "
+                f"{name} has shape {tuple(tensor.shape)}; expected (length, heads, size) "
                 f"after at most {MAX_BATCH_AXES} batch axes"
             )
-    for at in range(3, len(given)):
-        value = given[at]
+    for value in given[3:]:
         if value is not None and not (isinstance(value, Tensor) and value.ndim):
-            given = (*given[:at], _read_number(_NAMES[at], value, given[0]), *given[at + 1 :])
+            given = tuple(_to_tensor(name, x, q) for name, x in zip(_NAMES, given, strict=False))
+            break
     return _autocast(given) if torch._C._is_any_autocast_enabled() else given
 
 
-def _read_number(name: str, value: Any, q: Tensor) -> Tensor:
+def _to_tensor(name: str, value: Any, q: Tensor) -> Tensor | None:
+    if value is None:
+        return None
     if isinstance(value, Tensor):
         # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
-        return value.to(q.device) if value.is_cpu else value
+        return value.to(q.device) if value.ndim == 0 and value.is_cpu else value
     if name not in _ONE_PER_ENTRY or not (is_integer(value) or isinstance(value, torch.SymInt)):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
     number: Any = read_integer(name, value) if is_integer(value) else value

@@ -45,30 +45,25 @@ def check(
         validate(layouts, scalars)
 
 
-def statistics_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> list[Tensor]:
-    """[out], [out, lse], or for a backward pass [out, lse, row_stats] and any out_residue."""
+def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> Tensors:
+    """(out, out_residue, lse, row_stats), with None for those that are not needed."""
     *batch, q_len, heads, _ = q.shape
-    out = q.new_empty((*batch, q_len, heads, v.shape[-1]))
-    outputs = [out]
-    if lse or saved:
-        outputs.append(q.new_empty((*batch, heads, q_len), dtype=statistics_type(q.dtype)))
-    if saved:
-        outputs.append(outputs[1].new_empty((*batch, heads, q_len, 2)))
-        if q.element_size() == 2:
-            outputs.append(torch.empty_like(out))
-    return outputs
-
-
-def forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool) -> list[Tensor]:
-    outputs = new_outputs(inputs[0], inputs[2], lse, saved)
-    out, log_sums, row_stats, residue = (*outputs, None, None, None)[:4]
-    _native.attention_forward(
-        inputs, scalars, (out, residue, log_sums, row_stats), context(outputs[0])
+    out = q.new_empty(*batch, q_len, heads, v.shape[-1])
+    if not (lse or saved):
+        return out, None, None, None
+    wide = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return (
+        out,
+        torch.empty_like(out) if saved and q.dtype != wide else None,
+        q.new_empty(*batch, heads, q_len, dtype=wide) if lse else None,
+        q.new_empty(*batch, heads, q_len, 2, dtype=wide) if saved else None,
     )
+
+
+def forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool) -> Tensors:
+    """`saved` asks for what a backward pass reads."""
+    outputs = new_outputs(inputs[0], inputs[2], lse, saved)
+    _native.attention_forward(inputs, scalars, outputs, context(outputs[0]))
     return outputs
 
 

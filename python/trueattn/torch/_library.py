@@ -23,6 +23,8 @@ _LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
 class FirstOrder(torch.autograd.function._SingleLevelFunction):
     """Calls `run(*arguments)`. Every derivative raises, until a subclass gives `backward`."""
 
+    apply: Callable[..., Any]
+
     @staticmethod
     def forward(ctx: Any, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
         return tuple(run(*arguments))
@@ -42,11 +44,15 @@ class FirstOrder(torch.autograd.function._SingleLevelFunction):
     @classmethod
     def record(cls, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
         """Runs the call, and records it for the current level of transforms alone."""
-        return cls.apply(run, *arguments)  # type: ignore[attr-defined, no-any-return]
+        return cls.apply(run, *arguments)  # type: ignore[no-any-return]
 
 
 def needs_gradient(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if argument is not None and getattr(argument, "requires_grad", False):
+                return True
+    return False
 
 
 def _below_autograd(operator: Operator) -> Operator:

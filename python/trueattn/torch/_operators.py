@@ -1,5 +1,7 @@
 """Attention as PyTorch operators, with their derivative, shape and vmap rules."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from trueattn.torch._runtime import is_plain
 
 _INPUTS = len(Inputs._fields)
 _COMMON = _INPUTS + len(Scalars._fields)
-_SLOPES = Inputs._fields.index("alibi_slopes")
+_pick_floats = operator.itemgetter(*TRAINABLE, Inputs._fields.index("alibi_slopes"))
 _COMMON_PARAMETERS = (
     *[f"Tensor {name}" for name in Inputs._fields[:3]],
     *[f"Tensor? {name}" for name in Inputs._fields[3:]],
@@ -45,7 +47,7 @@ class Operators:
         name: str,
         settings: Sequence[str],
         check: Callable[..., None],
-        forward: Callable[..., list[Tensor]],
+        forward: Callable[..., Tensors],
         backward: Callable[..., list[Tensor]],
     ) -> None:
         self._check, self._forward, self._backward = check, forward, backward
@@ -53,7 +55,7 @@ class Operators:
         self.forward = _library.define(
             name,
             f"{common}, bool save_for_backward",
-            kernel=self.forward_kernel,
+            kernel=self._forward_kernel,
             fake=self._forward_fake,
             vmap=self._forward_vmap,
             autograd=self._forward_autograd,
@@ -67,8 +69,9 @@ class Operators:
             autograd=FirstOrder.record,
         )
 
-    def forward_kernel(self, *arguments: Any) -> list[Tensor]:
-        return self._forward(*_split(arguments), True, arguments[-1], *arguments[_COMMON:-1])
+    def _forward_kernel(self, *arguments: Any) -> list[Tensor]:
+        settings = arguments[_COMMON:-1]
+        return _to_list(self._forward(*_split(arguments), True, arguments[-1], *settings))
 
     def backward_kernel(self, *arguments: Any) -> list[Tensor]:
         settings = arguments[_COMMON : _ROWS.start]
@@ -79,13 +82,22 @@ class Operators:
         # Any other call is checked when it runs, where no compiler wraps the exception.
         if any(x is not None and x.device.type == "meta" for x in arguments[:_INPUTS]):
             self._check(*_split(arguments), (), *arguments[_COMMON:-1])
-        return _kernels.new_outputs(q, v, True, arguments[-1])
+        return _to_list(_kernels.new_outputs(q, v, True, arguments[-1]))
 
     def _forward_autograd(self, run: Operator, *arguments: Any) -> Sequence[Tensor]:
+        inputs, settings, asked = arguments[:_INPUTS], arguments[_INPUTS:-1], arguments[-1]
+        floats = _pick_floats(inputs)
         # Only here is it known whether a backward pass may follow: vmap hides `requires_grad`.
-        *common, saved = arguments
-        outputs = _Attention.record(run, self, *common, saved or needs_gradient(*common[:_INPUTS]))
-        return outputs if saved else outputs[:2]
+        saved = asked or needs_gradient(*floats)
+        results: list[Tensor] = []
+
+        def compute() -> Tensors:
+            results.extend(run(*inputs, *settings, saved))
+            out, lse, row_stats, residue = (*results, None, None)[:4]
+            return out, residue, lse, row_stats
+
+        out, lse = _Attention.apply((compute, self, inputs, settings), *floats)
+        return [out, lse, *results[2:]] if asked else [out, lse]
 
     def _forward_vmap(self, size: int, dims: Any, *arguments: Any) -> Sequence[Tensor]:
         inputs, scalars = _split(arguments)
@@ -110,30 +122,36 @@ class Operators:
 
 
 class _Attention(FirstOrder):
-    @staticmethod
-    def forward(ctx: Any, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
-        ctx.operators, arguments = arguments[0], arguments[1:]
-        out, lse, *saved = run(*arguments)
-        ctx.save_for_backward(*arguments[:_INPUTS], out, *saved)
-        ctx.settings = arguments[_INPUTS:-1]
-        ctx.mark_non_differentiable(*saved)
-        ctx.set_materialize_grads(False)
-        return out, lse, *saved
+    """Every argument and result costs time, so only those that may have a derivative are such."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
-        if needed[_SLOPES]:
+    def forward(ctx: Any, call: Any, *floats: Any) -> Any:
+        compute, ctx.operators, inputs, ctx.settings = call
+        out, residue, lse, row_stats = compute()
+        ctx.save_for_backward(*inputs, out, row_stats, residue)
+        ctx.set_materialize_grads(False)
+        return (out,) if lse is None else (out, lse)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        _, *wanted, by_slopes = ctx.needs_input_grad
+        if by_slopes:
             raise NotImplementedError("alibi_slopes has no gradient; detach it, or train a bias")
-        saved = ctx.saved_tensors
-        out = saved[_INPUTS]
-        row_stats, residue = (*saved[_INPUTS + 1 :], None)[:2]
-        d_out = out.new_zeros(()).expand(out.shape) if gradients[0] is None else gradients[0]
-        rows = (d_out, gradients[1], out, row_stats, residue)
-        direct = is_plain(d_out, gradients[1], *saved) and not torch.is_grad_enabled()
+        *inputs, out, row_stats, residue = ctx.saved_tensors
+        d_out, d_lse = (*cotangents, None)[:2]
+        if d_out is None:
+            d_out = out.new_zeros(()).expand(out.shape)
+        rows = (d_out, d_lse, out, row_stats, residue)
+        direct = is_plain(*rows, *inputs) and not torch.is_grad_enabled()
         run = ctx.operators.backward_kernel if direct else ctx.operators.backward
-        given = iter(run(*saved[:_INPUTS], *ctx.settings, *rows, [needed[at] for at in TRAINABLE]))
-        return None, None, *[next(given) if wanted else None for wanted in needed]
+        gradients = iter(run(*inputs, *ctx.settings, *rows, wanted))
+        return None, *[next(gradients) if on else None for on in wanted], None
+
+
+def _to_list(outputs: Tensors) -> list[Tensor]:
+    """What the forward operator returns: the output and the LSE, then any that are only saved."""
+    out, residue, lse, row_stats = outputs
+    return [tensor for tensor in (out, lse, row_stats, residue) if tensor is not None]
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[Tensors, Scalars]:
@@ -168,6 +186,8 @@ def attend(inputs: Tensors, scalars: Scalars, lse: bool) -> Sequence[Tensor]:
     if not is_plain(*inputs):
         refuse_dtensors(inputs, "a plain tensor, as q is")
         return _ONE_DEVICE.forward(*inputs, *scalars, False)
-    if needs_gradient(*inputs):
-        return _Attention.record(_ONE_DEVICE.forward_kernel, _ONE_DEVICE, *inputs, *scalars, True)
-    return _kernels.forward(inputs, scalars, lse, False)
+    floats = _pick_floats(inputs)
+    if needs_gradient(*floats):
+        compute = functools.partial(_kernels.forward, inputs, scalars, lse, True)
+        return _Attention.apply((compute, _ONE_DEVICE, inputs, scalars), *floats)  # type: ignore[no-any-return]
+    return _kernels.forward(inputs, scalars, lse, False)[::2]

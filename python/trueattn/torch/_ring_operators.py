@@ -26,7 +26,7 @@ ARRAY_OPS = ArrayOps(
     arange=lambda count, like: torch.arange(count, device=like.device),
 )
 
-_OUTPUTS = ("out", "lse", "row_stats", "out_residue")
+_OUTPUTS = ("out", "out_residue", "lse", "row_stats")
 _ROWS = ("d_out", "d_lse", "out", "row_stats", "out_residue")
 _GRADIENTS = tuple(f"d_{Inputs._fields[at]}" for at in TRAINABLE)
 
@@ -42,7 +42,7 @@ class _Rank:
 
     def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
         return _named(
-            _OUTPUTS, _kernels.forward(_pick(Inputs._fields, inputs), scalars, True, True)
+            _OUTPUTS, _kernels.forward(_pick(Inputs._fields, inputs), scalars, False, True)
         )
 
     def backward(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
@@ -128,17 +128,14 @@ def _check_backend(device: torch.device, group: "dist.ProcessGroup") -> None:
         raise ValueError("group uses gloo, which cannot send CUDA tensors; expected an NCCL group")
 
 
-def _forward(
-    inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any
-) -> list[Tensor]:
+def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any) -> Tensors:
     rank, arrays = _Rank(*settings), _named(Inputs._fields, inputs)
     _check(inputs, scalars, (), *settings)
     facts = {"order": rank.ring.order, "the need for gradients": str(saved)}
     check_ranks_agree(describe_call(inputs, scalars) | facts, [rank.group])
     outputs = schedule.forward(rank, arrays, scalars)
-    return [
-        outputs[name].contiguous() for name in _OUTPUTS[: None if saved else 2] if name in outputs
-    ]
+    names = _OUTPUTS if saved else ("out", "lse")
+    return _pick(_OUTPUTS, {name: x.contiguous() for name, x in outputs.items() if name in names})
 
 
 def _backward(
