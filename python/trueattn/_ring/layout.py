@@ -104,15 +104,18 @@ def place_queries(
 
 
 def to_zigzag(ops: ArrayOps, x: Array, devices: int, axis: int) -> Array:
-    devices, axis = _read_zigzag_arguments(x, devices, axis)
-    padding = -x.shape[axis] % (2 * devices)
-    if padding:
-        x = ops.xp.concatenate([x] + [ops.xp.zeros_like(narrow(x, axis, 0, 1))] * padding, axis)
-    return _reorder(ops, x, axis, _zigzag_order(devices))
+    xp, (devices, axis) = ops.xp, _read_zigzag_arguments(x, devices, axis)
+    before, after = tuple(x.shape[:axis]), tuple(x.shape[axis + 1 :])
+    if padding := -x.shape[axis] % (2 * devices):
+        zeros = xp.zeros_like(xp.broadcast_to(narrow(x, axis, 0, 1), (*before, padding, *after)))
+        x = xp.concatenate([x, zeros], axis)
+    chunks = x.reshape(*before, 2 * devices, x.shape[axis] // (2 * devices), *after)
+    early, late = (narrow(chunks, axis, start, devices) for start in (0, devices))
+    return xp.stack([early, xp.flip(late, (axis,))], axis + 1).reshape(x.shape)
 
 
 def from_zigzag(ops: ArrayOps, x: Array, devices: int, axis: int, length: int | None) -> Array:
-    devices, axis = _read_zigzag_arguments(x, devices, axis)
+    xp, (devices, axis) = ops.xp, _read_zigzag_arguments(x, devices, axis)
     padded = x.shape[axis]
     if padded % (2 * devices):
         raise ValueError(
@@ -120,19 +123,13 @@ def from_zigzag(ops: ArrayOps, x: Array, devices: int, axis: int, length: int | 
             " to_zigzag gives"
         )
     length = padded if length is None else read_integer("length", length, 0, padded + 1)
-    order = _zigzag_order(devices)
-    return narrow(_reorder(ops, x, axis, sorted(order, key=order.__getitem__)), axis, 0, length)
+    size = padded // (2 * devices)
+    shards = x.reshape(*x.shape[:axis], devices, 2 * size, *x.shape[axis + 1 :])
+    early, late = (narrow(shards, axis + 1, start, size) for start in (0, size))
+    ordered = xp.concatenate([early, xp.flip(late, (axis,))], axis).reshape(x.shape)
+    return narrow(ordered, axis, 0, length)
 
 
 def _read_zigzag_arguments(x: Array, devices: int, axis: int) -> tuple[int, int]:
-    return read_integer("devices", devices, 1, 2**31), read_integer("axis", axis, -x.ndim, x.ndim)
-
-
-def _zigzag_order(devices: int) -> list[int]:
-    ring = Ring(devices, "zigzag")
-    return [chunk.first for rank in range(devices) for chunk in ring.chunks(rank, 2)]
-
-
-def _reorder(ops: ArrayOps, x: Array, axis: int, order: Sequence[int]) -> Array:
-    size = x.shape[axis] // len(order)
-    return ops.xp.concatenate([narrow(x, axis, index * size, size) for index in order], axis)
+    axis = read_integer("axis", axis, -x.ndim, x.ndim) % x.ndim
+    return read_integer("devices", devices, 1, 2**31), axis

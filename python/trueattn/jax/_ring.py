@@ -159,18 +159,17 @@ def from_zigzag(x: Operand, devices: int, *, axis: int, length: int | None = Non
     return _reorder(lambda x: layout.from_zigzag(OPS, x, devices, axis, length), x, axis)
 
 
-def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Array:
+def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Any:
     """An axis that is explicitly sharded cannot be sliced, so XLA is left to move its tokens."""
     array = jnp.asarray(read_array("x", x))
     aval = jax.typeof(array)
-    if not any(spec_of(aval)):
+    spec = list(spec_of(aval))
+    if not any(spec):
         return reorder(array)
     length = jax.eval_shape(reorder, jax.ShapeDtypeStruct(aval.shape, aval.dtype)).shape[axis]
-    spec, parts = (
-        list(spec_of(aval)),
-        aval.shape[axis] // aval.sharding.shard_shape(aval.shape)[axis],
-    )
-    if length % parts:
-        spec[axis] = None
-    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec))
-    return jax.jit(jax.sharding.auto_axes(reorder, out_sharding=sharding))(array)  # type: ignore[no-any-return]
+    if length * aval.sharding.shard_shape(aval.shape)[axis] % max(aval.shape[axis], 1) == 0:
+        return jax.jit(jax.sharding.auto_axes(reorder, out_sharding=aval.sharding))(array)
+    # The devices do not divide the new length.
+    spec[axis] = None
+    whole = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec))
+    return jax.jit(lambda array: reorder(jax.reshard(array, whole)))(array)

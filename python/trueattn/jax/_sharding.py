@@ -7,13 +7,12 @@ Axes that must be split alike share a *factor*: "b0", "b1" and so on for the bat
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from trueattn._ring.layout import PAIRWISE
 from trueattn.jax._call import Call, axes_of, primal, spec_of
@@ -33,9 +32,12 @@ def run(call: Call, platform: str, devices: int, result_avals: Any, *operands: A
     if mesh.are_all_axes_manual or devices == 1:
         return run_shard(call, platform, Split(), operands)
     factors = _Factors(call, avals)
-    if mesh.explicit_axes and not mesh.auto_axes:
+    # Within shard_map, XLA tells how an array is tiled but not by which mesh axes. That is clear
+    # only if one is left.
+    ambiguous = mesh.manual_axes and len(_free_axes(mesh)) != 1
+    if ambiguous or (mesh.explicit_axes and not mesh.auto_axes):
         return _run_by_types(factors, platform, mesh, avals, operands)
-    return _run_by_partitioner(factors, platform, operands)
+    return _run_by_partitioner(factors, platform, mesh, result_avals, operands)
 
 
 class _Factors:
@@ -57,11 +59,14 @@ class _Factors:
             for factor, size in zip((*self._batch, *axes), shape, strict=True)
         ]
 
-    def rule(self) -> tuple[str, dict[str, Any]]:
+    def rule(self, mesh: Any) -> tuple[str, dict[str, Any]]:
         """The factors in the notation of Shardy, which propagates shardings along them."""
         heads, groups = self.sizes["H"], self.sizes["G"]
-        words, options = {"G": "H"}, {}
-        if 1 < groups < heads:
+        words, options = {}, {}
+        if groups == heads:
+            words = {"G": "H"}
+        # Left to follow the heads, the key heads could end up on a part of a mesh axis.
+        elif groups > 1 and all(groups % n == 0 for n in mesh.axis_sizes if heads % n == 0):
             words, options = {"H": "(G R)"}, {"R": heads // groups}
         terms = [
             " ".join(
@@ -121,6 +126,11 @@ class _Factors:
         return self.sizes[factor] % parts == 0
 
 
+def _free_axes(mesh: Any) -> dict[Hashable, int]:
+    """The sizes of the mesh axes that no enclosing shard_map has split."""
+    return {axis: n for axis, n in mesh.shape.items() if n > 1 and axis not in mesh.manual_axes}
+
+
 def _devices(mesh: Any, axes: MeshAxes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
@@ -128,60 +138,79 @@ def _devices(mesh: Any, axes: MeshAxes) -> int:
 def _run_by_types(
     factors: _Factors, platform: str, mesh: Any, avals: Sequence[Any], operands: Sequence[Any]
 ) -> list[Any]:
-    """With explicit mesh axes, the types tell how everything is sharded."""
+    """Types tell how arrays are sharded over explicit mesh axes. Other axes are gathered."""
     given = [[_as_axes(entry) for entry in spec_of(aval)] for aval in avals]
     specs, split = factors.plan(mesh, given)
     count = len(operands)
+
+    def reshard(arrays: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+        explicit = [
+            PartitionSpec(
+                *(tuple(x for x in _as_axes(entry) if x in mesh.explicit_axes) for entry in spec)
+            )
+            for spec in specs
+        ]
+        return list(jax.reshard(list(arrays), explicit) if mesh.explicit_axes else arrays)
+
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.shard_map(
             functools.partial(run_shard, factors.call, platform, split),
             in_specs=(specs[:count],),
             out_specs=specs[count:],
-            axis_names=set(mesh.explicit_axes),
+            axis_names={*mesh.explicit_axes, *mesh.auto_axes},
             check_vma=False,
-        )(jax.reshard(list(operands), specs[:count]))
-        wanted = [PartitionSpec(*spec_of(aval)) for aval in avals[count:]]
-        return list(jax.reshard(results, wanted))
+        )(reshard(operands, specs[:count]))
+        return reshard(results, [spec_of(aval) for aval in avals[count:]])
 
 
 def _as_axes(entry: Any) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def _run_by_partitioner(factors: _Factors, platform: str, operands: Sequence[Any]) -> list[Any]:
+def _run_by_partitioner(
+    factors: _Factors, platform: str, typed_mesh: Any, result_avals: Any, operands: Sequence[Any]
+) -> list[Any]:
     """With automatic mesh axes, XLA settles the shardings and calls back while it compiles."""
-    call, count = factors.call, len(operands)
+    count = len(operands)
 
-    def partition(mesh: Any, operand_types: Any, result_types: Any) -> Any:
-        given = [_decode(mesh, x.sharding, x.ndim) for x in (*operand_types, *result_types)]
+    def partition(program_mesh: Any, operand_types: Any, result_types: Any) -> Any:
+        # JAX does not pass the mesh on from an enclosing shard_map.
+        mesh = typed_mesh if program_mesh.empty else program_mesh
+        free = mesh
+        if mesh.manual_axes:
+            free = AbstractMesh(tuple(_free_axes(mesh).values()), tuple(_free_axes(mesh)))
+        given = [_decode(free, x.sharding, x.ndim) for x in (*operand_types, *result_types)]
         specs, split = factors.plan(mesh, given)
-        shardings = [NamedSharding(mesh, spec) for spec in specs]
+        shardings = [NamedSharding(free, spec) for spec in specs]
 
         def shard(*operands: Any) -> list[Any]:
-            return run_shard(call, platform, split, operands)
+            return run_shard(factors.call, platform, split, operands)
 
         return mesh, shard, shardings[count:], tuple(shardings[:count])
 
-    def whole(*operands: Any) -> list[Any]:
-        """Never run: it tells the results' types."""
-        return run_shard(replace(call, ring=None), platform, Split(), operands)
+    def unpartitioned(*operands: Any) -> Any:
+        """Only tells the results' types: no such target exists."""
+        return jax.ffi.ffi_call("trueattn_unpartitioned", list(result_avals))(*operands)
 
-    partitioned = custom_partitioning(whole)
+    partitioned = custom_partitioning(unpartitioned)
     partitioned.def_partition(
-        partition, decode_shardings=False, sharding_rule=lambda *_: factors.rule()
+        partition, decode_shardings=False, sharding_rule=lambda *_: factors.rule(typed_mesh)
     )
     return list(partitioned(*operands))
 
 
 def _decode(mesh: Any, sharding: Any, rank: int) -> list[MeshAxes]:
-    """The mesh axes of each axis. Where XLA has split by a part of a mesh axis, there are none."""
-    # Any sharding divides this shape.
-    shape = (mesh.size,) * rank
-    slices, shard = sharding.devices_indices_map(shape), sharding.shard_shape(shape)
+    """The mesh axes of each axis.
+
+    XLA may split by a part of a mesh axis, on which JAX's own decoding raises. Such an axis is
+    left out.
+    """
+    tiling = sharding._to_xla_hlo_sharding(rank)
+    if not tiling.is_tiled():
+        return [()] * rank
+    places = np.argsort(tiling.tile_assignment_devices()).reshape(mesh.axis_sizes)
     decoded = []
-    for axis, size in enumerate(shard):
-        starts = [slices[device][axis].start or 0 for device in mesh.devices.flat]
-        tiles = np.reshape(starts, mesh.axis_sizes) // size
+    for tiles in np.unravel_index(places, tiling.tile_assignment_dimensions())[:rank]:
         steps: dict[Hashable, int] = {}
         for index, name in enumerate(mesh.axis_names):
             differences = np.unique(np.diff(tiles, axis=index))
