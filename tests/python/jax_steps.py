@@ -1,0 +1,118 @@
+"""Runs the problems of `problems` through a JAX function, forward and backward."""
+
+import re
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import problems
+import reference
+
+# The axes of each array after the batch axes, with K for the keys of a bias or mask.
+AXES = {
+    "q": "TH_",
+    "k": "SG_",
+    "v": "SG_",
+    "bias": "HTK",
+    "mask": "HTK",
+    "q_offset": "",
+    "q_positions": "T",
+    "q_lengths": "",
+    "kv_lengths": "",
+    "q_segment_ids": "T",
+    "kv_segment_ids": "S",
+    "alibi_slopes": "H",
+    "sinks": "H",
+    "out": "TH_",
+    "lse": "HT",
+}
+EVERY_OPTION = tuple(option for option in problems.OPTIONS if option != "q_positions")
+
+
+def separate(arguments):
+    """The arrays and the static options."""
+    arrays = {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    return arrays, {name: x for name, x in arguments.items() if name not in arrays}
+
+
+def step_of(attention, options):
+    """From (arrays, cotangents of "out" and "lse") to the outputs and all gradients."""
+
+    def step(arrays, cotangents):
+        def call(trainable):
+            out, lse = attention(**arrays | trainable | options, return_lse=True)
+            return {"out": out, "lse": lse}
+
+        trainable = {name: arrays[name] for name in reference.TRAINABLE if name in arrays}
+        outputs, pull = jax.vjp(call, trainable)
+        return outputs | pull(cotangents)[0]
+
+    return step
+
+
+def cotangents(arguments):
+    return dict(zip(("out", "lse"), problems.cotangents(arguments), strict=True))
+
+
+def run(attention, arguments, place=lambda arrays: arrays):
+    """The results as NumPy arrays, and the compiled program's text."""
+    arrays, options = separate(arguments)
+    with jax.enable_x64(arguments["q"].dtype == np.float64):
+        inputs = place(arrays), place(cotangents(arguments))
+        lowered = jax.jit(step_of(attention, options)).lower(*inputs)
+        # Optimising the machine code would take longer than running it.
+        compiled = lowered.compile({"xla_backend_optimization_level": 0})
+        return jax.device_get(compiled(*inputs)), compiled.as_text()
+
+
+def assert_right(results, arguments):
+    problems.assert_matches_reference(results, arguments, *problems.cotangents(arguments))
+
+
+def assert_same_bits(results, expected, names):
+    for name in names:
+        assert np.asarray(results[name]).tobytes() == np.asarray(expected[name]).tobytes(), name
+
+
+def make_mesh(kind="auto", **sizes):
+    types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+
+
+def axis_letters(name, ndim):
+    """B is the last batch axis, and A the one before it."""
+    return ("__AB" + AXES[name])[::-1][:ndim][::-1]
+
+
+def specs_of(arrays, mesh, **splits):
+    """`splits` maps the letters of `AXES` to mesh axes. What they do not divide stays whole."""
+
+    def entry(letter, size):
+        axes = splits.get(letter, ())
+        axes = (axes,) if isinstance(axes, str) else axes
+        return axes if axes and size % np.prod([mesh.shape[axis] for axis in axes]) == 0 else None
+
+    return {
+        name: PartitionSpec(*map(entry, axis_letters(name, x.ndim), x.shape))
+        for name, x in arrays.items()
+    }
+
+
+def sharder(mesh, **splits):
+    def place(arrays):
+        specs = specs_of(arrays, mesh, **splits)
+        return {x: jax.device_put(arrays[x], NamedSharding(mesh, specs[x])) for x in arrays}
+
+    return place
+
+
+def collectives(program):
+    """For each kind of collective in a compiled program, the shapes that it produces."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    found = {}
+    for types, kind in re.findall(rf" = (.*?) ({kinds})(?:-start)?\(", program):
+        for sizes in re.findall(r"\w+\[([\d,]*)\]", types):
+            shape = tuple(int(size) for size in sizes.split(",") if size not in ("", "1"))
+            found.setdefault(kind, []).append(shape)
+    return {kind: sorted(shapes) for kind, shapes in found.items()}
