@@ -51,6 +51,7 @@ for Projected in (Number, Real, AbstractFloat)
     @eval (::ProjectTo{<:$Projected})(x::NoDerivative) = x
 end
 
+@non_differentiable TrueAttn.is_strided(::Any)
 @non_differentiable TrueAttn.draw_seed(::Any, ::Any)
 @non_differentiable TrueAttn.reduced_size(::Any, ::Any)
 

@@ -32,6 +32,10 @@ function Flux.logitcrossentropy(
     logits::StridedArray{Core.BFloat16}, targets::AbstractArray{<:Real}; dims=1, agg=mean
 )
     check_sizes(logits, targets)
+    if !TrueAttn.is_strided(logits)
+        # Another maker's GPU. This is Flux's own formula, as Zygote cannot follow an `invoke`.
+        return agg(-sum(targets .* NNlib.logsoftmax(logits; dims); dims))
+    end
     return TrueAttn.flux_logitcrossentropy(logits, kernel_targets(logits, targets, dims); dims, agg)
 end
 

@@ -6,7 +6,12 @@
 Runs the layer `f`. Only with `keep` does it save what `pullback` needs. The pullback's gradients
 start with those of `args`, in order; any after them belong to the options of the same names.
 """
-function forward end
+function forward(f, keep::Bool, args...; options...)
+    f in LAYERS || throw(ArgumentError("f is $f; expected attention or one of TrueAttn's layers"))
+    given = join([map(x -> "::$(typeof(x))", args)..., map(name -> "$name=…", keys(options))...], ", ")
+    throw(ArgumentError(
+        "$f($given) matches no method; TrueAttn's layers take whole arrays and are not broadcast"))
+end
 
 """
 Every layer calls this, and the AD rule is written for it. A rule for the layer itself could give

@@ -28,6 +28,8 @@ end
         test_layer(f, x -> formula.(x), (x,); types=f === TrueAttn.silu ? NARROW : ())
     end
     test_layer(TrueAttn.elu, x -> @.(ifelse(x > 0, x, 0.3expm1(x))), (x,); alpha=0.3)
+    @test contains(refusal(() -> TrueAttn.relu.(x)), "relu(::Float64) matches no method")
+    @test contains(refusal(() -> vjp(sin, x)), "f is sin")
 end
 
 @testset "pooling" begin

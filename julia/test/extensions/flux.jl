@@ -26,6 +26,18 @@ end
     end
 end
 
+"Stands for an array on a device that TrueAttn does not know."
+struct ForeignVector <: DenseVector{BFloat16}
+    values::Vector{BFloat16}
+end
+Base.size(x::ForeignVector) = size(x.values)
+Base.getindex(x::ForeignVector, i::Int) = x.values[i]
+
+@testset "logitcrossentropy leaves foreign arrays to Flux's formula" begin
+    x, y = ForeignVector(random(BFloat16, 300)), random(BFloat16, 300)
+    @test Flux.logitcrossentropy(x, y) === invoke(Flux.logitcrossentropy, NTuple{2,Any}, x, y)
+end
+
 @testset "the layer computes what Flux's does" begin
     theirs = Flux.f64(Flux.MultiHeadAttention((4, 5, 6) => (8, 12) => 3; nheads=2, bias=true))
     ours = TrueAttn.MultiHeadAttention(theirs)
