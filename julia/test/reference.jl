@@ -57,7 +57,11 @@ function reference_attention(q, k, v, options::Dict{Symbol,Any})
     return out, lse
 end
 
-reference_logsoftmax(x; dims=1) = x .- log.(sum(exp.(x); dims))
+function reference_logsoftmax(x; dims=1)
+    shifted = x .- maximum(x; dims)
+    return shifted .- log.(sum(exp.(shifted); dims))
+end
+
 reference_softmax(x; dims=1) = exp.(reference_logsoftmax(x; dims))
 reference_losses(x, y; dims=1) = -sum(y .* reference_logsoftmax(x; dims); dims)
 onehot(indices, classes) = Float64.((1:classes) .== reshape(indices, 1, size(indices)...))
