@@ -122,16 +122,20 @@ def sdpa(
     return _torch_contender(problem, attend, True, lambda: _sdpa_setting(backend, deterministic))
 
 
-def flex(problem: Problem, compiled: bool = True) -> Contender:
+def flex(problem: Problem, backend: str = "inductor") -> Contender:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     w = problem.workload
     if w.dropout:
         raise NotImplementedError("no dropout")
+
+    def sees(b: Tensor, _h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return problem.sees(b, i, j)
+
     blocks = None
     if problem.hides_pairs:
         batch = w.batch if w.key_mask else None
-        blocks = create_block_mask(problem.sees, batch, None, w.q_len, w.kv_len, problem.device)
+        blocks = create_block_mask(sees, batch, None, w.q_len, w.kv_len, problem.device)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
         def add_bias(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -143,11 +147,10 @@ def flex(problem: Problem, compiled: bool = True) -> Contender:
         score_mod = None if bias is None else add_bias
         return flex_attention(q, k, v, score_mod, blocks, enable_gqa=w.kv_heads != w.heads)
 
-    if not compiled:
-        return _torch_contender(problem, attend, True)
     # Past its limit of recompilations Dynamo would run the slow eager form.
     torch.compiler.reset()
-    return _torch_contender(problem, torch.compile(attend, fullgraph=True, dynamic=False), True)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=False, backend=backend)
+    return _torch_contender(problem, compiled, True)
 
 
 def flash_attention_3(problem: Problem, deterministic: bool = False) -> Contender:

@@ -51,8 +51,8 @@ class Problem:
         twin.workload = self.workload.without_dropout()
         return twin
 
-    def sees(self, batch: Tensor, _head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-        """Whether a query sees a key, for indices that broadcast: FlexAttention's `mask_mod`."""
+    def sees(self, batch: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Whether a query sees a key, for indices that broadcast."""
         w = self.workload
         visible = key <= query + w.q_offset if w.causal else key >= 0
         if w.window is not None:
@@ -70,7 +70,7 @@ class Problem:
             torch.arange(size, device=self.device) for size in (w.batch, w.q_len, w.kv_len)
         )
         batch, query = batch[entries].view(-1, 1, 1, 1), query[rows].view(1, 1, -1, 1)
-        return self.sees(batch, None, query, key.view(1, 1, 1, -1))
+        return self.sees(batch, query, key.view(1, 1, 1, -1))
 
     def row_blocks(self) -> list[slice]:
         length = self.workload.q_len

@@ -35,7 +35,6 @@ def test_other_commands_fill_their_tables(arguments, tmp_path, device):
     assert table["rows"]
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     "line",
     [
@@ -49,7 +48,7 @@ def test_every_contender_solves_the_same_problem(line):
         problem = Problem(workloads.parse(line), torch.float32, "cpu", is_step)
         entrants = [contenders.ours(problem), contenders.sdpa(problem, deterministic=True)]
         # FlexAttention has no backward pass on the CPU.
-        entrants += [] if is_step else [contenders.flex(problem, compiled=False)]
+        entrants += [] if is_step else [contenders.flex(problem, backend="eager")]
         reference = Reference(problem)
         assert all(reference.error(entrant.results()) < 1e-5 for entrant in entrants)
     results = entrants[0].results()
