@@ -32,3 +32,4 @@ target_link_libraries(trueattn_cuda_runtime PUBLIC ${CMAKE_DL_LIBS} Threads::Thr
 target_link_libraries(trueattn_objects PUBLIC trueattn_cuda_runtime)
 
 add_subdirectory(attention)
+add_subdirectory(hopper)

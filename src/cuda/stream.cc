@@ -90,7 +90,8 @@ TensorMap Stream::encode_tensor_map(const TensorMapLayout& layout) const {
                      step.data(), /*interleave=*/0, size_code(layout.swizzle_bytes, 32),
                      size_code(layout.l2_promotion_bytes, 64), /*fill_with_nan=*/0),
                  "encode a tensor map");
-  return map;
+  // A copy: GCC 12 may misalign a returned temporary, and the driver refuses to encode into that.
+  return TensorMap(map);
 }
 
 }  // namespace trueattn::cuda

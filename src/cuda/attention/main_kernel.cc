@@ -1,15 +1,19 @@
 #include "cuda/attention/main_kernel.h"
 
+#include "cuda/hopper/kernels.h"
+
 namespace trueattn::cuda {
 
 std::unique_ptr<ForwardKernel> choose_forward(const Problem& p, const Outputs& outputs,
                                               const DeviceProperties& device) {
-  return portable_forward(p, outputs, device);
+  auto kernel = portable_kernels_forced() ? nullptr : hopper_forward(p, device);
+  return kernel ? std::move(kernel) : portable_forward(p, outputs, device);
 }
 
 std::unique_ptr<BackwardKernel> choose_backward(const Problem& p, const Gradients& gradients,
                                                 const DeviceProperties& device) {
-  return portable_backward(p, gradients, device);
+  auto kernel = portable_kernels_forced() ? nullptr : hopper_backward(p, gradients, device);
+  return kernel ? std::move(kernel) : portable_backward(p, gradients, device);
 }
 
 }  // namespace trueattn::cuda

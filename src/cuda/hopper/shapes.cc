@@ -1,0 +1,86 @@
+#include "cuda/hopper/shapes.h"
+
+#include <array>
+
+#include "cuda/attention/options.h"
+
+namespace trueattn::cuda::hopper {
+namespace {
+
+struct Buffering {
+  int own_stages, stages;
+};
+
+int tile_width(int head_size) {
+  return head_size <= 32 ? 32 : static_cast<int>(round_up(head_size, 64));
+}
+
+Shape make_shape(const Problem& p, int queries, int keys, Buffering buffering, bool backward) {
+  return {tile_width(p.dim),
+          tile_width(p.v_dim),
+          queries,
+          keys,
+          buffering.own_stages,
+          buffering.stages,
+          p.bias.present ? size_of(p.bias.type) : 0,
+          p.bias.present && p.bias.stride[1] != 0,
+          p.q_words.present,
+          query_facts_layout(p, queries, backward).bytes};
+}
+
+// The best shape that treats dS in this way and has at least that many stages.
+std::optional<BackwardShape> fit_backward(const Problem& p, ScoreUses uses, int fewest_stages,
+                                          int shared_bytes) {
+  constexpr std::array<Buffering, 5> kBestFirst = {{{2, 3}, {2, 2}, {1, 3}, {1, 2}, {1, 1}}};
+  const int dim = tile_width(p.dim);
+  const int v_dim = tile_width(p.v_dim);
+  // A consumer's registers hold 256 columns of dK and dV.
+  const int keys = dim + v_dim <= 256 ? 128 : 64;
+  if (uses.d_q && (keys == 64 || dim > 128)) return std::nullopt;
+  for (int queries = greater(dim, v_dim) <= 64 ? 128 : 64; queries >= 64; queries /= 2) {
+    for (const Buffering buffering : kBestFirst) {
+      if (buffering.stages < fewest_stages || (uses.d_q && buffering.stages > 2)) continue;
+      Shape shape = make_shape(p, queries, keys, buffering, true);
+      // Each consumer makes at least 32 columns of dQ.
+      if (uses.d_q && d_q_block_columns(shape) < 32) shape.dim *= 2;
+      if (BackwardLayout(shape, uses).control.end() <= shared_bytes) return {{shape, uses}};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Shape> choose_forward_shape(const Problem& p, int shared_bytes) {
+  // Small heads leave so little matrix work beside each softmax that it takes three consumers to
+  // keep the matrix units busy.
+  const int queries = greater(p.dim, p.v_dim) <= 64 ? 192 : 128;
+  for (const int stages : {2, 1}) {
+    for (int keys = p.v_dim <= 128 ? 128 : 64; keys >= 64; keys /= 2) {
+      for (const int own_stages : {2, 1}) {
+        const Shape shape = make_shape(p, queries, keys, {own_stages, stages}, false);
+        if (ForwardLayout(shape).control.end() <= shared_bytes) return shape;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradients& gradients,
+                                                   int shared_bytes) {
+  const bool d_q = gradients.d_q.present;
+  const bool d_bias = gradients.d_bias.present;
+  const bool before_slope = d_bias && p.softcap != 0;
+  // A dS that is stored anyway gives dQ more cheaply than the kernel does, unless it lacks the soft
+  // cap's slope. Storing it also beats making dQ with a single stage.
+  const ScoreUses with_d_q{true, d_bias, before_slope};
+  const ScoreUses without{false, d_bias || d_q, before_slope};
+  if (d_q && !d_bias) {
+    if (const auto shape = fit_backward(p, with_d_q, 2, shared_bytes)) return shape;
+  }
+  const ScoreUses uses = d_q && before_slope ? with_d_q : without;
+  if (const auto shape = fit_backward(p, uses, 2, shared_bytes)) return shape;
+  return fit_backward(p, uses, 1, shared_bytes);
+}
+
+}  // namespace trueattn::cuda::hopper

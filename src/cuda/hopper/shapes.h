@@ -1,0 +1,25 @@
+// The tile table. A shape follows from the head sizes and the options, never from lengths or
+// timings, so a new length compiles nothing and changes no bits.
+#pragma once
+
+#include <optional>
+
+#include "common/problem.h"
+#include "cuda/kernels/hopper/layout.h"
+
+namespace trueattn::cuda::hopper {
+
+constexpr int kWidestHead = 256;
+
+// These are empty if nothing fits in that much shared memory.
+std::optional<Shape> choose_forward_shape(const Problem& p, int shared_bytes);
+
+struct BackwardShape {
+  Shape shape;
+  ScoreUses uses;
+};
+
+std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradients& gradients,
+                                                   int shared_bytes);
+
+}  // namespace trueattn::cuda::hopper
