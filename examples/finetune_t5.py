@@ -59,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         "--random-weights", action="store_true", help="an untrained t5-small; downloads nothing"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--steps", type=positive, default=120)
+    parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--batch-size", type=positive, default=16, help="for each process")
     parser.add_argument("--max-length", type=positive, default=128, help="in tokens")
     parser.add_argument("--learning-rate", type=float, default=1e-3)

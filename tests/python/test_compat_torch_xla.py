@@ -1,7 +1,5 @@
 """The torch_xla drop-in against that library's formula in float64."""
 
-import functools
-
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -98,5 +96,5 @@ def partitioned_call(spec, as_dtensors):
 
 @pytest.mark.parametrize("as_dtensors", [False, True])
 @pytest.mark.parametrize("spec", [("data", "model", None, None), ((0, "model"), None, None, None)])
-def test_partition_spec_on_four_ranks(ranks, spec, as_dtensors):
-    ranks.run(functools.partial(partitioned_call, spec, as_dtensors))
+def test_partition_spec_on_four_ranks(on_four_ranks, spec, as_dtensors):
+    on_four_ranks(partitioned_call, spec, as_dtensors)

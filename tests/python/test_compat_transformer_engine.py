@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 import reference
 from trueattn.compat.transformer_engine import (
@@ -118,7 +118,8 @@ class Case:
             return {"out": out, **pull_back(jnp.asarray(self.d_out))[0]}
 
         lowered = jax.jit(run).lower(self.arrays, descriptor)
-        assert lowered.as_text().count("custom_call @trueattn_") >= 2
+        compiled = lowered.compile({"xla_backend_optimization_level": 0})
+        assert compiled.as_text().count('custom_call_target="trueattn_') >= 2
         options, factor = dict(self.arrays), 1
         if self.bias_type is AttnBiasType.PRE_SCALE_BIAS:
             options["bias"], factor = options["bias"].astype(np.float64) * SCALE, SCALE
@@ -129,12 +130,10 @@ class Case:
             **options, mask=self.visible(), scale=SCALE, dropout=dropout, seed=seed
         )
         expected = {"out": formula.out, **formula.gradients(self.d_out, None)}
-        for name, result in lowered.compile({"xla_backend_optimization_level": 0})(
-            self.arrays, descriptor
-        ).items():
+        for name, result in compiled(self.arrays, descriptor).items():
             true = expected[name] * (factor if name == "bias" else 1)
             np.testing.assert_allclose(result, true, rtol=2e-5, atol=2e-5, err_msg=name)
-        return lowered
+        return compiled.as_text()
 
 
 def covering_cases():
@@ -194,31 +193,34 @@ def token_order(name, total):
         ("natural", QKVLayout.BSHD_BS2HD, CPStrategy.ALL_GATHER, AxisType.Auto),
         ("chunks", QKVLayout.BSHD_BSHD_BSHD, CPStrategy.RING, AxisType.Auto),
         ("stripes", QKVLayout.THD_THD_THD, CPStrategy.RING, AxisType.Auto),
+        ("chunks", QKVLayout.BS3HD, CPStrategy.DEFAULT, AxisType.Explicit),
+        ("stripes", QKVLayout.THD_T2HD, CPStrategy.ALL_GATHER, AxisType.Explicit),
     ],
 )
 def test_context_parallelism(order, layout, strategy, axis_type):
     case = simple_case(AttnMaskType.PADDING_CAUSAL_MASK, layout, "ids", (6, 0))
     mesh = jax.make_mesh((DEVICES,), ("cp",), (axis_type,), devices=jax.devices("cpu")[:DEVICES])
-    sharding = NamedSharding(mesh, PartitionSpec(None, "cp"))
+    place = jax.reshard if axis_type is AxisType.Explicit else jax.lax.with_sharding_constraint
+    split = PartitionSpec(None, "cp")
 
     def reorder(x, axis=1):
         return jnp.take(x, token_order(order, x.shape[axis]), axis)
 
     def function(arrays, descriptor):
-        moved = {n: jax.lax.with_sharding_constraint(reorder(arrays[n]), sharding) for n in "qkv"}
+        moved = {n: place(reorder(arrays[n]), split) for n in "qkv"}
         out = case.call(
             arrays | moved | {"bias": reorder(reorder(arrays["bias"], 2), 3)},
-            descriptor,
+            jax.tree.map(lambda x: place(x, split), descriptor),
             context_parallel_strategy=strategy,
             context_parallel_axis="cp",
             context_parallel_causal_load_balanced=order != "natural",
             stripe_size=2 if order == "stripes" else None,
         )
-        return out[:, np.argsort(token_order(order, out.shape[1]))]
+        return place(out, PartitionSpec())[:, np.argsort(token_order(order, out.shape[1]))]
 
     with jax.set_mesh(mesh):
-        lowered = case.check(function, case.descriptor(reorder))
-    assert "collective_permute" in lowered.as_text()
+        program = case.check(function, case.descriptor(reorder))
+    assert "collective-permute" in program
 
 
 @pytest.mark.parametrize(

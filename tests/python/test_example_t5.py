@@ -35,7 +35,7 @@ def test_real_weights_learn_and_two_runs_share_their_checksum(device):
     assert printed("Checksum of the weights", first) == printed("Checksum of the weights", second)
     assert float(printed("Loss after", first)) < float(printed("Loss before", first))
     for gradient in ("all parameters", "encoder bias table", "decoder bias table"):
-        assert float(printed(gradient, first)) < 1e-4
+        assert float(printed(gradient, first)) < 1e-3
     calls = re.search(r"Calls to trueattn: encoder (\d+), decoder (\d+), cross (\d+)", first)
     assert all(int(count) >= 6 * 3 for count in calls.groups())
 

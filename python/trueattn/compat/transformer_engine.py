@@ -120,7 +120,15 @@ def _swap_stripes(x: jax.Array, shape: tuple[int, int, int], axis: int = 1) -> j
             "times the size of context_parallel_axis"
         )
     order = jnp.arange(x.shape[axis]).reshape(shape).swapaxes(0, 1).ravel()
-    return jnp.take(x, order, axis, unique_indices=True)
+    sharding = jax.typeof(x).sharding
+    tokens = x.at[(slice(None),) * (axis % x.ndim) + (order,)]
+    return tokens.get(unique_indices=True, out_sharding=sharding if any(sharding.spec) else None)
+
+
+def _replicated(x: Any) -> Any:
+    """Sorting needs the whole of an axis, and a descriptor is small."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 def _unstripe_descriptor(descriptor: Any, shape: tuple[int, int, int]) -> Any:
@@ -128,7 +136,7 @@ def _unstripe_descriptor(descriptor: Any, shape: tuple[int, int, int]) -> Any:
     if not isinstance(descriptor, SequenceDescriptor) or descriptor.segment_ids is None:
         return descriptor
     per_token = descriptor.segment_ids, descriptor.segment_pos
-    ids, positions = jax.tree.map(lambda x: _swap_stripes(x, shape, x.ndim - 1), per_token)
+    ids, positions = jax.tree.map(lambda x: _swap_stripes(x, shape, -1), per_token)
     return dataclasses.replace(descriptor, segment_ids=ids, segment_pos=positions)
 
 
@@ -220,6 +228,8 @@ def fused_attn(
         )
     devices = _ring_size(context_parallel_axis, q) if context_parallel_axis else 1
     stripe = 1 if stripe_size is None else read_integer("stripe_size", stripe_size, 1)
+    if isinstance(sequence_descriptor, SequenceDescriptor):
+        sequence_descriptor = jax.tree.map(_replicated, sequence_descriptor)
     is_striped = devices > 1 and is_balanced and qkv_layout.is_thd()
     if is_striped:
         q, k, v = (_swap_stripes(x, (devices, -1, stripe)) for x in (q, k, v))
