@@ -1,5 +1,6 @@
 #include "cuda/attention/backward_plan.h"
 
+#include "common/visibility.h"
 #include "cuda/attention/options.h"
 #include "cuda/attention/sums.h"
 
@@ -43,13 +44,17 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
   const Operand sink_terms = gradients.d_sinks.present ? take_array(workspace, sum_type(p.q.type),
                                                                     p.batch, {p.heads, tiles, 1})
                                                        : Operand{};
+  Operand ranges{};
+  if (!p.q_positions.present) {
+    ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), p.batch, {tiles, 1, 1});
+    arguments_.summaries.ranges = ranges;
+  }
   row_terms_ = {p,
                 outputs,
                 gradients.d_out,
                 gradients.d_lse,
                 arguments_.query_facts,
-                sink_terms,
-                layout,
+                sink_terms, ranges, layout,
                 queries,
                 tiles};
 }

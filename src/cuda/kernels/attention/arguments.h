@@ -39,10 +39,11 @@ struct FactorsByType {
   }
 };
 
-// What classifying a tile needs beyond the problem. Each is present just if its source is.
+// What classifying a tile needs beyond the problem. Each is present just if its source is, but
+// a backward pass always has `ranges`, and a forward pass only with q_positions.
 struct TileSummaries {
   TileShape tile;
-  Operand ranges;                   // RangeSummary (query tile), from q_positions.
+  Operand ranges;                   // RangeSummary (query tile)
   Operand q_segments, kv_segments;  // SegmentSummary (tile)
   Operand mask_kinds;               // TileKind (H, query tile, key tile)
   Operand mask_bits;  // u32 (H, T, key / 32), up to a whole tile. Absent for a huge mask.

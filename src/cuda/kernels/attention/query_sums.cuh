@@ -87,7 +87,7 @@ TRUEATTN_DEVICE void finish_query_sums(const FinishQuerySumsParameters& paramete
   const i64 flat_head = number / sums.strips;
   if (flat_head >= p.batch.count() * p.heads) return;
   const int first_query = static_cast<int>(number % sums.strips) * QuerySums::kStrip;
-  const BatchIndex b = p.batch.index(flat_head / p.heads);
+  const BatchIndex b = Entry::of(p.batch, static_cast<u32>(flat_head / p.heads));
   const auto head = static_cast<int>(flat_head % p.heads);
   for (int column = 0; column < p.dim; column += Part::kColumns) {
     const int block = column / sums.columns;

@@ -57,6 +57,13 @@ class OnlineSoftmax {
     });
   }
 
+  // Whether `rescale` would change anything in this warp. All lanes must call it.
+  TRUEATTN_DEVICE bool has_decayed() const {
+    bool decayed = false;
+    repeat<RowSlots>([&](int r) { decayed |= decay_[r] != 1; });
+    return ptx::warp_any(decayed);
+  }
+
   template <class F>
   TRUEATTN_DEVICE void rescale(F& output) const {
     output.transform([&](Real x, int r) { return x * decay_[r]; });
@@ -92,6 +99,14 @@ class FinishedRow {
 
   // The output, from the sum of weights times values.
   TRUEATTN_DEVICE Real normalize(Real x) const { return sees_nothing_ ? 0 : x * weight_; }
+
+  // Good for `normalize` only. All lanes must call it.
+  TRUEATTN_DEVICE FinishedRow of_lane(int lane) const {
+    FinishedRow theirs{};
+    theirs.weight_ = ptx::shuffle(weight_, lane);
+    theirs.sees_nothing_ = ptx::shuffle(static_cast<int>(sees_nothing_), lane) != 0;
+    return theirs;
+  }
 
   // One thread for each row.
   TRUEATTN_DEVICE void store_statistics(const Outputs& outputs, const BatchIndex& b, int head,

@@ -25,7 +25,8 @@ struct TileClass {
 
 // Without q_positions both ends of a range grow with the query, so two queries stand for all from
 // `first` to `last`.
-TRUEATTN_DEVICE RangeSummary summarize_consecutive(const EntryRanges& ranges, int first, int last) {
+TRUEATTN_DEVICE RangeSummary summarize_consecutive(EntryRanges ranges, int first, int last) {
+  ranges.positions = nullptr;  // As it is, but now the compiler knows.
   RangeSummary summary;
   const int last_real = lesser(last, ranges.q_len - 1);
   if (first > last_real) return summary;
@@ -42,44 +43,69 @@ TRUEATTN_DEVICE RangeSummary summarize_consecutive(const EntryRanges& ranges, in
   return summary;
 }
 
+// Of any queries from `first` up to `end`. All lanes must call it.
+TRUEATTN_DEVICE RangeSummary summarize_each(const EntryRanges& ranges, int first, int end) {
+  RangeSummary mine;
+  for (int query = first + ptx::lane_index(); query < end; query += kWarpSize) {
+    mine.add(ranges.keys(query));
+  }
+  return {{ptx::warp_min(mine.any.begin), ptx::warp_max(mine.any.end)},
+          {ptx::warp_max(mine.all.begin), ptx::warp_min(mine.all.end)}};
+}
+
 // Classifies the tiles of one tile of queries, for `heads` heads together. Padding and keys past
 // the end make a tile partial. Queries past the end do not: kernels must give them no weight.
-template <bool MayHaveSegments = true, bool MayHaveMask = true>
+//
+// Backward passes always have summaries of the ranges, and save code by saying so.
+template <bool MayHaveSegments = true, bool MayHaveMask = true, bool HasRanges = false>
 class QueryTileClasses {
  public:
+  // What it has looked up, for a kernel to put aside.
+  struct Memory {
+    RangeSummary ranges;
+    SegmentSummary segments;
+    const SegmentSummary* key_segments = nullptr;
+    const TileKind* mask_kinds = nullptr;
+  };
+
+  TRUEATTN_DEVICE QueryTileClasses(const TileSummaries& summaries, const Memory& memory, int heads)
+      : summaries_(summaries), heads_(summaries.mask_kinds.stride[0] == 0 ? 1 : heads), m_(memory) {}
+
   TRUEATTN_DEVICE QueryTileClasses(const Problem& p, const TileSummaries& summaries,
                                    const BatchIndex& b, int head, int query_tile, int heads = 1)
-      : summaries_(summaries), heads_(summaries.mask_kinds.stride[0] == 0 ? 1 : heads) {
-    if (summaries.ranges.present) {
-      ranges_ = *element<RangeSummary>(summaries.ranges, b, query_tile);
+      : QueryTileClasses(summaries, {}, heads) {
+    if (HasRanges || summaries.ranges.present) {
+      m_.ranges = ptx::load_read_only<RangeSummary>(element<RangeSummary>(summaries.ranges, b, query_tile));
     } else {
       const int first = query_tile * summaries.tile.queries;
       const int last = lesser(first + summaries.tile.queries, p.q_len) - 1;
-      ranges_ = summarize_consecutive(EntryRanges(p, b), first, last);
+      m_.ranges = summarize_consecutive(EntryRanges(p, b), first, last);
     }
     if (has_segments()) {
-      segments_ = *element<SegmentSummary>(summaries.q_segments, b, query_tile);
-      key_segments_ = element<SegmentSummary>(summaries.kv_segments, b);
+      m_.segments = *element<SegmentSummary>(summaries.q_segments, b, query_tile);
+      m_.key_segments = element<SegmentSummary>(summaries.kv_segments, b);
     }
-    if (has_mask()) mask_kinds_ = element<TileKind>(summaries.mask_kinds, b, head, query_tile);
+    if (has_mask()) m_.mask_kinds = element<TileKind>(summaries.mask_kinds, b, head, query_tile);
   }
+
+  TRUEATTN_DEVICE const Memory& memory() const { return m_; }
 
   // The key tiles outside [first_tile, end_tile) are hidden.
   TRUEATTN_DEVICE int first_tile() const {
-    return ranges_.any.empty() ? 0 : ranges_.any.begin / summaries_.tile.keys;
+    return m_.ranges.any.empty() ? 0 : m_.ranges.any.begin / summaries_.tile.keys;
   }
   TRUEATTN_DEVICE int end_tile() const {
-    return (ranges_.any.end + summaries_.tile.keys - 1) / summaries_.tile.keys;
+    return (m_.ranges.any.end + summaries_.tile.keys - 1) / summaries_.tile.keys;
   }
 
   TRUEATTN_DEVICE TileClass of(int key_tile) const {
     const int first_key = key_tile * summaries_.tile.keys;
     TileClass result{TileClass::kVisible};
-    result.restrict_to(ranges_.kind({first_key, first_key + summaries_.tile.keys}),
+    result.restrict_to(m_.ranges.kind({first_key, first_key + summaries_.tile.keys}),
                        TileClass::kCutByRanges);
     if (has_segments() && !result.hidden()) {
-      const SegmentSummary keys = key_segments_[key_tile * summaries_.kv_segments.stride[0]];
-      result.restrict_to(segments_.kind(keys), TileClass::kCutBySegments);
+      const SegmentSummary keys = m_.key_segments[key_tile * summaries_.kv_segments.stride[0]];
+      result.restrict_to(m_.segments.kind(keys), TileClass::kCutBySegments);
     }
     if (has_mask() && !result.hidden()) result.restrict_to(mask(key_tile), TileClass::kCutByMask);
     return result;
@@ -101,7 +127,7 @@ class QueryTileClasses {
   TRUEATTN_DEVICE bool has_mask() const { return MayHaveMask && summaries_.mask_kinds.present; }
 
   TRUEATTN_DEVICE TileKind mask(int key_tile) const {
-    const TileKind* kinds = mask_kinds_ + key_tile * summaries_.mask_kinds.stride[2];
+    const TileKind* kinds = m_.mask_kinds + key_tile * summaries_.mask_kinds.stride[2];
     const TileKind first = kinds[0];
     for (int head = 1; head < heads_; ++head) {
       if (kinds[head * summaries_.mask_kinds.stride[0]] != first) return TileKind::kPartial;
@@ -111,10 +137,7 @@ class QueryTileClasses {
 
   const TileSummaries& summaries_;
   int heads_;
-  RangeSummary ranges_;
-  SegmentSummary segments_;
-  const SegmentSummary* key_segments_ = nullptr;
-  const TileKind* mask_kinds_ = nullptr;
+  Memory m_;
 };
 
 // A tile to work on.

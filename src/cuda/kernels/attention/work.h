@@ -24,6 +24,23 @@ TRUEATTN_INLINE constexpr int warps_down(int rows, int columns, int warps) {
   return best;
 }
 
+// A BatchIndex in 32 bits, which launches never pass. It halves the cost of every offset.
+struct Entry {
+  u32 at[kMaxBatchAxes];
+
+  // The one that comes `flat`-th in row-major order.
+  TRUEATTN_INLINE static Entry of(const BatchShape& batch, u32 flat) {
+    const auto size = [&](int axis) { return static_cast<u32>(batch.size[axis]); };
+    if (flat < size(3)) return {{0, 0, 0, flat}};
+    const u32 third = flat / size(3);
+    const u32 second = third / size(2);
+    return {{second / size(1), second % size(1), third % size(2), flat % size(3)}};
+  }
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  TRUEATTN_INLINE operator BatchIndex() const { return {{at[0], at[1], at[2], at[3]}}; }
+};
+
 // A box of batch entries, query heads and keys. It holds all of their queries.
 struct Chunk {
   BatchIndex first_entry;
@@ -34,6 +51,12 @@ struct Chunk {
   // The problem's index of the entry that has this index in the chunk.
   TRUEATTN_INLINE BatchIndex in_problem(BatchIndex local) const {
     for (int axis = 0; axis < kMaxBatchAxes; ++axis) local.at[axis] += first_entry.at[axis];
+    return local;
+  }
+  TRUEATTN_INLINE Entry in_problem(Entry local) const {
+    for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
+      local.at[axis] += static_cast<u32>(first_entry.at[axis]);
+    }
     return local;
   }
 };
@@ -55,14 +78,16 @@ struct WorkOrder {
 
   TRUEATTN_INLINE i64 count() const { return i64{entries} * units * tiles; }
 
-  TRUEATTN_INLINE WorkItem at(int number) const {
-    const int first = number / (interleaved * tiles) * interleaved;
-    const int taking_turns = lesser(interleaved, entries * units - first);
-    const int rest = number - first * tiles;
-    const int flat = first + rest % taking_turns;
-    const int tile = rest / taking_turns;
-    if (entries_first) return {flat % entries, flat / entries, tile};
-    return {flat / units, flat % units, tile};
+  TRUEATTN_INLINE WorkItem at(u32 number) const {
+    const u32 first = number / (interleaved * tiles) * interleaved;
+    const u32 taking_turns = lesser<u32>(interleaved, entries * units - first);
+    const u32 rest = number - first * tiles;
+    const u32 flat = first + rest % taking_turns;
+    const u32 inner_count = entries_first ? entries : units;
+    const auto inner = static_cast<int>(flat % inner_count);
+    const auto outer = static_cast<int>(flat / inner_count);
+    return {entries_first ? inner : outer, entries_first ? outer : inner,
+            static_cast<int>(rest / taking_turns)};
   }
 };
 

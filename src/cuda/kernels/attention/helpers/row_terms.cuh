@@ -5,6 +5,7 @@
 #include "cuda/kernels/attention/helpers/parameters.h"
 #include "cuda/kernels/attention/query_facts.cuh"
 #include "cuda/kernels/attention/softmax.cuh"
+#include "cuda/kernels/attention/tile_classes.cuh"
 
 namespace trueattn::cuda {
 
@@ -73,9 +74,14 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   // Heads first, as they are neighbours in the usual layout.
   const int head = ptx::block_index() % p.heads;
   const int tile = ptx::block_index() / p.heads % parameters.query_tiles;
-  const BatchIndex b = p.batch.index(ptx::block_index() / p.heads / parameters.query_tiles);
-  const int real_queries = EntryRanges(p, b).q_len;
+  const BatchIndex b = Entry::of(p.batch, ptx::block_index() / p.heads / parameters.query_tiles);
+  const EntryRanges ranges(p, b);
+  const int real_queries = ranges.q_len;
   const int thread = ptx::thread_index();
+  if (parameters.ranges.present && head == 0 && thread == 0) {
+    ptx::store_global(element<RangeSummary>(parameters.ranges, b, tile),
+                      summarize_consecutive(ranges, tile * rows, lesser((tile + 1) * rows, p.q_len) - 1));
+  }
   const auto slot = [](int n) { return ptx::shared_base() + n * static_cast<u32>(sizeof(Real)); };
 
   for (int row = thread / kLanesPerRow; row < rows; row += kHelperThreads / kLanesPerRow) {

@@ -19,7 +19,7 @@ struct StoredScoresJob {
     const BackwardArguments& a = parameters.arguments;
     const TileShape tile = a.summaries.tile;
     const WorkItem item = parameters.order.at(number);
-    const BatchIndex in_chunk = a.chunk.batch.index(item.entry);
+    const Entry in_chunk = Entry::of(a.chunk.batch, item.entry);
     b = a.chunk.in_problem(in_chunk);
     head = a.chunk.first_head + item.unit;
     query_tile = parameters.order.tiles - 1 - item.tile;
@@ -37,7 +37,7 @@ TRUEATTN_DEVICE void zero_hidden_scores(const StoredScoresParameters& parameters
   const BackwardArguments& a = parameters.arguments;
   const TileShape tile = a.summaries.tile;
   const StoredScoresJob<StoredOf<Settings::kType>> job(parameters, ptx::block_index());
-  const QueryTileClasses<> classes(a.problem, a.summaries, job.b, job.head, job.query_tile);
+  const QueryTileClasses<true, true, true> classes(a.problem, a.summaries, job.b, job.head, job.query_tile);
   const int rows = lesser(tile.queries, a.problem.q_len - job.first_query);
   const int across = tile.keys / kPiece;
   const int thread = ptx::thread_index();
@@ -73,7 +73,7 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
                                    a.chunk.keys};
   const GlobalMatrix<kType> keys{element<Stored>(p.k, job.b, 0, job.head / p.group_size()),
                                  p.k.stride[0], p.k.stride[2], real_keys, p.dim};
-  const QueryTileClasses<> classes(p, a.summaries, job.b, job.head, job.query_tile);
+  const QueryTileClasses<true, true, true> classes(p, a.summaries, job.b, job.head, job.query_tile);
   TileWalk walk(greater(job.first_tile, classes.first_tile()),
                 lesser(job.end_tile, classes.end_tile()));
   const auto copy_next = [&](int stage) {

@@ -1,7 +1,7 @@
 // Makes the TileSummaries, a warp for each.
 #pragma once
 
-#include "common/visibility.h"
+#include "cuda/kernels/attention/tile_classes.cuh"
 #include "cuda/kernels/attention/helpers/parameters.h"
 #include "cuda/kernels/attention/mask_words.cuh"
 
@@ -22,15 +22,8 @@ struct SummaryPlace {
 };
 
 TRUEATTN_DEVICE void summarize_ranges(const Problem& p, const TileSummaries& to, SummaryPlace at) {
-  const EntryRanges ranges(p, at.b);
   const int first = at.query_tile * to.tile.queries;
-  const int end = lesser(first + to.tile.queries, p.q_len);
-  RangeSummary mine;
-  for (int query = first + ptx::lane_index(); query < end; query += kWarpSize) {
-    mine.add(ranges.keys(query));
-  }
-  const RangeSummary summary{{ptx::warp_min(mine.any.begin), ptx::warp_max(mine.any.end)},
-                             {ptx::warp_max(mine.all.begin), ptx::warp_min(mine.all.end)}};
+  const RangeSummary summary = summarize_each(EntryRanges(p, at.b), first, lesser(first + to.tile.queries, p.q_len));
   if (ptx::lane_index() != 0) return;
   ptx::store_global(element<RangeSummary>(to.ranges, at.b, at.query_tile), summary);
 }

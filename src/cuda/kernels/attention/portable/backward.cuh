@@ -30,7 +30,7 @@ class PortableBackward {
 
   // What the block works on. Pointers lead to its first head, row 0 and column 0.
   struct Job {
-    BatchIndex b;
+    Entry b;
     const Stored *q, *d_out;
     const StoredBias* bias;
     const char* facts;
@@ -98,8 +98,8 @@ class PortableBackward {
 
   TRUEATTN_DEVICE Job find_job(int ticket) const {
     const WorkItem item = a_.order.at(ticket / kSlices);
-    const BatchIndex in_chunk = a_.chunk.batch.index(item.entry);
-    const BatchIndex b = a_.chunk.in_problem(in_chunk);
+    const Entry in_chunk = Entry::of(a_.chunk.batch, item.entry);
+    const Entry b = a_.chunk.in_problem(in_chunk);
     const int head_in_chunk = item.unit * parameters_.heads_per_block;
     const int head = a_.chunk.first_head + head_in_chunk;
     const EntryRanges ranges(p_, b);
@@ -124,7 +124,7 @@ class PortableBackward {
       const Job job = this->job();
       const int head = n / job.query_tiles;
       const int tile = job.query_tiles - 1 - n % job.query_tiles;
-      const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(p_, a_.summaries, job.b,
+      const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(p_, a_.summaries, job.b,
                                                                            job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
       if (tile_class.hidden()) return {0, 0};

@@ -26,7 +26,8 @@ class PortableForward {
 
   // What the block works on. Pointers lead to its first head, row 0 and column 0.
   struct Job {
-    BatchIndex b;
+    Entry b;
+    typename Classes::Memory classes;
     const Stored *q, *k, *v;
     const StoredBias* bias;
     const u32* key_words;
@@ -60,6 +61,7 @@ class PortableForward {
     }
     while (step.exists()) {
       const Step current = step;
+      step = next(walk);
       finish_copies();
       copy_values(current.tile * kKeys);
       Scores scores = dot_products(current.tile * kKeys);
@@ -68,11 +70,10 @@ class PortableForward {
       }
 
       finish_copies();
-      step = next(walk);
       if (step.exists()) prefetch(step);
       finish_logits(scores, current);
       softmax.advance(scores, factors_);
-      softmax.rescale(output);
+      if (softmax.has_decayed()) softmax.rescale(output);
       tiles_.template draw<Scores>(warp_row(), 0, p_, [&](int q, int k, bool kept) {
         scores.pair(q, k) = kept ? scores.pair(q, k) : 0;
       });
@@ -87,6 +88,7 @@ class PortableForward {
 
  private:
   TRUEATTN_DEVICE static int warp_row() { return ptx::warp_index() * kWarpRows; }
+  TRUEATTN_DEVICE int heads() const { return kDecoding ? p_.group_size() : 1; }
   TRUEATTN_DEVICE Job job() const { return tiles_.template parked<Job>().load(); }
 
   TRUEATTN_DEVICE Row row_at(const Job& job, int row) const {
@@ -104,13 +106,13 @@ class PortableForward {
     const WorkItem item = parameters_.order.at(ptx::block_index() / parts);
     // Under a causal mask the last queries have the most work, so they start first.
     const int row_tile = kDecoding ? part / slices : parameters_.order.tiles - 1 - item.tile;
-    const int head = kDecoding ? item.unit * p_.group_size() : item.unit;
+    const int head = item.unit * heads();
     const int kv_head = head / p_.group_size();
     const int first_column = part % slices * Settings::kVDim;
-    const BatchIndex b = p_.batch.index(item.entry);
+    const Entry b = Entry::of(p_.batch, item.entry);
     const EntryRanges ranges(p_, b);
-    return {b,
-            element<Stored>(p_.q, b, 0, head),
+    const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile, heads());
+    return {b, classes.memory(), element<Stored>(p_.q, b, 0, head),
             element<Stored>(p_.k, b, 0, kv_head),
             element<Stored>(p_.v, b, 0, kv_head),
             element<StoredBias>(p_.bias, b, head),
@@ -126,12 +128,7 @@ class PortableForward {
   }
 
   TRUEATTN_DEVICE Classes classes(const Job& job) const {
-    return {p_,
-            parameters_.arguments.summaries,
-            job.b,
-            job.head,
-            kDecoding ? 0 : job.first_row / Settings::kQueries,
-            kDecoding ? p_.group_size() : 1};
+    return {parameters_.arguments.summaries, job.classes, heads()};
   }
 
   TRUEATTN_DEVICE TileWalk begin() const {
@@ -244,10 +241,6 @@ class PortableForward {
         mask_word);
   }
 
-  TRUEATTN_DEVICE static bool leads_row(const Job& job) {
-    return job.first_column == 0 && Output::lane_column() == 0;
-  }
-
   TRUEATTN_DEVICE void store_split(const Output& output, const Softmax& softmax) const {
     const Job job = this->job();
     const KeySplits& splits = parameters_.splits;
@@ -259,7 +252,7 @@ class PortableForward {
       if (row.query >= p_.q_len) return;
       const i64 flat_head = i64{job.entry} * p_.heads + job.head + row.head;
       const i64 place = (flat_head * p_.q_len + row.query) * splits.count + job.split;
-      if (leads_row(job))
+      if (job.first_column == 0 && Output::lane_column() == 0)
         ptx::store_global(static_cast<RowTotal<Real>*>(splits.totals) + place, total);
       if (total.sum == 0) return;
       addresses[r] = static_cast<Real*>(splits.outputs) + place * splits.pitch + job.first_column;
@@ -271,15 +264,22 @@ class PortableForward {
   TRUEATTN_DEVICE void store_result(Output& output, const Softmax& softmax) const {
     const Job job = this->job();
     const Outputs& outputs = parameters_.arguments.outputs;
+    // The lanes of a row take one slot each.
+    static_assert(Output::kRowSlots <= 4);
+    const int slot = ptx::lane_index() % 4;
+    RowTotal<Real> mine{};
     repeat<Output::kRowSlots>([&](int r) {
-      const Row row = slot_row(job, r);
-      const FinishedRow<Real> finished(softmax.total(r, factors_),
-                                       sink_of<Real>(p_, job.b, job.head + row.head), factors_);
-      repeat<Output::kColumnSlots>(
-          [&](int c) { output.at(r, c) = finished.normalize(output.at(r, c)); });
-      if (row.query < p_.q_len && leads_row(job)) {
-        finished.store_statistics(outputs, job.b, job.head + row.head, row.query);
-      }
+      const RowTotal<Real> total = softmax.total(r, factors_);
+      if (r == slot) mine = total;
+    });
+    const Row row = slot_row(job, slot);
+    const FinishedRow<Real> finished(mine, sink_of<Real>(p_, job.b, job.head + row.head), factors_);
+    if (slot < Output::kRowSlots && row.query < p_.q_len && job.first_column == 0) {
+      finished.store_statistics(outputs, job.b, job.head + row.head, row.query);
+    }
+    repeat<Output::kRowSlots>([&](int r) {
+      const FinishedRow<Real> theirs = finished.of_lane(ptx::lane_index() - slot + r);
+      repeat<Output::kColumnSlots>([&](int c) { output.at(r, c) = theirs.normalize(output.at(r, c)); });
     });
     store_rows(output, outputs.out, job);
     if (!outputs.out_residue.present) return;

@@ -19,7 +19,7 @@ TRUEATTN_DEVICE void merge_splits(const PortableForwardParameters& parameters) {
   const int row = ptx::block_index();
   const int query = row % p.q_len;
   const int head = row / p.q_len % p.heads;
-  const BatchIndex b = p.batch.index(row / p.q_len / p.heads);
+  const BatchIndex b = Entry::of(p.batch, row / p.q_len / p.heads);
 
   RowTotal<Real> totals[kRounds];
   RowTotal<Real> merged{-infinity<Real>(), 0};

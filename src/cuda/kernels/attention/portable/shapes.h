@@ -29,7 +29,7 @@ struct SharedLayout {
   int parked, bytes;
 };
 
-constexpr int kParkedBytes = 128;
+constexpr int kParkedBytes = 192;
 constexpr int kMaxHeadsPerBlock = 4;
 
 TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
