@@ -47,6 +47,10 @@ Stream::~Stream() {
 
 const DeviceProperties& Stream::device() const { return gpu_.properties(); }
 
+void Stream::prepare(const Kernel& kernel, size_t parameter_bytes) const {
+  gpu_.function(kernel, parameter_bytes, context_id_);
+}
+
 void Stream::launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, const void* parameters,
                           size_t parameter_bytes) const {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;

@@ -52,12 +52,19 @@ class Stream {
     launch_bytes(kernel, grid, shared_bytes, &parameters, sizeof(Parameters));
   }
 
+  // Compiles a variant that another length would launch, so that no length compiles anything.
+  template <class Parameters>
+  void prepare(const Kernel& kernel) const {
+    prepare(kernel, sizeof(Parameters));
+  }
+
   void fill_bytes(void* data, u8 value, size_t bytes) const;
 
   // Needs sm_90 or later. Elements outside the tensor read as zero.
   TensorMap encode_tensor_map(const TensorMapLayout& layout) const;
 
  private:
+  void prepare(const Kernel& kernel, size_t parameter_bytes) const;
   void launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, const void* parameters,
                     size_t parameter_bytes) const;
 

@@ -55,5 +55,6 @@ if(TRUEATTN_CUDA_HEADERS AND TRUEATTN_DRIVER_STUB)
 else()
   message(STATUS "No CUDA toolkit was found, so toolkit_test is left out")
 endif()
-trueattn_add_cuda_test(attention_cuda_test attention/random_test.cc SHARDS 2)
+trueattn_add_cuda_test(attention_cuda_test attention/random_test.cc attention/scratch_test.cc
+                       attention/shapes_test.cc SHARDS 2)
 add_subdirectory(hopper)

@@ -1,13 +1,29 @@
 #include "cuda/attention/backend.h"
 
+#include <charconv>
+
+#include "core/error.h"
 #include "cuda/attention/backward_plan.h"
 #include "cuda/attention/options.h"
 #include "cuda/attention/sums.h"
+#include "cuda/runtime/environment.h"
 
 namespace trueattn::cuda {
 namespace {
 
-thread_local i64 scratch_limit = kScratchLimit;
+// The most bytes of workspace that grow with T x S, a copy of the bias aside.
+i64 scratch_limit() {
+  constexpr i64 kMostBytes = i64{256} << 20;
+  constexpr const char* kName = "TRUEATTN_CUDA_SCRATCH_BYTES";
+  const std::string text = environment(kName);
+  if (text.empty()) return kMostBytes;
+  i64 bytes = -1;
+  const char* const end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, bytes).ptr != end || bytes < 0 || bytes > kMostBytes) {
+    fail_value(kName, " is ", text, "; expected a number from 0 to ", kMostBytes);
+  }
+  return bytes;
+}
 
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0; }
 
@@ -36,7 +52,7 @@ Gradients without_addresses(Gradients g) {
 class ForwardPlan {
  public:
   ForwardPlan(const Problem& p, std::unique_ptr<ForwardKernel> kernel, Workspace& workspace)
-      : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit, workspace) {
+      : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit(), workspace) {
     kernel_->reserve(workspace);
   }
 
@@ -82,7 +98,7 @@ size_t backward_workspace(const Problem& problem, const Outputs& outputs,
   size_t bytes = 0;
   for (const auto make_kernel : {choose_backward, portable_backward}) {
     Workspace counting;
-    const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit,
+    const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit(),
                             counting);
     bytes = greater(bytes, counting.bytes());
   }
@@ -101,7 +117,7 @@ void backward(const Problem& p, const Outputs& outputs, const Gradients& gradien
   }
   Workspace workspace(context);
   const BackwardPlan plan(p, outputs, gradients, choose_backward(p, gradients, stream.device()),
-                          stream.device(), scratch_limit, workspace);
+                          stream.device(), scratch_limit(), workspace);
   workspace.check_fits();
   plan.run(stream);
 }
@@ -121,7 +137,5 @@ const AttentionBackend& attention_backend() {
                                         backward_workspace, backward,          dropout_words};
   return backend;
 }
-
-void limit_scratch(i64 bytes) { scratch_limit = bytes; }
 
 }  // namespace trueattn::cuda

@@ -49,14 +49,8 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
     ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), p.batch, {tiles, 1, 1});
     arguments_.summaries.ranges = ranges;
   }
-  row_terms_ = {p,
-                outputs,
-                gradients.d_out,
-                gradients.d_lse,
-                arguments_.query_facts,
-                sink_terms, ranges, layout,
-                queries,
-                tiles};
+  row_terms_ = {p,          outputs, gradients.d_out, gradients.d_lse, arguments_.query_facts,
+                sink_terms, ranges,  layout,          queries,         tiles};
 }
 
 // The counters lie together, so that one fill clears them.

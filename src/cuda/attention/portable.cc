@@ -65,14 +65,18 @@ class PortableForward : public ForwardKernel {
         arguments, order, choice_.v_slices, decoding_ ? static_cast<int>(row_tiles) : 1, splits_};
     stream.launch(kernel, {order.count() * parameters.v_slices * parameters.row_tiles},
                   choice_.shared_bytes, parameters);
-    if (splits_.count > 1) merge_splits(stream, parameters);
+    if (decoding_) merge_splits(stream, parameters);
   }
 
  private:
   void merge_splits(const Stream& stream, const PortableForwardParameters& parameters) const {
     Kernel kernel("cuda/kernels/attention/portable/merge_splits.cuh", "merge_splits", 128, 4);
     kernel.set({{"kType", p_.q.type}});
-    stream.launch(kernel, {p_.batch.count() * p_.heads * p_.q_len}, 0, parameters);
+    if (splits_.count == 1) {
+      stream.prepare<PortableForwardParameters>(kernel);
+    } else {
+      stream.launch(kernel, {p_.batch.count() * p_.heads * p_.q_len}, 0, parameters);
+    }
   }
 
   const Problem& p_;
@@ -84,15 +88,19 @@ class PortableForward : public ForwardKernel {
 class PortableBackward : public BackwardKernel {
  public:
   PortableBackward(const Problem& p, const Gradients& gradients, const DeviceProperties& device)
-      : p_(p), makes_d_q_(gradients.d_q.present), choice_(choose_backward_shape(p, device)) {}
+      : p_(p),
+        makes_d_q_(gradients.d_q.present),
+        stores_scores_(gradients.d_bias.present),
+        choice_(choose_backward_shape(p, device)) {}
 
   TileShape tile() const override { return {choice_.shape.queries, choice_.shape.keys}; }
   bool copies_bias_tiles() const override { return true; }
   bool makes_d_q() const override { return makes_d_q_; }
 
-  // A large group is shared out, or a single key head could not fill the GPU.
+  // A large group is shared out, or a single key head could not fill the GPU. Neither could the
+  // few blocks whose dS fits the scratch, if each had several heads.
   int heads_per_block() const override {
-    int heads = kMaxHeadsPerBlock;
+    int heads = stores_scores_ ? 1 : kMaxHeadsPerBlock;
     while (p_.group_size() % heads != 0) --heads;
     return heads;
   }
@@ -119,7 +127,7 @@ class PortableBackward : public BackwardKernel {
                 {"kDecoding", false},
                 {"kVectors", vectors},
                 {"kMakesDQ", makes_d_q_},
-                {"kStoresScores", arguments.d_scores.present}});
+                {"kStoresScores", stores_scores_}});
     stream.launch(kernel, {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
                   PortableBackwardParameters{arguments, heads_per_block(), d_q_sums_});
   }
@@ -130,7 +138,7 @@ class PortableBackward : public BackwardKernel {
 
  private:
   const Problem& p_;
-  bool makes_d_q_;
+  bool makes_d_q_, stores_scores_;
   PortableChoice choice_;
   QuerySums d_q_sums_{};
 };
@@ -138,7 +146,10 @@ class PortableBackward : public BackwardKernel {
 }  // namespace
 
 // With dropout every head has its own words for the keys, so the heads cannot share a tile.
-bool is_decoding(const Problem& p) { return p.q_len <= kMostDecodingQueries && !p.q_words.present; }
+bool is_decoding(const Problem& p) {
+  const bool rows_fit_an_int = p.group_size() <= kMaxLength / kMostDecodingQueries;
+  return p.q_len <= kMostDecodingQueries && !p.q_words.present && rows_fit_an_int;
+}
 
 std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& /*outputs*/,
                                                 const DeviceProperties& device) {

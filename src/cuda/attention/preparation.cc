@@ -74,6 +74,8 @@ void Preparation::run(const Stream& stream) const {
   if (unaligned_bias_.present) {
     sum_into(stream, p.bias, unaligned_bias_, own_batch(unaligned_bias_, p.batch),
              own_extents(unaligned_bias_, score_extents(p)));
+  } else if (p.bias.present) {
+    prepare_copy(stream, p.bias.type);
   }
   const i64 warps = parameters_.ranges.count + parameters_.q_segments.count +
                     parameters_.kv_segments.count + parameters_.mask.count;

@@ -48,11 +48,15 @@ StridedSumParameters describe(const Operand& result, const Operand& source, cons
   return s;
 }
 
-void launch(const Stream& stream, const StridedSumParameters& s, DType source, DType result) {
+Kernel sum_kernel(DType source, DType result) {
   Kernel kernel("cuda/kernels/attention/helpers/strided_sum.cuh", "strided_sum", kHelperThreads, 4);
   kernel.set({{"kSourceType", source}, {"kResultType", result}});
+  return kernel;
+}
+
+void launch(const Stream& stream, const StridedSumParameters& s, DType source, DType result) {
   const int piece_bytes = piece_elements(source) * size_of(sum_type(source));
-  stream.launch(kernel, {ceil_div(s.pieces, kHelperThreads / s.ways)},
+  stream.launch(sum_kernel(source, result), {ceil_div(s.pieces, kHelperThreads / s.ways)},
                 s.ways > 1 ? kHelperThreads * piece_bytes : 0, s);
 }
 
@@ -70,6 +74,10 @@ void sum_into(const Stream& stream, const Operand& result, const Operand& source
     s.ways *= 2;
   }
   launch(stream, s, source.type, result.type);
+}
+
+void prepare_copy(const Stream& stream, DType type) {
+  stream.prepare<StridedSumParameters>(sum_kernel(type, type));
 }
 
 void fill_zeros(const Stream& stream, const Operand& result, const BatchShape& batch,

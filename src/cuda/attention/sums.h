@@ -17,6 +17,9 @@ struct PartialSums {
 void sum_into(const Stream& stream, const Operand& result, const Operand& source,
               const BatchShape& batch, Extents extents, const PartialSums& partial = {});
 
+// Compiles what a copy of an array of this type takes.
+void prepare_copy(const Stream& stream, DType type);
+
 // Does nothing if `result` is absent or empty.
 void fill_zeros(const Stream& stream, const Operand& result, const BatchShape& batch,
                 Extents extents);

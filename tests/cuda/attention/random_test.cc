@@ -1,10 +1,7 @@
 // The portable kernels on the problems that every back end gets.
-#include <gtest/gtest.h>
-
 #include <cstdlib>
 
-#include "support/attention_check.h"
-#include "support/scoped_variable.h"
+#include "attention/portable_test.h"
 #include "support/traps.h"
 
 namespace trueattn::testing {
@@ -13,28 +10,24 @@ namespace {
 // Nearly all of the time goes into compiling each problem's kernels for the emulator.
 int random_case_count() {
   const char* count = std::getenv("TRUEATTN_TEST_CASES");
-  return count == nullptr ? 24 : std::stoi(count);
+  return count == nullptr ? 36 : std::stoi(count);
 }
 
-class Portable : public ::testing::TestWithParam<int> {
-  ScopedVariable portable_{"TRUEATTN_CUDA_PORTABLE", "1"};
-};
-
-using PortableRandom = Portable;
-using PortableTraps = Portable;
+class PortableRandom : public PortableTest, public ::testing::WithParamInterface<int> {};
 
 TEST_P(PortableRandom, MatchesTheReferenceWithTheSameBitsInAnyOrder) {
-  check_random_attention(GetParam());
+  Choices choices;
+  if (emulated()) choices.most_work = 1e7;
+  check_random_attention(GetParam(), choices);
 }
 
 INSTANTIATE_TEST_SUITE_P(Seed, PortableRandom, ::testing::Range(0, random_case_count()));
 
-TEST_P(PortableTraps, AreAvoided) {
-  CudaDevice device;
-  traps()[GetParam()].check(device);
-}
+class PortableTraps : public PortableTest, public ::testing::WithParamInterface<size_t> {};
 
-INSTANTIATE_TEST_SUITE_P(All, PortableTraps, ::testing::Range(0, static_cast<int>(traps().size())),
+TEST_P(PortableTraps, AreAvoided) { traps()[GetParam()].check(device_); }
+
+INSTANTIATE_TEST_SUITE_P(All, PortableTraps, ::testing::Range(size_t{0}, traps().size()),
                          [](const auto& test) { return traps()[test.param].name; });
 
 }  // namespace

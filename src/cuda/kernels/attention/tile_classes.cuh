@@ -69,13 +69,16 @@ class QueryTileClasses {
   };
 
   TRUEATTN_DEVICE QueryTileClasses(const TileSummaries& summaries, const Memory& memory, int heads)
-      : summaries_(summaries), heads_(summaries.mask_kinds.stride[0] == 0 ? 1 : heads), m_(memory) {}
+      : summaries_(summaries),
+        heads_(summaries.mask_kinds.stride[0] == 0 ? 1 : heads),
+        m_(memory) {}
 
   TRUEATTN_DEVICE QueryTileClasses(const Problem& p, const TileSummaries& summaries,
                                    const BatchIndex& b, int head, int query_tile, int heads = 1)
       : QueryTileClasses(summaries, {}, heads) {
     if (HasRanges || summaries.ranges.present) {
-      m_.ranges = ptx::load_read_only<RangeSummary>(element<RangeSummary>(summaries.ranges, b, query_tile));
+      m_.ranges =
+          ptx::load_read_only<RangeSummary>(element<RangeSummary>(summaries.ranges, b, query_tile));
     } else {
       const int first = query_tile * summaries.tile.queries;
       const int last = lesser(first + summaries.tile.queries, p.q_len) - 1;

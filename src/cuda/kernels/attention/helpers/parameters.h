@@ -28,7 +28,7 @@ struct RowTermsParameters {
   Operand d_out, d_lse;
   Operand query_facts;
   Operand sink_terms;  // Real (H, query tile), if d_sinks is wanted.
-  Operand ranges;  // TileSummaries::ranges, unless they come from q_positions.
+  Operand ranges;      // TileSummaries::ranges, unless they come from q_positions.
   QueryFactsLayout layout;
   int tile_queries, query_tiles;
 };

@@ -9,28 +9,46 @@
 
 namespace trueattn::cuda {
 
-// This lane's share of sum(dO * O), with O as it was before rounding.
+// sum(dO * O) for the rows of one head, with O as it was before rounding.
 template <DType Type>
-TRUEATTN_DEVICE RealOf<Type> output_term(const RowTermsParameters& parameters, const BatchIndex& b,
-                                         int head, int query, int lane, int lanes) {
-  constexpr int kPiece = kPieceElements<Type>;
-  const Outputs& outputs = parameters.outputs;
-  const int columns = parameters.problem.v_dim;
-  RealOf<Type> sum = 0;
-  for (int column = lane * kPiece; column < columns; column += lanes * kPiece) {
-    const auto load = [&](const Operand& from) {
-      return load_piece<Type>(element<StoredOf<Type>>(from, b, query, head, column), from.stride[2],
-                              columns - column);
-    };
-    const Piece<Type> d_out = load(parameters.d_out);
-    const Piece<Type> out = load(outputs.out);
-    const Piece<Type> residue = size_of(Type) == 2 ? load(outputs.out_residue) : Piece<Type>{};
-    repeat<kPiece>([&](int i) {
-      sum = ptx::fma(widen<Type>(d_out[i]), widen<Type>(out[i]) + widen<Type>(residue[i]), sum);
-    });
+class OutputTerms {
+ public:
+  static constexpr int kLanes = 8;
+
+  TRUEATTN_DEVICE OutputTerms(const RowTermsParameters& parameters, const BatchIndex& b, int head)
+      : parameters_(parameters),
+        d_out_(element<Stored>(parameters.d_out, b, 0, head)),
+        out_(element<Stored>(parameters.outputs.out, b, 0, head)),
+        residue_(element<Stored>(parameters.outputs.out_residue, b, 0, head)) {}
+
+  // The part of one of the kLanes that share a row.
+  TRUEATTN_DEVICE RealOf<Type> part(int query, int lane) const {
+    constexpr int kPiece = kPieceElements<Type>;
+    const Outputs& outputs = parameters_.outputs;
+    const int columns = parameters_.problem.v_dim;
+    RealOf<Type> sum = 0;
+    for (int column = lane * kPiece; column < columns; column += kLanes * kPiece) {
+      const auto load = [&](const Operand& tensor, const Stored* head) {
+        return load_piece<Type>(head + query * tensor.stride[0] + column * tensor.stride[2],
+                                tensor.stride[2], columns - column);
+      };
+      const Piece<Type> d_out = load(parameters_.d_out, d_out_);
+      const Piece<Type> out = load(outputs.out, out_);
+      const Piece<Type> residue =
+          size_of(Type) == 2 ? load(outputs.out_residue, residue_) : Piece<Type>{};
+      repeat<kPiece>([&](int i) {
+        sum = ptx::fma(widen<Type>(d_out[i]), widen<Type>(out[i]) + widen<Type>(residue[i]), sum);
+      });
+    }
+    return sum;
   }
-  return sum;
-}
+
+ private:
+  using Stored = StoredOf<Type>;
+
+  const RowTermsParameters& parameters_;
+  const Stored *d_out_, *out_, *residue_;
+};
 
 // Returns the row's share of d_sinks.
 template <class Real>
@@ -68,7 +86,7 @@ TRUEATTN_DEVICE Real write_facts(const RowTermsParameters& parameters, const Bat
 template <class Settings>
 TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   using Real = RealOf<Settings::kType>;
-  constexpr int kLanesPerRow = 8;
+  constexpr int kLanesPerRow = OutputTerms<Settings::kType>::kLanes;
   const Problem& p = parameters.problem;
   const int rows = parameters.tile_queries;
   // Heads first, as they are neighbours in the usual layout.
@@ -79,18 +97,16 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   const int real_queries = ranges.q_len;
   const int thread = ptx::thread_index();
   if (parameters.ranges.present && head == 0 && thread == 0) {
-    ptx::store_global(element<RangeSummary>(parameters.ranges, b, tile),
-                      summarize_consecutive(ranges, tile * rows, lesser((tile + 1) * rows, p.q_len) - 1));
+    ptx::store_global(
+        element<RangeSummary>(parameters.ranges, b, tile),
+        summarize_consecutive(ranges, tile * rows, lesser((tile + 1) * rows, p.q_len) - 1));
   }
   const auto slot = [](int n) { return ptx::shared_base() + n * static_cast<u32>(sizeof(Real)); };
 
+  const OutputTerms<Settings::kType> terms(parameters, b, head);
   for (int row = thread / kLanesPerRow; row < rows; row += kHelperThreads / kLanesPerRow) {
     const int query = tile * rows + row;
-    Real sum = 0;
-    if (query < real_queries) {
-      sum = output_term<Settings::kType>(parameters, b, head, query, thread % kLanesPerRow,
-                                         kLanesPerRow);
-    }
+    Real sum = query < real_queries ? terms.part(query, thread % kLanesPerRow) : 0;
     repeat<3>([&](int i) { sum += ptx::shuffle_xor(sum, 1 << i); });
     if (thread % kLanesPerRow == 0) ptx::store_shared(slot(row), sum);
   }

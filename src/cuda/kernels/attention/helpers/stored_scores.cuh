@@ -37,7 +37,8 @@ TRUEATTN_DEVICE void zero_hidden_scores(const StoredScoresParameters& parameters
   const BackwardArguments& a = parameters.arguments;
   const TileShape tile = a.summaries.tile;
   const StoredScoresJob<StoredOf<Settings::kType>> job(parameters, ptx::block_index());
-  const QueryTileClasses<true, true, true> classes(a.problem, a.summaries, job.b, job.head, job.query_tile);
+  const QueryTileClasses<true, true, true> classes(a.problem, a.summaries, job.b, job.head,
+                                                   job.query_tile);
   const int rows = lesser(tile.queries, a.problem.q_len - job.first_query);
   const int across = tile.keys / kPiece;
   const int thread = ptx::thread_index();

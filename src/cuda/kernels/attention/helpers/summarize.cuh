@@ -1,9 +1,9 @@
 // Makes the TileSummaries, a warp for each.
 #pragma once
 
-#include "cuda/kernels/attention/tile_classes.cuh"
 #include "cuda/kernels/attention/helpers/parameters.h"
 #include "cuda/kernels/attention/mask_words.cuh"
+#include "cuda/kernels/attention/tile_classes.cuh"
 
 namespace trueattn::cuda {
 
@@ -23,7 +23,8 @@ struct SummaryPlace {
 
 TRUEATTN_DEVICE void summarize_ranges(const Problem& p, const TileSummaries& to, SummaryPlace at) {
   const int first = at.query_tile * to.tile.queries;
-  const RangeSummary summary = summarize_each(EntryRanges(p, at.b), first, lesser(first + to.tile.queries, p.q_len));
+  const RangeSummary summary =
+      summarize_each(EntryRanges(p, at.b), first, lesser(first + to.tile.queries, p.q_len));
   if (ptx::lane_index() != 0) return;
   ptx::store_global(element<RangeSummary>(to.ranges, at.b, at.query_tile), summary);
 }

@@ -124,8 +124,8 @@ class PortableBackward {
       const Job job = this->job();
       const int head = n / job.query_tiles;
       const int tile = job.query_tiles - 1 - n % job.query_tiles;
-      const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(p_, a_.summaries, job.b,
-                                                                           job.head + head, tile);
+      const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
+          p_, a_.summaries, job.b, job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
       if (tile_class.hidden()) return {0, 0};
       const u32 turn = kMakesDQ ? classes.visible_before(job.key_tile) + 1 : 0;

@@ -56,8 +56,8 @@ class PortableForward {
     Softmax softmax;
     Step step = next(walk);
     if (step.exists()) {
-      if constexpr (Settings::kDimSlices == 1) copy_queries(0);
       prefetch(step);
+      if constexpr (Settings::kDimSlices == 1) copy_queries(0);
     }
     while (step.exists()) {
       const Step current = step;
@@ -73,6 +73,7 @@ class PortableForward {
       if (step.exists()) prefetch(step);
       finish_logits(scores, current);
       softmax.advance(scores, factors_);
+      // The branch also keeps the assembler from delaying the row sums, which would spill.
       if (softmax.has_decayed()) softmax.rescale(output);
       tiles_.template draw<Scores>(warp_row(), 0, p_, [&](int q, int k, bool kept) {
         scores.pair(q, k) = kept ? scores.pair(q, k) : 0;
@@ -111,8 +112,11 @@ class PortableForward {
     const int first_column = part % slices * Settings::kVDim;
     const Entry b = Entry::of(p_.batch, item.entry);
     const EntryRanges ranges(p_, b);
-    const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile, heads());
-    return {b, classes.memory(), element<Stored>(p_.q, b, 0, head),
+    const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile,
+                          heads());
+    return {b,
+            classes.memory(),
+            element<Stored>(p_.q, b, 0, head),
             element<Stored>(p_.k, b, 0, kv_head),
             element<Stored>(p_.v, b, 0, kv_head),
             element<StoredBias>(p_.bias, b, head),
@@ -279,7 +283,8 @@ class PortableForward {
     }
     repeat<Output::kRowSlots>([&](int r) {
       const FinishedRow<Real> theirs = finished.of_lane(ptx::lane_index() - slot + r);
-      repeat<Output::kColumnSlots>([&](int c) { output.at(r, c) = theirs.normalize(output.at(r, c)); });
+      repeat<Output::kColumnSlots>(
+          [&](int c) { output.at(r, c) = theirs.normalize(output.at(r, c)); });
     });
     store_rows(output, outputs.out, job);
     if (!outputs.out_residue.present) return;
