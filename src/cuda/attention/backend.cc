@@ -15,7 +15,7 @@ namespace {
 i64 scratch_limit() {
   constexpr i64 kMostBytes = i64{256} << 20;
   constexpr const char* kName = "TRUEATTN_CUDA_SCRATCH_BYTES";
-  const std::string text = environment(kName);
+  const std::string_view text = environment(kName);
   if (text.empty()) return kMostBytes;
   i64 bytes = -1;
   const char* const end = text.data() + text.size();

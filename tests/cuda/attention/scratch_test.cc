@@ -85,7 +85,8 @@ TEST_F(Scratch, MaskWhoseBitsDoNotFitIsReadAsItIs) {
 TEST_F(Scratch, BadLimitIsNamed) {
   for (const char* limit : {"-1", "12 MiB", "268435457", "99999999999999999999"}) {
     const ScopedVariable scratch(kLimit, limit);
-    EXPECT_EQ(Call(small_heads({1}, 2, 2), device_).forward(), TRUEATTN_INVALID_VALUE);
+    const Case problem = small_heads({1}, 2, 2);
+    EXPECT_EQ(Call(problem, device_).forward(), TRUEATTN_INVALID_VALUE);
     EXPECT_TRUE(
         std::string(trueattn_last_error()).starts_with(kLimit + std::string(" is ") + limit));
   }
@@ -93,7 +94,8 @@ TEST_F(Scratch, BadLimitIsNamed) {
 
 TEST_F(Scratch, WorkspaceGrowsWithTheLengthAndNotItsSquare) {
   constexpr int64_t kLength = 1 << 17;
-  Call call(small_heads({2}, 2, 2, 2, 2).with("bias", noise({2, 1, 1, 2})), device_);
+  const Case problem = small_heads({2}, 2, 2, 2, 2).with("bias", noise({2, 1, 1, 2}));
+  Call call(problem, device_);
   std::list<Shape> shapes;
   const auto lengthen = [&](const char* name, int axis) {
     trueattn_tensor& tensor = call.tensor(name);
