@@ -18,7 +18,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra)
 if(TRUEATTN_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  # So that the kernels for bfloat16 dot products are tested on machines without them.
+  add_compile_definitions(TRUEATTN_EMULATE_BF16_DOT)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -3,6 +3,8 @@
 #include <cfloat>
 #include <cmath>
 
+#include "core/floating_point_mode.h"
+
 namespace trueattn {
 namespace {
 
@@ -29,6 +31,7 @@ AttentionValidator::AttentionValidator(const trueattn_attention_inputs* inputs,
       tensors_(data),
       q_(tensors_.required("q", inputs_.q)),
       operands_(tensors_, q_, "T, H, D") {
+  const FloatingPointMode mode;  // The default scale must not depend on the caller's rounding.
   if (has(~kKnownFlags)) {
     fail_value("flags is ", inputs_.flags, "; expected only bits of ", kKnownFlags);
   }

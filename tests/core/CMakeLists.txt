@@ -9,6 +9,11 @@ add_library(trueattn_test_support STATIC
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trueattn_test_support PUBLIC trueattn GTest::gtest)
 
-add_executable(core_tests attention_test.cc)
-target_link_libraries(core_tests PRIVATE trueattn_test_support GTest::gtest_main)
+add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc process_test.cc)
+target_link_libraries(core_tests PRIVATE trueattn_test_support GTest::gmock_main)
+if(NOT TRUEATTN_SANITIZE)
+  target_compile_options(core_tests PRIVATE -O0)  # Compiling them takes longer than running them.
+  add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
+           -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
+endif()
 add_test(NAME core COMMAND core_tests --gtest_brief=1)

@@ -120,14 +120,18 @@ struct PairFormat {
   }
 };
 
+#ifdef TRUEATTN_EMULATE_BF16_DOT
+inline constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16 || HWY_TARGET == HWY_AVX2;
+#else
+inline constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16;
+#endif
+
 // Calls visit(Format{}) with the format that serves `type`, given that it is summed in Real.
 template <class Real, class Visit>
 void with_format([[maybe_unused]] DType type, const Visit& visit) {
-#if HWY_NATIVE_DOT_BF16 || (defined(TRUEATTN_EMULATE_BF16_DOT) && HWY_TARGET == HWY_AVX2)
-  if constexpr (sizeof(Real) == 4) {
+  if constexpr (kHasPairs && sizeof(Real) == 4) {
     if (type == DType::kBFloat16) return visit(PairFormat{});
   }
-#endif
   visit(PlainFormat<Real>{});
 }
 
@@ -202,7 +206,7 @@ HWY_INLINE void transpose(Matrix<Real> from, int columns, Matrix<Real> to) {
 }
 
 // Columns of a tile come in multiples of this: two vectors, which round to one of pairs.
-inline constexpr int kGrain = greater(16, 2 * kLanes<float>);
+inline constexpr int kGrain = kHasPairs ? kMaxGrain : greater(16, 2 * kLanes<float>);
 
 // One column for each key, and zeros up to the grain. `staging` holds a vector's worth of keys.
 template <class Format, class Real = typename Format::Real>

@@ -1,0 +1,68 @@
+// Calls from several threads, from a forked child, and under a caller's floating-point mode.
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cfenv>
+#include <future>
+
+#include "support/reference.h"
+#include "support/run.h"
+
+namespace trueattn::testing {
+namespace {
+
+// Large enough to take several threads, which wait for each other on d_q and d_bias.
+Case threaded_case() {
+  return plain_case(DType::kFloat32, {{2}, 200, 600, 2, 2, 16, 16})
+      .with("bias", Random(1).noise(DType::kFloat32, {200, 600}));
+}
+
+TEST(Process, ThreadsMayCallAtOnce) {
+  const Case problem = threaded_case();
+  std::vector<std::future<Arrays>> calls;
+  for (int threads = 1; threads <= 6; ++threads) {
+    calls.push_back(std::async(std::launch::async, [&, threads] { return run(problem, threads); }));
+  }
+  const Arrays alone = run(problem, 1);
+  for (std::future<Arrays>& call : calls) expect_same_bits(alone, call.get());
+}
+
+TEST(Process, EachThreadHasItsOwnLastError) {
+  ASSERT_NE(trueattn_attention_check(nullptr), TRUEATTN_OK);
+  std::async(std::launch::async, [] {
+    EXPECT_NE(trueattn_dropout_words(nullptr, nullptr), TRUEATTN_OK);
+  }).get();
+  EXPECT_STREQ(trueattn_last_error(), "inputs is NULL; expected a struct");
+}
+
+TEST(Process, AForkedChildGetsTheSameBits) {
+  const Case problem = threaded_case();
+  const Arrays in_parent = run(problem, 4);
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    alarm(120);  // A hang becomes a failure.
+    expect_same_bits(in_parent, run(problem, 4));
+    _exit(HasFailure() ? 1 : 0);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Process, TheCallersRoundingModeIsIgnoredAndKept) {
+  Case problem = threaded_case();
+  problem.dropout = 0.3;
+
+  const Arrays to_nearest = run(problem, 2);
+  std::fesetround(FE_UPWARD);
+  const Arrays upward = run(problem, 2);
+  const int mode_after = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(mode_after, FE_UPWARD);
+  expect_same_bits(to_nearest, upward);
+}
+
+}  // namespace
+}  // namespace trueattn::testing
