@@ -12,7 +12,11 @@ namespace {
 using ::testing::HasSubstr;
 constexpr DType kF32 = DType::kFloat32;
 
-Case small_case() { return plain_case(kF32, {{2}, 6, 5, 4, 2, 8, 8}); }
+// A Call points into its Case, which must outlive it.
+const Case& small_case() {
+  static const Case kCase = plain_case(kF32, {{2}, 6, 5, 4, 2, 8, 8});
+  return kCase;
+}
 
 void expect_refusal(trueattn_status status, const std::string& words,
                     trueattn_status expected = TRUEATTN_INVALID_VALUE) {
@@ -32,7 +36,7 @@ void expect_spoiled(const std::string& words, const std::function<void(Call&)>& 
 void expect_array_refused(const std::string& words, const char* name, const Array& array,
                           trueattn_status expected = TRUEATTN_INVALID_VALUE) {
   Device cpu;
-  expect_refusal(Call(small_case().with(name, array), cpu).forward(), words, expected);
+  expect_refusal(Call(Case(small_case()).with(name, array), cpu).forward(), words, expected);
 }
 
 TEST(BadInput, MalformedStructs) {
@@ -134,7 +138,8 @@ TEST(Structs, ANewerCallerIsAcceptedWhileItsNewFieldsAreZero) {
 TEST(Structs, WorkspaceIsLinearInTheLength) {
   const auto backward_bytes = [](int64_t length) {
     Device cpu(2);
-    Call call(plain_case(kF32, {}).with("bias", Array(kF32, {1})), cpu);
+    const Case problem = plain_case(kF32, {}).with("bias", Array(kF32, {1}));
+    Call call(problem, cpu);
     const std::map<std::string, int> token_axis = {
         {"lse", 2}, {"d_lse", 2}, {"row_stats", 2}, {"bias", 0}, {"d_bias", 0}};
     std::list<Shape> shapes;
