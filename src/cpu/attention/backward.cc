@@ -117,9 +117,10 @@ void run_tasks(const Problem& p, const Gradients& gradients, const BackwardPlan<
   });
 }
 
-template <class Real>
+template <class Format>
 void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradients,
                  const Context& context) {
+  using Real = typename Format::Real;
   Workspace workspace(context);
   const BackwardPlan<Real> plan(p, gradients, context, workspace);
   workspace.check_fits();
@@ -131,8 +132,7 @@ void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradie
   const Problem prepared = plan.bias.prepare(p, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
   prepare_rows(prepared, saved, gradients, plan);
-  with_format<Real>(p.q.type,
-                    [&]<class Format>(Format) { run_tasks<Format>(prepared, gradients, plan); });
+  run_tasks<Format>(prepared, gradients, plan);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks})
     sums->finish(context);
 }
@@ -141,8 +141,8 @@ void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradie
 
 void run_backward(const Problem& p, const Outputs& saved, const Gradients& gradients,
                   const Context& context) {
-  p.q.type == DType::kFloat64 ? backward_in<double>(p, saved, gradients, context)
-                              : backward_in<float>(p, saved, gradients, context);
+  with_format(p.q.type,
+              [&]<class Format>(Format) { backward_in<Format>(p, saved, gradients, context); });
 }
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE
@@ -158,7 +158,7 @@ size_t backward_workspace(const Problem& p, const Outputs& /*saved*/, const Grad
 
 void backward(const Problem& p, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
-  TRUEATTN_DISPATCH(run_backward)(p, saved, gradients, context);
+  TRUEATTN_DISPATCH_FOR(p.q.type, run_backward)(p, saved, gradients, context);
 }
 
 }  // namespace trueattn::cpu

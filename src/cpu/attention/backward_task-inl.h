@@ -20,8 +20,7 @@ namespace trueattn::cpu::HWY_NAMESPACE {
 template <class Real>
 HWY_INLINE void deliver(const Real* from, Real factor, int count, const Line& to, bool summed) {
   if (!summed) return store_row(from, factor, count, to.data, to.type, to.stride);
-  Real* sums = reinterpret_cast<Real*>(to.data);
-  for (int i = 0; i < count; ++i) sums[i] += factor * from[i];
+  add_scaled(from, factor, count, reinterpret_cast<Real*>(to.data));
 }
 
 template <class Format>

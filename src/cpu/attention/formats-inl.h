@@ -126,13 +126,29 @@ inline constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16 || HWY_TARGET == HWY_AVX2;
 inline constexpr bool kHasPairs = HWY_NATIVE_DOT_BF16;
 #endif
 
-// Calls visit(Format{}) with the format that serves `type`, given that it is summed in Real.
-template <class Real, class Visit>
-void with_format([[maybe_unused]] DType type, const Visit& visit) {
-  if constexpr (kHasPairs && sizeof(Real) == 4) {
+// The copy for bfloat16 dot products holds nothing else: other types run in the next best copy.
+static_assert(!HWY_NATIVE_DOT_BF16 || HWY_TARGET != HWY_STATIC_TARGET);
+template <class Format>
+inline constexpr bool kCompiledHere = Format::kDepth == 2 ? kHasPairs : !HWY_NATIVE_DOT_BF16;
+
+// Calls visit(Format{}) with the format that serves `type`.
+template <class Visit>
+void with_format(DType type, const Visit& visit) {
+  if constexpr (kCompiledHere<PairFormat>) {
     if (type == DType::kBFloat16) return visit(PairFormat{});
   }
-  visit(PlainFormat<Real>{});
+  if constexpr (kCompiledHere<PlainFormat<float>>) {
+    type == DType::kFloat64 ? visit(PlainFormat<double>{}) : visit(PlainFormat<float>{});
+  }
+}
+
+template <class Real>
+HWY_INLINE void add_scaled(const Real* from, Real factor, int count, Real* sums) {
+  int i = 0;
+  for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
+    store_as<Real>(load_as<Real>(sums + i) + splat(factor) * load_as<Real>(from + i), sums + i);
+  }
+  for (; i < count; ++i) sums[i] += factor * from[i];
 }
 
 template <class Format>

@@ -45,7 +45,7 @@ void merge(const RowSums<Real>& other, int rows, int v_dim, const RowSums<Real>&
     const Real factor = decay(added.highest, state.highest);
     state.sum += factor * added.sum;
     state.weight += factor * added.weight;
-    for (int e = 0; e < v_dim; ++e) into.values[row][e] += factor * other.values[row][e];
+    add_scaled(other.values[row], factor, v_dim, into.values[row]);
   }
 }
 
@@ -53,7 +53,10 @@ template <class Real>
 void write_residue(Real* values, Real factor, int v_dim, const Line& out, const Line& residue) {
   std::array<Real, kMaxHeadSize> rounded;
   load_row(out.data, out.type, out.stride, v_dim, rounded.data());
-  for (int e = 0; e < v_dim; ++e) values[e] = values[e] * factor - rounded[e];
+  for (int e = 0; e < v_dim; e += kLanes<Real>) {
+    store_as<Real>(load_as<Real>(values + e) * splat(factor) - load_as<Real>(&rounded[e]),
+                   values + e);
+  }
   store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
 }
 
@@ -254,8 +257,9 @@ void merge_splits(const Unit& unit, const Outputs& outputs, const ForwardPlan<Re
   write_rows(unit, outputs, unit.rows(0, plan.block_rows, plan.buffers[worker].rows), sums);
 }
 
-template <class Real>
+template <class Format>
 void forward_in(const Problem& p, const Outputs& outputs, const Context& context) {
+  using Real = typename Format::Real;
   Workspace workspace(context);
   const ForwardPlan<Real> plan(p, context, workspace);
   workspace.check_fits();
@@ -263,10 +267,8 @@ void forward_in(const Problem& p, const Outputs& outputs, const Context& context
   const Problem prepared = plan.bias.prepare(p, context);
   for (const Operand& x : {outputs.out, outputs.out_residue})
     prepare_to_fill(x, query_extents(p, p.v_dim));
-  with_format<Real>(p.q.type, [&]<class Format>(Format) {
-    parallel_for(plan.threads, Subnormals::kFlush, plan.tasks, [&](i64 task, int worker) {
-      run_task<Format>(prepared, outputs, plan, task, worker);
-    });
+  parallel_for(plan.threads, Subnormals::kFlush, plan.tasks, [&](i64 task, int worker) {
+    run_task<Format>(prepared, outputs, plan, task, worker);
   });
   if (plan.tiles.splits == 1) return;
   parallel_for(plan.threads, Subnormals::kFlush, unit_count(p),
@@ -276,8 +278,7 @@ void forward_in(const Problem& p, const Outputs& outputs, const Context& context
 }  // namespace
 
 void run_forward(const Problem& p, const Outputs& outputs, const Context& context) {
-  p.q.type == DType::kFloat64 ? forward_in<double>(p, outputs, context)
-                              : forward_in<float>(p, outputs, context);
+  with_format(p.q.type, [&]<class Format>(Format) { forward_in<Format>(p, outputs, context); });
 }
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE
@@ -291,7 +292,7 @@ size_t forward_workspace(const Problem& p, const Outputs& /*outputs*/, const Con
 }
 
 void forward(const Problem& p, const Outputs& outputs, const Context& context) {
-  TRUEATTN_DISPATCH(run_forward)(p, outputs, context);
+  TRUEATTN_DISPATCH_FOR(p.q.type, run_forward)(p, outputs, context);
 }
 
 }  // namespace trueattn::cpu
