@@ -41,6 +41,8 @@ target_compile_options(compile_check PRIVATE -O1)
 
 trueattn_add_cuda_test(ptx_test ptx_test.cc)
 trueattn_add_cuda_test(emulator_test emulator_test.cc EMULATOR_ONLY)
+trueattn_add_cuda_test(runtime_test runtime_test.cc)
+trueattn_add_cuda_test(mutation_test mutation_test.cc EMULATOR_ONLY)
 trueattn_add_cuda_test(loading_test loading_test.cc cache_test.cc EMULATOR_ONLY)
 
 set(toolkits $ENV{CUDA_HOME} /usr/local/cuda)

@@ -44,9 +44,31 @@ const std::vector<Fault> kFaults = {
     {"SharedOverrun", "load_shared<u16>(shared + 1024);", "2 bytes at offset 1024 of 1024"},
     {"SharedUnderrun", "load_shared<u16>(shared - 2);", "at offset -2"},
     {"SharedMisaligned", "load_shared<u64>(shared + 4);", "not aligned to 8"},
-    {"GlobalOverrun", "store_global(out + t + 1, 0);", "at offset 256 of an allocation of 256"},
+    {"GlobalOverrun", "load_global<int>(out + t + 1);", "at offset 256 of an allocation of 256"},
     {"GlobalMisaligned", "load_global<u64>(out + 1);", "not aligned to 8"},
     {"CopyOverrun", "copy_async<16>(shared + 16 * t, in, 8);", "of an allocation of 4"},
+    {"TwoBlocksWriteOnePlace", "store_global(out + t, t);", "race in global memory"},
+    {"AdditionsInFreeOrder", "if (t == 0) add_to_global(reinterpret_cast<float*>(out), 1.0F);",
+     "race in global memory"},
+    {"ReleaseWithoutBarrier",
+     "int* flag = reinterpret_cast<int*>(out); if (block_index() > 1) return;"
+     "if (block_index() == 0) { if (t == 1) store_global(out + 1, 5);"
+     "  if (t == 32) store_release(flag, 1); }"
+     "else if (t == 0) { while (load_acquire(flag) == 0) {} load_global<int>(out + 1); }",
+     "after the write by thread 1 of block 0"},
+    {"AcquireWithoutBarrier",
+     "int* flag = reinterpret_cast<int*>(out);"
+     "if (block_index() == 0 && t == 0) { store_global(out + 1, 5); store_release(flag, 1); }"
+     "if (block_index() == 8 && t == 0) while (load_acquire(flag) == 0) {}"
+     "if (block_index() == 8 && t == 32) load_global<int>(out + 1);",
+     "race in global memory"},
+    {"RelaxedAtomicWithoutFence",
+     "if (t != 0) return; store_global(out + 1 + block_index(), 5);"
+     "if (fetch_add(reinterpret_cast<int*>(out), 1) == 8) load_global<int>(out + 1);",
+     "race in global memory"},
+    {"ReadOnlyLoadOfWhatWasWritten",
+     "if (block_index() == 0) { store_global(out + t, t); load_read_only<int>(out + t); }",
+     "read-only load"},
     {"PlainReadOverrun", "out[t] = out[t + 1];", "outside every allocation"},
     {"PlainWriteUnderrun", "out[t - 1] = 0;", "wrote out of bounds"},
     {"PlainMisaligned", "*reinterpret_cast<u64*>(out + 1) = 0;", "undefined behaviour"},

@@ -167,6 +167,18 @@ TEST(Ptx, BlocksTakeTurnsByTicket) {
   }
 }
 
+TEST(Ptx, TheLastBlockSeesWhatOthersFenced) {
+  const auto out = run_body(R"(
+      if (t != 0) return;
+      store_global(out + 2 + block_index(), block_index());
+      fence_device();
+      if (fetch_add(reinterpret_cast<int*>(out), 1) != block_count() - 1) return;
+      fence_device();
+      for (int i = 0; i < block_count(); ++i) out[1] += load_from_l2<u32>(out + 2 + i);)",
+                            {}, 12, {10, 32, 0});
+  EXPECT_EQ(out[1], 45);
+}
+
 TEST(Ptx, NamedBarriersPassDataBetweenWarps) {
   const auto out = run_body(R"(
       if (warp_index() == 2) return;

@@ -5,6 +5,7 @@ add_library(trueattn_emulator SHARED
   copies.cc
   device_memory.cc
   fiber.cc
+  global_races.cc
   hopper/bulk.cc
   hopper/proxy.cc
   hopper/tensor_map.cc

@@ -9,7 +9,7 @@ void copy_async(u32 to, const void* from, int bytes, int source_bytes) {
   if (source_bytes < 0 || source_bytes > bytes) {
     fault("a copy of ", bytes, " bytes is asked to read ", source_bytes);
   }
-  check_global(from, source_bytes, bytes);
+  read_global(from, source_bytes, bytes);
   begin_shared_write(to, bytes, bytes);
   current->copies.push_back({from, to, bytes, source_bytes, current->open_group});
 }

@@ -106,6 +106,10 @@ std::optional<std::string> DeviceMemoryInUse::stray_write() const {
   return std::nullopt;
 }
 
+std::span<const u8> latest_checked_allocation() {
+  return {recently_used[0].begin, recently_used[0].end};
+}
+
 void check_global(const void* address, u64 bytes, u32 alignment) {
   if ((reinterpret_cast<u64>(address) & (alignment - 1)) != 0) {
     fault("global address ", address, " is not aligned to ", alignment, " bytes");

@@ -3,7 +3,10 @@
 
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
+
+#include "common/scalar.h"
 
 namespace trueattn::emulator {
 
@@ -11,6 +14,9 @@ namespace trueattn::emulator {
 void* allocate(int device, size_t bytes);
 bool deallocate(void* address);
 bool is_allocated(const void* address, size_t bytes);
+
+// The one that holds what check_global has just admitted.
+std::span<const u8> latest_checked_allocation();
 
 // While one exists, check_global admits just this device's allocations.
 class DeviceMemoryInUse {

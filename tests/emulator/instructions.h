@@ -17,9 +17,12 @@ const Place& place();
 // Shared memory starts here, as it does on hardware, which reserves the first KiB.
 constexpr u32 kSharedBase = 1024;
 
-// These check bounds and alignment, and for shared memory races too.
+// These check bounds, alignment and races.
 const u8* read_shared(u32 address, u32 bytes, u32 alignment);
 u8* write_shared(u32 address, u32 bytes, u32 alignment);
+void read_global(const void* address, u64 bytes, u32 alignment, bool read_only = false);
+void write_global(void* address, u64 bytes, u32 alignment);
+// Bounds and alignment alone.
 void check_global(const void* address, u64 bytes, u32 alignment);
 
 // Returns the number of threads that voted true. `threads` is 0 for all that have not exited.
@@ -35,8 +38,9 @@ void commit_copies();
 void wait_for_copies(int pending_groups);
 
 int load_acquire(const int* address);
-// Call after an atomic write, which another block may be waiting for.
-void published();
+void store_release(int* address, int value);
+int fetch_add(int* address, int value, bool releases);
+void fence_device();
 
 void load_matrices(u32* registers, int count, bool transposed, u32 row_address);
 void store_matrices(const u32* registers, int count, bool transposed, u32 row_address);

@@ -1,11 +1,13 @@
 // The scheduler. A warp runs as far ahead of the others as it can, and so does a block.
 #include "launch.h"
 
+#include <algorithm>
 #include <bit>
 #include <mutex>
 #include <utility>
 
 #include "device_memory.h"
+#include "global_races.h"
 #include "signals.h"
 #include "state.h"
 
@@ -86,6 +88,7 @@ void start_block(Block& block) {
                static_cast<int>(flat / grid[0] / grid[1])},
               {grid[0], grid[1], grid[2]}};
   block.warp_count = block.live_warps = run.launch->threads / kLanes;
+  block.number = flat;
   block.barriers = {};
   // NaN in every float type.
   block.shared.assign(run.launch->shared_bytes, 0xff);
@@ -154,14 +157,19 @@ std::string deadlock_report() {
   return report;
 }
 
+// The youngest block goes first, so one that should wait for an older one does get there early.
 void run_blocks() {
-  for (bool busy = true; busy && !run.report;) {
-    busy = false;
-    for (Block& block : resident_blocks()) {
-      if (block.live_warps == 0 && run.blocks_started < grid_blocks()) start_block(block);
-      if (block.live_warps == 0) continue;
-      busy = true;
-      run_until_all_wait(block);
+  std::vector<Block*> by_age;
+  while (!run.report) {
+    std::erase_if(by_age, [](const Block* block) { return block->live_warps == 0; });
+    const auto free = std::ranges::find(resident_blocks(), 0, &Block::live_warps);
+    if (free != resident_blocks().end() && run.blocks_started < grid_blocks()) {
+      start_block(*by_age.emplace_back(&*free));
+    }
+    if (by_age.empty()) return;
+    for (auto block = by_age.rbegin(); block != by_age.rend(); ++block) {
+      run_until_all_wait(**block);
+      if (run.block_yields) break;
     }
     if (++run.idle_rounds > kRoundsUntilDeadlock) run.report = deadlock_report();
   }
@@ -223,12 +231,12 @@ int load_acquire(const int* address) {
   if (current->polled == address && current->polled_value == *address) {
     poll_again("a value in global memory to change");
   }
+  if (current->polled != address || current->polled_value != *address) acquire_global(address);
   current->polled = address;
   return current->polled_value = *address;
 }
 
-// The waiting block goes first, so that it sees whatever was published too early.
-void published() {
+void let_other_blocks_run() {
   run.idle_rounds = 0;
   run.block_yields = true;
   current->warp->ready |= current->lane_bit;
@@ -247,6 +255,7 @@ std::optional<std::string> run_launch(const Launch& launch, const HostKernel& ke
   run.parameters = parameters;
   run.schedule = controls().schedule;
   now = 0;
+  forget_global_writes();
   for (Block& block : resident_blocks()) {
     block.live_warps = 0;
     block.cells.assign(ceil_div(launch.shared_bytes, 16), {});

@@ -77,6 +77,7 @@ struct Cell {
 };
 
 struct Block {
+  i64 number = 0;  // In the grid's row-major order.
   std::array<Warp, kMaxWarps> warps;
   int warp_count = 0;
   int live_warps = 0;
@@ -97,6 +98,9 @@ inline int warp_of(const Thread& thread) { return thread.place.thread / kLanes; 
 
 // Runs other threads until this one is ready again and its warp is not held.
 void suspend();
+
+// After an atomic write. A block that waits for it goes first, and so sees what came too late.
+void let_other_blocks_run();
 
 // Barriers that count all threads no longer wait for a warp that has exited.
 void on_warp_exit(Block& block);

@@ -63,6 +63,7 @@ struct Store {
   void write() {
     for (size_t i = 0; i < pieces.size(); ++i) {
       if (pieces[i].bytes_inside == 0) continue;
+      write_global(pieces[i].global, kPieceBytes, kPieceBytes);
       if (add) {
         std::array<float, 4> old{};
         std::memcpy(old.data(), pieces[i].global, kPieceBytes);
@@ -133,7 +134,7 @@ void start_load(const std::vector<BoxPiece>& pieces, u32 barrier_address) {
   Barrier& barrier = barrier_at(barrier_address);
   check_fenced("a bulk load's mbarrier", barrier_address, 8);
   for (const BoxPiece& piece : pieces) {
-    if (piece.bytes_inside > 0) check_global(piece.global, piece.bytes_inside, kPieceBytes);
+    if (piece.bytes_inside > 0) read_global(piece.global, piece.bytes_inside, kPieceBytes);
     check_fenced("a bulk load", piece.shared, kPieceBytes);
     begin_shared_write(piece.shared, kPieceBytes, kPieceBytes);
     barrier.loads.push_back(piece);

@@ -21,8 +21,8 @@ void store_shared(u32 address, T value) {
 }
 
 template <class T>
-T load_global(const void* address) {
-  emulator::check_global(address, sizeof(T), sizeof(T));
+T load_global(const void* address, bool read_only = false) {
+  emulator::read_global(address, sizeof(T), sizeof(T), read_only);
   T value;
   __builtin_memcpy(&value, address, sizeof(T));
   return value;
@@ -30,7 +30,7 @@ T load_global(const void* address) {
 
 template <class T>
 T load_read_only(const void* address) {
-  return load_global<T>(address);
+  return load_global<T>(address, true);
 }
 
 template <class T>
@@ -40,7 +40,7 @@ T load_from_l2(const void* address) {
 
 template <class T>
 void store_global(void* address, T value) {
-  emulator::check_global(address, sizeof(T), sizeof(T));
+  emulator::write_global(address, sizeof(T), sizeof(T));
   __builtin_memcpy(address, &value, sizeof(T));
 }
 
@@ -57,30 +57,22 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+using emulator::fence_device;
 using emulator::load_acquire;
+using emulator::store_release;
 
-inline void store_release(int* address, int value) {
-  store_global(address, value);
-  emulator::published();
-}
+inline int fetch_add(int* address, int value) { return emulator::fetch_add(address, value, false); }
+inline void add_release(int* address, int value) { emulator::fetch_add(address, value, true); }
 
-inline int fetch_add(int* address, int value) {
-  const u32 old = load_global<u32>(address);
-  store_release(address, static_cast<int>(old + static_cast<u32>(value)));
-  return static_cast<int>(old);
-}
-
-inline void add_release(int* address, int value) { fetch_add(address, value); }
-
-inline void fence_device() {}
-
+// As plain loads and stores, so that additions in free order are reported as races.
 inline void add_to_global(float* address, float value) {
   using emulator::flush_subnormal;
-  *address = flush_subnormal(flush_subnormal(load_global<float>(address)) + flush_subnormal(value));
+  const float sum = flush_subnormal(load_global<float>(address)) + flush_subnormal(value);
+  store_global(address, flush_subnormal(sum));
 }
 
 inline void add_to_global(double* address, double value) {
-  *address = load_global<double>(address) + value;
+  store_global(address, load_global<double>(address) + value);
 }
 
 inline void add_to_global(float* address, Packed<float, 4> values) {

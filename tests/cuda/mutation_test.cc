@@ -1,0 +1,73 @@
+// Breaks the real kernels' source in one place at a time, and expects the emulator to notice.
+#include <gmock/gmock.h>
+
+#include <stdexcept>
+
+#include "support/cuda_device.h"
+
+namespace trueattn::testing {
+namespace {
+
+// In a file under cuda/kernels/attention, the first `from` after `context` becomes `to`.
+struct Mutation {
+  const char* name;
+  const char* kernel;
+  const char* file;
+  const char* context;
+  const char* from;
+  const char* to;
+  const char* report;
+};
+
+const std::vector<Mutation> kMutations = {
+    {"BarrierAfterCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
+     "ptx::sync_block();", "", "shared memory"},
+    {"BarrierBetweenProducts", "portable_backward", "portable/backward.cuh",
+     "differentiate_scores(step);", "ptx::sync_block();", "", "race in"},
+    {"BarrierBeforeTheLastHandOver", "portable_backward", "portable/backward.cuh",
+     "step = following;", "ptx::sync_block();", "", "race in global memory"},
+    {"WaitForCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
+     "ptx::wait_for_copies<0>();", "", "has not been waited for"},
+    {"WaitForTheTurn", "portable_backward", "turns.cuh", "void wait_for_turn", "!= turn", "< 0",
+     "race in global memory"},
+    {"Ticket", "portable_backward", "turns.cuh", "int draw_ticket", "return ticket;",
+     "return ptx::block_count() - 1 - ptx::block_index();", "deadlock"},
+    {"ReadOfOneRowTooMany", "portable_forward", "shared_tile.cuh", "void copy(", "row < from.rows",
+     "row <= from.rows", "global access is out of bounds"},
+    {"WriteOfOneRowTooMany", "portable_backward", "turns.cuh", "void store_key_gradient",
+     "key < p.kv_len ?", "key <= p.kv_len ?", "global access is out of bounds"},
+};
+
+void apply(const Mutation& mutation, cuda::Program& program) {
+  if (program.source.find(mutation.kernel) == std::string::npos) return;
+  std::string& text = program.headers.at(std::string("cuda/kernels/attention/") + mutation.file);
+  const size_t at = text.find(mutation.from, text.find(mutation.context));
+  if (at == std::string::npos) throw std::logic_error("the mutation no longer fits the source");
+  text.replace(at, std::string(mutation.from).size(), mutation.to);
+}
+
+std::string fault_in_a_step() {
+  CudaDevice device(*gpu_with(80));
+  try {
+    run(plain_case(DType::kBFloat16, {.q_len = 130, .kv_len = 700}), device);
+    return "no fault";
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+TEST(Unchanged, KernelsHaveNoFault) { EXPECT_EQ(fault_in_a_step(), "no fault"); }
+
+class EmulatorCatches : public ::testing::TestWithParam<size_t> {};
+
+TEST_P(EmulatorCatches, Mutation) {
+  const Mutation& mutation = kMutations[GetParam()];
+  emulator::controls().edit = [&](cuda::Program& program) { apply(mutation, program); };
+  EXPECT_THAT(fault_in_a_step(), ::testing::HasSubstr(mutation.report));
+}
+
+INSTANTIATE_TEST_SUITE_P(All, EmulatorCatches, ::testing::Range<size_t>(0, kMutations.size()),
+                         [](const auto& info) { return kMutations[info.param].name; });
+
+}  // namespace
+}  // namespace trueattn::testing
