@@ -1,6 +1,7 @@
 """The peak memory of each rank in a causal step of PyTorch's ring attention, as ranks double."""
 
 import argparse
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from multiprocessing.queues import SimpleQueue
 
 import torch
 import torch.distributed as dist
-from torch import multiprocessing
+from torch.multiprocessing.spawn import start_processes
 
 from bench import measure
 from bench.report import Row, Table
@@ -48,12 +49,16 @@ def _measure_rank(
 
 
 def _peaks(ranks: int, args: argparse.Namespace) -> list[int]:
-    peaks = multiprocessing.get_context("spawn").SimpleQueue()
+    # The server imports PyTorch once for all ranks.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch._dynamo"])
+    peaks = context.SimpleQueue()
     sizes = argparse.Namespace(
         length=args.length, heads=args.heads, dim=args.dim, device=args.device
     )
     with tempfile.TemporaryDirectory() as folder:
-        multiprocessing.spawn(_measure_rank, (ranks, f"{folder}/store", sizes, peaks), ranks)  # type: ignore[attr-defined]
+        arguments = (ranks, f"{folder}/store", sizes, peaks)
+        start_processes(_measure_rank, arguments, ranks, start_method="forkserver")
     return [peak for _ in range(ranks) if (peak := peaks.get()) is not None]
 
 

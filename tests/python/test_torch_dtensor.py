@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import problems
 from torch_support import assert_same_bits, check, differentiate, to_torch
-from trueattn.torch import attention
+from trueattn.torch import attention, from_zigzag, ring_attention, to_zigzag
 
 BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
 EVERYTHING = tuple(option for option in problems.OPTIONS if option != "q_positions")
@@ -75,6 +75,51 @@ def test_any_sharding_with_every_option(on_four_ranks, placements, sizes):
 @pytest.mark.parametrize("options", [("causal",), ("q_positions", "window", "dropout")])
 def test_sharded_queries_keep_their_positions(on_four_ranks, options):
     on_four_ranks(match_one_device, [TOKENS], options, {"q_len": 30, "kv_len": 30})
+
+
+def match_in_a_ring(placements, sizes, bias_index, compiled=False):
+    arguments = problems.problem(EVERYTHING, **sizes)
+    function = ring_attention
+    if compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    check(sharded(function, placements), arguments | {"bias": arguments["bias"][bias_index]})
+
+
+@pytest.mark.parametrize(
+    ("placements", "sizes", "bias_index"),
+    [
+        ([TOKENS], {"q_len": 20, "kv_len": 24}, ...),
+        ([TOKENS], {"q_len": 13, "kv_len": 13}, ...),
+        ([TOKENS], {"q_len": 1, "kv_len": 9}, ...),
+        ([TOKENS], {"q_len": 9, "kv_len": 1}, ...),
+        ([TOKENS], {}, (0, 0)),
+        ([TOKENS], {}, (..., slice(1))),
+        ([HEADS, TOKENS], {"kv_heads": 1}, ...),
+        ([Shard(2), Shard(1)], {"batch": (2, 3)}, ...),
+    ],
+    ids=str,
+)
+def test_a_ring_takes_any_length(on_four_ranks, placements, sizes, bias_index):
+    on_four_ranks(match_in_a_ring, placements, sizes, bias_index)
+
+
+def test_a_compiled_ring(on_four_ranks):
+    on_four_ranks(match_in_a_ring, [BATCH, TOKENS], {}, ..., True)
+
+
+def match_in_zigzag_order():
+    def run(q, k, v, **options):
+        dealt = [to_zigzag(x, 4, axis=1) for x in (q, k, v)]
+        out, lse = sharded(ring_attention, [TOKENS])(
+            *dealt, order="zigzag", kv_lengths=19, **options
+        )
+        return from_zigzag(out, 4, axis=1, length=19), from_zigzag(lse, 4, axis=2, length=19)
+
+    check(run, problems.problem(("causal", "sinks", "dropout")))
+
+
+def test_a_ring_in_zigzag_order(on_four_ranks):
+    on_four_ranks(match_in_zigzag_order)
 
 
 def match_when_compiled(placements, dynamic):
@@ -161,6 +206,9 @@ def raise_on_every_rank():
         attention(q, shard(k, [BATCH, BATCH]), k)
     with pytest.raises(TypeError, match="k is a DTensor"):
         attention(k, q, q)
+
+    with pytest.raises(ValueError, match="one mesh dimension to shard its tokens"):
+        ring_attention(shard(k, [BATCH]), k, k)
 
     own = torch.ones(1, 6 if dist.get_rank() == 3 else 5, 1, 4)
     q = DTensor.from_local(own, mesh(2), [BATCH, TOKENS])

@@ -51,7 +51,8 @@ def shift_origin(
     origin: tuple[int, ...] | Tensor, shifts: Sequence[int | Tensor], device: torch.device
 ) -> tuple[int, ...] | Tensor:
     """The origin of a part that starts at `shifts` within the problem."""
-    return _join_origin([origin[at] % 2**32 + shifts[at] for at in range(4)], device)
+    items = origin.unbind(-1) if isinstance(origin, Tensor) else origin
+    return _join_origin([items[at] % 2**32 + shifts[at] for at in range(4)], device)
 
 
 def _join_origin(items: Sequence[Any], device: torch.device) -> tuple[int, ...] | Tensor:

@@ -43,10 +43,10 @@ def is_dtensor(tensor: Tensor | None) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
-def refuse_dtensors(tensors: Tensors, expected: str) -> None:
+def refuse_dtensors(tensors: Tensors) -> None:
     for name, tensor in zip(_NAMES, tensors, strict=False):
         if tensor is not None and is_dtensor(tensor):
-            raise TypeError(f"{name} is a DTensor; expected {expected}")
+            raise TypeError(f"{name} is a DTensor; expected a plain tensor, as q is")
 
 
 def _read_tensors(given: tuple[Any, ...]) -> Tensors:

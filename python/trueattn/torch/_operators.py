@@ -184,7 +184,7 @@ _ONE_DEVICE = Operators("attention", (), _kernels.check, _kernels.forward, _kern
 def attend(inputs: Tensors, scalars: Scalars, lse: bool) -> Sequence[Tensor]:
     """The output, followed by the LSE if it is asked for, by the shortest route that is right."""
     if not is_plain(*inputs):
-        refuse_dtensors(inputs, "a plain tensor, as q is")
+        refuse_dtensors(inputs)
         return _ONE_DEVICE.forward(*inputs, *scalars, False)
     floats = _pick_floats(inputs)
     if needs_gradient(*floats):

@@ -7,13 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arguments import read_flag
+from trueattn._arguments import Scalars, read_flag
 from trueattn._ring import layout, merge
 from trueattn._ring.layout import Order, Ring
-from trueattn.torch import _dropout
+from trueattn.torch import _dropout, _ring_operators
 from trueattn.torch._attention import Options
-from trueattn.torch._inputs import read_call, refuse_dtensors
-from trueattn.torch._ring_operators import ARRAY_OPS, OPERATORS, share_error
+from trueattn.torch._inputs import is_dtensor, read_call, refuse_dtensors
+from trueattn.torch._kernels import Tensors
+from trueattn.torch._ring_operators import ARRAY_OPS, share_error
+
+_KEYWORDS = tuple(Options.__annotations__)
 
 
 @overload
@@ -80,18 +83,21 @@ def ring_attention(
     The gradient of `sinks`, and of a bias without a query axis, is the share of this rank's
     queries: sum it over the ranks, like that of any weight that they all hold.
 
+    If `q` is a DTensor, the mesh dimension that shards its tokens is the ring, and the arguments
+    and results are whole, as for `attention`. Such gradients are then summed for you, and in
+    contiguous order any length is padded.
+
     Raises:
         TypeError, ValueError: On all ranks, if any has a wrong argument or they disagree.
     """
-    members = _read_group(group)
-    try:
-        arguments = _read_arguments(q, k, v, members, order, dict(options))
-        return_lse = read_flag("return_lse", return_lse)
-    except (TypeError, ValueError) as error:
-        if not torch.compiler.is_compiling():
-            share_error(error, members)
-        raise
-    results = OPERATORS.forward(*arguments, members.group_name, order, False)
+    if is_dtensor(q):
+        from trueattn.torch import _dtensor
+
+        if group is not None:
+            raise ValueError("group is given with DTensors; expected None, as q's mesh is the ring")
+        results = _dtensor.attend_in_ring(*_read_options(q, k, v, return_lse, dict(options)), order)
+    else:
+        results = _attend_shards(q, k, v, _read_group(group), order, return_lse, dict(options))
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -105,40 +111,39 @@ def _read_group(group: Any) -> "dist.ProcessGroup":
     return group
 
 
-def _read_arguments(
-    q: Any, k: Any, v: Any, group: "dist.ProcessGroup", order: Order, options: dict[str, Any]
-) -> tuple[Any, ...]:
+def _read_options(
+    q: Any, k: Any, v: Any, lse: Any, options: dict[str, Any]
+) -> tuple[Tensors, Scalars, Any, Any, bool]:
     for name in options:
         if name not in _KEYWORDS:
             raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
     seed, origin = options.pop("seed", None), options.pop("dropout_origin", None)
-    tensors, scalars = read_call(q, k, v, **options)
-    refuse_dtensors(tensors, "this rank's shard, from to_local()")
-    ring = Ring(dist.get_world_size(group), order)
-    words: Sequence[Tensor | None] = (None, None)
-    if scalars.dropout > 0:
-        origin = _dropout.check_origin(origin, q.device)
-        seed = _dropout.check_seed(seed, q.device)
-        words = _own_words(ring, dist.get_rank(group), q, k.shape[-3], seed, origin)
-    return *tensors, *words, *scalars
+    return *read_call(q, k, v, **options), seed, origin, read_flag("return_lse", lse)
 
 
-_KEYWORDS = tuple(Options.__annotations__)
-
-
-def _own_words(
-    ring: Ring, rank: int, q: Tensor, kv_len: int, seed: Any, origin: Any
+def _attend_shards(
+    q: Any,
+    k: Any,
+    v: Any,
+    group: "dist.ProcessGroup",
+    order: Order,
+    lse: Any,
+    options: dict[str, Any],
 ) -> list[Tensor]:
-    """The keys' words travel with them, so each rank makes only those of its own tokens."""
-    parts = []
-    for queries, keys in zip(
-        ring.chunks(rank, q.shape[-3]), ring.chunks(rank, kv_len), strict=True
-    ):
-        first = _dropout.shift_origin(origin, (0, 0, queries.first, keys.first), q.device)
-        parts.append(
-            _dropout.words(q.narrow(-3, queries.start, queries.size), keys.size, seed, first)
-        )
-    return [torch.cat([part[side] for part in parts], -2) for side in range(2)]
+    try:
+        tensors, scalars, seed, origin, _ = _read_options(q, k, v, lse, options)
+        refuse_dtensors(tensors)
+        Ring(dist.get_world_size(group), order)
+        if scalars.dropout > 0:
+            seed, origin = (
+                _dropout.check_seed(seed, q.device),
+                _dropout.check_origin(origin, q.device),
+            )
+    except (TypeError, ValueError) as error:
+        if not torch.compiler.is_compiling():
+            share_error(error, group)
+        raise
+    return list(_ring_operators.attend(tensors, scalars, seed, origin, group, order))
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

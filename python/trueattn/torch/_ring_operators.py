@@ -12,7 +12,7 @@ from trueattn._arguments import Inputs, Scalars
 from trueattn._ring import schedule
 from trueattn._ring.arrays import ArrayOps, Arrays
 from trueattn._ring.layout import Order, Ring
-from trueattn.torch import _kernels
+from trueattn.torch import _dropout, _kernels
 from trueattn.torch._agreement import check_ranks_agree, describe_call
 from trueattn.torch._kernels import TRAINABLE, Tensors
 from trueattn.torch._operators import Operators
@@ -152,6 +152,39 @@ def _backward(
     ]
 
 
-OPERATORS = Operators(
+_OPERATORS = Operators(
     "ring_attention", ("str group_name", "str order"), _check, _forward, _backward
 )
+
+
+def attend(
+    tensors: Tensors,
+    scalars: Scalars,
+    seed: Any,
+    origin: Any,
+    group: "dist.ProcessGroup",
+    order: Order,
+) -> Sequence[Tensor]:
+    """The output and the LSE of this rank's shards, given a checked seed and origin."""
+    ring = Ring(dist.get_world_size(group), order)
+    words: Sequence[Tensor | None] = (None, None)
+    if scalars.dropout > 0:
+        words = _own_words(
+            ring, dist.get_rank(group), tensors[0], tensors[1].shape[-3], seed, origin
+        )
+    return _OPERATORS.forward(*tensors, *words, *scalars, group.group_name, order, False)
+
+
+def _own_words(
+    ring: Ring, rank: int, q: Tensor, kv_len: int, seed: Any, origin: Any
+) -> list[Tensor]:
+    """The keys' words travel with them, so each rank makes only those of its own tokens."""
+    parts = []
+    for queries, keys in zip(
+        ring.chunks(rank, q.shape[-3]), ring.chunks(rank, kv_len), strict=True
+    ):
+        first = _dropout.shift_origin(origin, (0, 0, queries.first, keys.first), q.device)
+        parts.append(
+            _dropout.words(q.narrow(-3, queries.start, queries.size), keys.size, seed, first)
+        )
+    return [torch.cat([part[side] for part in parts], -2) for side in range(2)]

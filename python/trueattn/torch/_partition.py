@@ -1,0 +1,107 @@
+"""How q's placements cut an attention problem, and what each rank needs of the other inputs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from trueattn._arguments import AXES
+
+# Axes are named by the letters of AXES, and batch axes by these.
+_BATCH = "abcd"
+
+
+def _split_axis(placement: Placement, names: str) -> str:
+    """The axis that a placement cuts into contiguous parts. Any other, such as a sum, is undone."""
+    for dim, name in enumerate(names):
+        if type(placement) is Shard and placement.dim == dim:
+            return name
+    return ""
+
+
+class Partition:
+    """Which axis of the problem each dimension of the mesh splits, if any.
+
+    In a ring, a dimension that splits the queries splits the keys too.
+    """
+
+    def __init__(self, q: DTensor, k: Tensor, ring: bool) -> None:
+        self.mesh, self._ring = q.device_mesh, ring
+        coordinate = self.mesh.get_coordinate()
+        if coordinate is None:
+            raise ValueError("q's mesh does not hold this rank; expected a call on its ranks alone")
+        self.coordinate = list(coordinate)
+        self.batch = _BATCH[: q.ndim - 3]
+        names = self.batch + AXES.q
+        self.sizes = dict(zip(names, q.shape, strict=True))
+        self.sizes["G"] = kv_heads = max(k.shape[-2], 1)
+        self.splits = [_split_axis(placement, names[:-1]) for placement in q.placements]
+        heads, ranks = self.sizes["H"], self.ranks("H")
+        last = [size - 1 for size in self.mesh.shape]
+        self.splits_kv_heads = kv_heads % ranks == 0 or (
+            kv_heads == heads and self.span("H", last)[1] > 0
+        )
+        if not self.splits_kv_heads and (ranks % kv_heads or heads % ranks):
+            # Some rank would get no head, or parts of two groups.
+            self.splits = ["" if axis == "H" else axis for axis in self.splits]
+
+    def ranks(self, axis: str) -> int:
+        return math.prod(
+            [self.mesh.size(dim) for dim, name in enumerate(self.splits) if name == axis]
+        )
+
+    def span(self, axis: str, coordinate: list[int]) -> tuple[int, int]:
+        """The start and length of a rank's part of an axis, by the rule of `torch.chunk`."""
+        start, length = 0, self.sizes[axis]
+        for dim, name in enumerate(self.splits):
+            if name == axis:
+                step = (length + self.mesh.size(dim) - 1) // self.mesh.size(dim)
+                skipped = min(step * coordinate[dim], length)
+                start, length = start + skipped, min(step, length - skipped)
+        return start, length
+
+    def start(self, axis: str) -> int:
+        return self.span(axis, self.coordinate)[0]
+
+    def placements(self, shape: Sequence[int], axes: str) -> list[Placement]:
+        """Those that give each rank what it needs of an array with these trailing axes."""
+        if self.splits_kv_heads:
+            axes = axes.replace("G", "H")
+        if self._ring and "T" not in axes:
+            axes = axes.replace("S", "T")
+        names = (self.batch + axes)[len(self.batch + axes) - len(shape) :]
+
+        def place(axis: str) -> Placement:
+            if not axis or axis not in names:
+                return Replicate()
+            dim = names.index(axis)
+            may_broadcast = axis != "T" or axes == AXES.bias
+            broadcasts = may_broadcast and shape[dim] == 1 and self.sizes[axis] != 1
+            return Replicate() if broadcasts else Shard(dim)
+
+        return [place(axis) for axis in self.splits]
+
+    def local(self, tensor: Tensor, axes: str) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        placements = self.placements(tensor.shape, axes)
+        # Ranks that share an array but split the work each hold a part of its gradient.
+        of_gradient = [
+            Partial() if axis and placement.is_replicate() else placement
+            for axis, placement in zip(self.splits, placements, strict=True)
+        ]
+        local = tensor.redistribute(self.mesh, placements).to_local(grad_placements=of_gradient)
+        if "G" in axes and "H" in self.splits and not self.splits_kv_heads:
+            local = local.narrow(-2, self.start("H") * self.sizes["G"] // self.sizes["H"], 1)
+        return local
+
+    def join(self, local: Tensor, axes: str) -> DTensor:
+        names = self.batch + axes
+        shape = [self.sizes.get(name, size) for name, size in zip(names, local.shape, strict=True)]
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        placements = self.placements(shape, axes)
+        return DTensor.from_local(
+            local, self.mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
+        )
