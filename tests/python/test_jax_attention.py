@@ -13,6 +13,7 @@ import problems
 import reference
 from trueattn.jax import attention
 from trueattn.jax._attention import attend
+from trueattn.jax._kernels import Kernels
 
 
 @pytest.fixture(autouse=True)
@@ -174,6 +175,22 @@ def test_bad_input_raises_while_tracing(change, error, words):
 def test_static_options_cannot_be_traced(name):
     with pytest.raises(TypeError, match=name):
         jax.jit(lambda value: attention(**problems.problem(), **{name: value}))(0.5)
+
+
+def test_a_workspace_sized_for_fewer_threads_is_no_harm_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(Kernels, "_workspace_bytes", lambda *_: 1)
+    with jax.default_device(jax.devices("cpu")[0]):
+        check(problems.problem(["bias"], q_len=41))
+
+
+@pytest.mark.parametrize("names, words", [("q k", "more buffers than names"), ("q k out", "v is")])
+def test_a_handler_reports_a_malformed_call(names, words):
+    x = zeros(1, 1, 1)
+    integers = dict.fromkeys(("flags", "q_offset", "window_left", "window_right"), np.int64(0))
+    reals = dict.fromkeys(("scale", "softcap", "dropout"), np.float64(0))
+    call = jax.ffi.ffi_call("trueattn_forward", jax.ShapeDtypeStruct(x.shape, x.dtype))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=words):
+        call(x, x, names=names, **integers, **reals).block_until_ready()
 
 
 def test_a_call_imports_no_pytorch():

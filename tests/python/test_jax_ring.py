@@ -135,6 +135,12 @@ def test_explicit_axes_with_a_length_that_they_do_not_divide():
     check(on_whole_arrays, problems.problem(EVERY_OPTION), mesh, H="model", G="model")
 
 
+def test_under_strict_promotion_rules():
+    mesh = make_mesh(ring=2)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        check(on_whole_arrays, problems.problem(["causal", "dropout"]), mesh, "zigzag")
+
+
 def test_under_vmap_and_remat():
     @jax.checkpoint
     def mapped(q, k, v, bias):

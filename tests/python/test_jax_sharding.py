@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
@@ -139,6 +140,23 @@ def test_eager_results_are_sharded_like_q(kind):
     out = attention(**arrays)
     assert out.sharding.is_equivalent_to(arrays["q"].sharding, 4)
     np.testing.assert_array_equal(out, attention(**arguments))
+
+
+def test_an_input_that_is_marked_reduced_and_one_that_is_unreduced():
+    arguments = problems.problem(["bias"], batch=(4,))
+    mesh = make_mesh("explicit", data=4)
+
+    def marked(bias, **others):
+        return attention(bias=jax.reshard(bias, PartitionSpec(reduced={"data"})), **others)
+
+    def pending(x):
+        q = jnp.einsum("bthd,bthd->thd", x, x, out_sharding=PartitionSpec(unreduced={"data"}))
+        return attention(q, q, q)
+
+    with jax.set_mesh(mesh):
+        run_sharded(arguments, mesh, marked, B="data")
+        with pytest.raises(ValueError, match="q is unreduced"):
+            jax.eval_shape(pending, sharder(mesh, B="data")(arguments)["q"])
 
 
 def in_shard_map(mesh, manual, check_vma=True, **splits):

@@ -83,7 +83,7 @@ def attention(
     seed: Integer | None = None,
     dropout_origin: Sequence[Integer] | Operand | None = None,
     return_lse: bool = False,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """Exact fused attention on a CPU or CUDA device, with the same bits on every run.
 
     It works under `jit`, `grad`, `vmap`, `remat`, `scan` and `shard_map`, and with batch, heads or

@@ -60,8 +60,8 @@ def saved_outputs(q: Any) -> tuple[str, ...]:
 
 def spec_of(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes of each axis."""
-    spec = tuple(aval.sharding.spec)
-    return spec + (None,) * (aval.ndim - len(spec))
+    spec = aval.sharding.spec.partitions
+    return (*spec, *[None] * (aval.ndim - len(spec)))
 
 
 def reshaped(aval: Any, shape: tuple[int, ...], dtype: Any, spec: tuple[Any, ...] = ()) -> Any:

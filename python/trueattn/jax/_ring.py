@@ -159,7 +159,7 @@ def from_zigzag(x: Operand, devices: int, *, axis: int, length: int | None = Non
     return _reorder(lambda x: layout.from_zigzag(OPS, x, devices, axis, length), x, axis)
 
 
-def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Any:
+def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Array:
     """An axis that is explicitly sharded cannot be sliced, so XLA is left to move its tokens."""
     array = jnp.asarray(read_array("x", x))
     aval = jax.typeof(array)
@@ -168,8 +168,9 @@ def _reorder(reorder: Callable[[Array], Array], x: Operand, axis: int) -> Any:
         return reorder(array)
     length = jax.eval_shape(reorder, jax.ShapeDtypeStruct(aval.shape, aval.dtype)).shape[axis]
     if length * aval.sharding.shard_shape(aval.shape)[axis] % max(aval.shape[axis], 1) == 0:
-        return jax.jit(jax.sharding.auto_axes(reorder, out_sharding=aval.sharding))(array)
-    # The devices do not divide the new length.
-    spec[axis] = None
-    whole = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec))
-    return jax.jit(lambda array: reorder(jax.reshard(array, whole)))(array)
+        reorder = jax.sharding.auto_axes(reorder, out_sharding=aval.sharding)
+    else:
+        # The devices do not divide the new length.
+        spec[axis] = None
+        array = jax.reshard(array, NamedSharding(aval.sharding.mesh, PartitionSpec(*spec)))
+    return reorder(array)

@@ -34,8 +34,12 @@ class Split:
 
 
 def run_shard(call: Call, platform: str, split: Split, operands: Sequence[Any]) -> list[Any]:
-    # Positions in a long sequence need 64 bits, whatever the caller's mode.
-    with jax.enable_x64(True):
+    # The caller's modes must not count here: positions in a long sequence need 64 bits.
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         arrays = call.named(operands)
         key_heads = arrays["k"].shape[-2]
         if split.picks_key_head:

@@ -45,7 +45,7 @@ class _Factors:
         self.call, self.names = call, (*call.operands, *call.results)
         q, k = (avals[self.names.index(name)].shape for name in "qk")
         self._batch = [f"b{axis}" for axis in range(len(q) - 3)]
-        self.sizes = dict(zip((*self._batch, "T", "H"), q, strict=False))
+        self.sizes: dict[str, int] = dict(zip((*self._batch, "T", "H"), q, strict=False))
         self.sizes |= {"G": k[-2]} | ({} if call.ring is None else {"S": k[-3]})
         # For each array, the factor of each axis; None where the axis stays whole.
         self.of_arrays = [
@@ -103,8 +103,8 @@ class _Factors:
         """Each factor follows the first array that splits it in a way that can be kept."""
         chosen: dict[str, MeshAxes] = {}
         if self.call.ring is not None:
-            axes = () if self.call.ring_axis in mesh.manual_axes else (self.call.ring_axis,)
-            chosen = {"T": axes, "S": axes}
+            ring = () if self.call.ring_axis in mesh.manual_axes else (self.call.ring_axis,)
+            chosen = {"T": ring, "S": ring}
         for factors, splits in zip(self.of_arrays, given, strict=True):
             for factor, axes in zip(factors, splits, strict=True):
                 factor = "H" if factor == "G" else factor
@@ -126,7 +126,7 @@ class _Factors:
         return self.sizes[factor] % parts == 0
 
 
-def _free_axes(mesh: Any) -> dict[Hashable, int]:
+def _free_axes(mesh: Any) -> dict[str, int]:
     """The sizes of the mesh axes that no enclosing shard_map has split."""
     return {axis: n for axis, n in mesh.shape.items() if n > 1 and axis not in mesh.manual_axes}
 
