@@ -78,6 +78,8 @@ std::vector<Variant> choose_variants(const Options& options) {
   if (!workloads.empty()) return variants_of(workloads, options);
   std::vector<Variant> chosen = variants_of(common_workloads(), options);
   add_cover(variants_of(rare_workloads(), options), chosen);
+  // The rare ones are the likeliest to fail.
+  std::reverse(chosen.begin(), chosen.end());
   return chosen;
 }
 
@@ -98,6 +100,19 @@ std::string remarks_in(const std::string& log) {
     remarks += concat("    ", line, "\n");
   }
   return remarks;
+}
+
+// Warps trade registers on the premise that the block starts with all that it may have. With fewer,
+// those that wait for more would hang.
+void check_register_trade(const Variant& variant, const std::string& log) {
+  const auto trades = [](const auto& header) {
+    return header.second.find("setmaxnreg") != std::string::npos;
+  };
+  if (std::ranges::none_of(variant.program.headers, trades)) return;
+  const int share = 65536 / variant.threads / 8 * 8;
+  if (number_before(log, "registers") != share || log.find("setmaxnreg") != std::string::npos) {
+    fail(TRUEATTN_INTERNAL_ERROR, "setmaxnreg needs ", share, " registers at the start:\n", log);
+  }
 }
 
 std::string describe(const Variant& variant) {
@@ -144,6 +159,7 @@ class Checker {
       std::ofstream(stem + ".cu") << variant.program.source;
       std::ofstream(stem + ".cubin", std::ios::binary) << cubin;
     }
+    check_register_trade(variant, log);
     const int spilled = number_before(log, "bytes spill stores");
     const std::lock_guard lock(mutex_);
     spilling_ += spilled > 0 ? 1 : 0;

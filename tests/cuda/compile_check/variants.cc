@@ -25,6 +25,8 @@ class DryDevice : public CudaDevice {
   u64 next_ = 0;
 };
 
+constexpr std::array kTypeNames = {"bf16", "f16", "f32", "f64", "i32", "i64", "u32", "u64", "bool"};
+
 std::vector<std::string> settings_in(const std::string& source) {
   std::vector<std::string> settings;
   std::istringstream words(source);
@@ -32,6 +34,7 @@ std::vector<std::string> settings_in(const std::string& source) {
     if (word != "constexpr") continue;
     words >> type >> name >> equals >> value;
     value.pop_back();
+    if (type == "DType") value = kTypeNames.at(std::stoi(value.substr(type.size() + 1)));
     settings.push_back(concat(name, "=", value));
   }
   return settings;
