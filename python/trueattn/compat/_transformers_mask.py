@@ -135,12 +135,15 @@ def _captured(function: Any, name: str) -> Any:
 
 def _read(function: MaskFunction, rule: _Rule) -> bool:
     """Adds a mask function to the rule. False if it is not made of the functions that we know."""
-    code = getattr(function, "__code__", False)
+    if function is masking_utils.bidirectional_mask_function:
+        return True
     if function is masking_utils.causal_mask_function:
         rule.causal = True
-    elif code is _AND:
+        return True
+    code = getattr(function, "__code__", False)
+    if code is _AND:
         return all(_read(part, rule) for part in _captured(function, "mask_functions"))
-    elif code is _LEFT_WINDOW and rule.window is None:
+    if code is _LEFT_WINDOW and rule.window is None:
         rule.window = (_captured(function, "sliding_window") - 1, None)
     elif code is _BOTH_WINDOWS and rule.window is None:
         rule.window = (_captured(function, "sliding_window"),) * 2
@@ -150,7 +153,7 @@ def _read(function: MaskFunction, rule: _Rule) -> bool:
         rule.uses_position_ids = True
         return _read(_captured(function, "mask_function"), rule) and rule.segment_ids is None
     else:
-        return function is masking_utils.bidirectional_mask_function
+        return False
     return True
 
 
