@@ -39,11 +39,13 @@ def interleaved_times(
     device: str,
     rounds: int,
     settings: Mapping[str, Setting] | None = None,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """The median seconds of each call. They take turns, so that noise hits all of them alike.
 
     A call that needs a context, such as a choice of back end, has it in `settings`: entering it
-    is not timed. A first, unrecorded turn warms each call up.
+    is not timed. With `warm_up`, unrecorded turns come first and find how often a short call must
+    repeat to fill a turn.
     """
 
     def turn(name: str, repeats: int) -> float:
@@ -55,7 +57,7 @@ def interleaved_times(
         # Only a long call is spared a second look: a short one's first time is mostly set-up.
         return math.ceil(TURN_SECONDS / turn(name, 1)) if first < 4 * TURN_SECONDS else 1
 
-    repeats = {name: repeats_per_turn(name) for name in calls}
+    repeats = {name: repeats_per_turn(name) if warm_up else 1 for name in calls}
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
     for _ in range(rounds):

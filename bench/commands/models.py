@@ -18,6 +18,7 @@ from bench.report import Row, Table
 
 MODELS = ("t5", "gpt2")
 STOCK = ("sdpa", "eager")
+WARM_UP_LENGTH = 8
 COLUMNS = {
     "model": "<5",
     "attention": "<9",
@@ -61,7 +62,7 @@ def _step(model: Any, attention: str, tokens: torch.Tensor) -> measure.Call:
     def step() -> None:
         for config in configs.values():
             config._attn_implementation = attention
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        model(input_ids=tokens, labels=tokens.contiguous(), use_cache=False).loss.backward()
         model.zero_grad()
 
     return step
@@ -71,8 +72,11 @@ def _rows(name: str, args: argparse.Namespace) -> Iterator[Row]:
     model = _build(name, args)
     tokens = torch.randint(model.config.vocab_size, (args.batch, args.length), device=args.device)
     steps = {attention: _step(model, attention, tokens) for attention in (OURS, *args.stock)}
-    times = measure.interleaved_times(steps, args.device, args.rounds)
+    # Steps are long, so a short one loads the code and the look at memory ends the warm-up.
+    for attention in steps:
+        _step(model, attention, tokens[:, :WARM_UP_LENGTH])()
     peaks = {attention: measure.peak_memory(step, args.device) for attention, step in steps.items()}
+    times = measure.interleaved_times(steps, args.device, args.rounds, warm_up=False)
     for attention, seconds in times.items():
         peak, our_peak = peaks[attention], peaks[OURS]
         time_ratio = seconds / times[OURS]
