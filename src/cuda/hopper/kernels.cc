@@ -124,9 +124,10 @@ class Backward : public BackwardKernel {
   bool copies_bias_tiles() const override { return true; }
   bool makes_d_q() const override { return uses_.d_q; }
 
-  // A large group is shared out, or a single key head could not fill the GPU.
+  // A large group is shared out, or a single key head could not fill the GPU. Nor could a chunk
+  // of the scratch, if each of its blocks stored dS for several heads.
   int heads_per_block() const override {
-    int heads = 8;
+    int heads = uses_.stored ? 1 : 8;
     while (p_.group_size() % heads != 0) --heads;
     return heads;
   }

@@ -135,6 +135,28 @@ TEST_F(Hopper, HeadSize32WithABiasAndAKeyMask) {
   check(problem);
 }
 
+TEST_F(Hopper, MaskOfEveryPairWithItsBitsAndWithout) {
+  Case problem = with_dropout(plain_case(kBf16, {{1}, 200, 300, 2, 1, 128, 128}));
+  const Array draws = noise(kF32, {2, 200, 300});
+  // Hidden, full and partial tiles, which differ between the heads of a group.
+  problem.with("mask", Array(DType::kBool, draws.shape).fill([&](const Shape& at) {
+    return std::array{0, 1, draws.get(at) > 0 ? 1 : 0}[(at[0] + at[1] / 128 + at[2] / 128) % 3];
+  }));
+  check(problem);
+  const ScopedVariable no_room("TRUEATTN_CUDA_SCRATCH_BYTES", "1");
+  check(problem);
+}
+
+// One head's dS takes 140 x 264 x 2 bytes, so the limits cut keys, heads and entries.
+TEST_F(Hopper, StoredGradientGoesThroughTheScratchInChunks) {
+  Case problem = with_dropout(causal(plain_case(kBf16, {{3}, 140, 261, 2, 2, 64, 64})));
+  problem.with("bias", noise(kBf16, {1, 2, 140, 261}));
+  for (const char* bytes : {"1", "80000", "310000"}) {
+    const ScopedVariable limit("TRUEATTN_CUDA_SCRATCH_BYTES", bytes);
+    check(problem);
+  }
+}
+
 // Tiles of keys skip tiles of queries, so dQ's turn passes over gaps.
 TEST_F(Hopper, SegmentsThatRecur) {
   const auto ids = Array(DType::kInt32, {900}).fill([](const Shape& at) {
@@ -154,6 +176,9 @@ TEST_F(Hopper, SoftCapWithATrainedBias) {
   Case problem = plain_case(kBf16, {{1}, 150, 200, 2, 2, 80, 80});
   problem.softcap = 2;
   check(problem.with("bias", noise(kF32, {2, 150, 200})));
+  // dQ's turn then passes from one launch to the next.
+  const ScopedVariable no_room("TRUEATTN_CUDA_SCRATCH_BYTES", "1");
+  check(problem);
 }
 
 // A row of the lowest float averages its values, and a row of -inf sees nothing.

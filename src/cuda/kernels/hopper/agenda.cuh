@@ -32,7 +32,7 @@ template <int Offset>
 struct AgendaLayout {
   // More steps would draw tickets earlier, and so start items less nearly in their order.
   static constexpr int kItemStages = 2, kStepStages = 4;
-  static constexpr Staged kItems{Offset, sizeof(Item) + sizeof(Packed<int, 4>), kItemStages};
+  static constexpr Staged kItems{Offset, sizeof(Item) + sizeof(Entry), kItemStages};
   static constexpr Staged kSteps = kItems.then(sizeof(AgendaStep), kStepStages);
   using ItemRing = Ring<kSteps.end(), kItemStages>;
   using StepRing = Ring<ItemRing::kEnd, kStepStages>;
@@ -42,9 +42,8 @@ struct AgendaLayout {
     constexpr Staged kAt = kItems;
     return stage_of(kAt, n);
   }
-  TRUEATTN_DEVICE static BatchIndex entry(u32 n) {
-    const auto at = ptx::load_shared<Packed<int, 4>>(item(n) + sizeof(Item));
-    return {{at[0], at[1], at[2], at[3]}};
+  TRUEATTN_DEVICE static Entry entry(u32 n) {
+    return ptx::load_shared<Entry>(item(n) + sizeof(Item));
   }
   TRUEATTN_DEVICE static u32 step(u32 n) {
     constexpr Staged kAt = kSteps;
@@ -56,19 +55,6 @@ struct AgendaLayout {
     StepRing::init(1, following_warps);
   }
 };
-
-// As BatchShape::index, in the 32 bits that a launch's entries need and the planner has room for.
-TRUEATTN_DEVICE BatchIndex entry_index(const BatchShape& batch, u32 entry) {
-  BatchIndex b{};
-#pragma unroll
-  for (int axis = kMaxBatchAxes - 1; axis > 0; --axis) {
-    const auto size = static_cast<u32>(batch.size[axis]);
-    b.at[axis] = entry % size;
-    entry /= size;
-  }
-  b.at[0] = entry;
-  return b;
-}
 
 template <class Layout>
 class Planner {
@@ -96,10 +82,8 @@ class Planner {
   }
 
   // The item's batch entry, which `plan` must set. It takes no registers between uses.
-  TRUEATTN_DEVICE void set_entry(const BatchIndex& b) const {
-    Packed<int, 4> at;
-    repeat<kMaxBatchAxes>([&](int axis) { at[axis] = static_cast<int>(b.at[axis]); });
-    if (ptx::elect_lane()) ptx::store_shared(Layout::item(items_) + sizeof(Item), at);
+  TRUEATTN_DEVICE void set_entry(Entry b) const {
+    if (ptx::elect_lane()) ptx::store_shared(Layout::item(items_) + sizeof(Item), b);
     ptx::sync_warp();
   }
   TRUEATTN_DEVICE BatchIndex entry() const { return Layout::entry(items_); }

@@ -117,10 +117,14 @@ class BackwardConsumer {
   TRUEATTN_DEVICE void weigh(F& scores, F& slopes, int first, AgendaStep step, u32 n) const {
     const Strip<BiasTile<Settings>, Settings::kBiasType, true> bias(Shared::bias(n), warp_key());
     to_logits_by_squares<Settings>(scores, slopes, a_.factors.narrow, bias, first);
-    const Item item = agenda_.item();
-    const ScorePlace place{item.head + step.head, step.tile() * kQueries, first,
-                           item.tile * Settings::kKeys + warp_key()};
-    if constexpr (Settings::kAlibi) add_alibi(scores, p_, Shared::facts(n), agenda_.entry(), place);
+    const auto place = [&](int query) {
+      return ScorePlace{query, warp_key(), agenda_.item().tile * Settings::kKeys};
+    };
+    if constexpr (Settings::kAlibi) {
+      const int head = agenda_.item().head + step.head;
+      add_alibi(scores, p_.alibi_slopes.real<float>(agenda_.entry(), head), Shared::facts(n),
+                place(first));
+    }
     repeat<F::kQuerySlots / 2>([&](int i) {
       const auto shift = statistics<F>(Shared::Facts::layout().shift, first, 2 * i, n);
       const auto log2_sum = statistics<F>(Shared::Facts::layout().log2_sum, first, 2 * i, n);
@@ -130,10 +134,15 @@ class BackwardConsumer {
       });
     });
     // With this branch after them, ptxas cannot put the exponentials off until the next wait.
-    Weights<F> weights{scores};
-    hide<Settings>(weights, step.step.tile_class(), p_, a_.summaries, Shared::facts(n), agenda_,
-                   place);
-    scores = weights;
+    if (step.step.tile_class().bits == TileClass::kVisible) return;
+    // There are registers for the segment ids of only so many queries.
+    constexpr int kPart = Settings::kSegments ? 16 : F::kColumns;
+    repeat<F::kColumns / kPart>([&](int i) {
+      Weights<Scores<kPart>> part{columns_of<kPart>(scores, i * kPart)};
+      hide(part, step.step.tile_class(), p_, Shared::facts(n), Shared::words(n), agenda_,
+           place(first + i * kPart));
+      set_columns(scores, i * kPart, part);
+    });
   }
 
   // Applies dropout to the weights, and turns their gradient into that of the logits.
@@ -151,7 +160,7 @@ class BackwardConsumer {
       weights.pair(q, k) = kept ? weights.pair(q, k) : 0;
     };
     if constexpr (Settings::kDropout) {
-      draw_dropout<F>(p_, Shared::facts(n), first, Shared::words(n) + warp_key() * 8, body);
+      draw_dropout<F>(p_, Shared::facts(n), Shared::words(n), {first, warp_key(), 0}, body);
     } else {
       F::for_pairs([&](int q, int k) { body(q, k, true); });
     }
@@ -259,7 +268,9 @@ class BackwardConsumer {
 template <class Settings>
 TRUEATTN_DEVICE void hopper_backward(const hopper::BackwardParameters& parameters) {
   using hopper::BackwardConsumer;
-  hopper::specialize_warps<hopper::kBackwardConsumers>(
+  // What the narrowest heads do not need goes to the planner.
+  constexpr int kConsumerRegisters = Settings::kDim + Settings::kValueDim == 64 ? 224 : 232;
+  hopper::specialize_warps<hopper::kBackwardConsumers, kConsumerRegisters>(
       [] { hopper::BackwardShared<Settings>::init(); },
       [&](int warp) { hopper::BackwardProducer<Settings>(parameters).run(warp); },
       [&](int consumer, int warp) {

@@ -49,7 +49,7 @@ class BackwardProducer {
     const int heads = in_.heads_per_block;
     Planner<typename Shared::Plan> planner;
     planner.run(a_.order, a_.tickets, [&](WorkItem work) {
-      const BatchIndex b = a_.chunk.in_problem(entry_index(a_.chunk.batch, work.entry));
+      const Entry b = a_.chunk.in_problem(Entry::of(a_.chunk.batch, work.entry));
       const int head = a_.chunk.first_head + work.unit * heads;
       const int key_tile = a_.chunk.first_key / Settings::kKeys + work.tile;
       planner.set_entry(b);
@@ -60,7 +60,7 @@ class BackwardProducer {
       const int candidates = (end_tile - near.begin / Settings::kQueries) * heads;
       const auto query_tile = [&](int n) { return end_tile - 1 - n / heads; };
       const auto describe = [&](int n) {
-        const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
+        const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
             p_, a_.summaries, planner.entry(), head + n % heads, query_tile(n));
         u32 detail = classes.of(key_tile).bits;
         if (Settings::kMakesDq && detail != 0) {
@@ -90,6 +90,7 @@ class BackwardProducer {
         first = false;
       });
     });
+    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
   }
 
   TRUEATTN_DEVICE void load_keys(u32 n) {
@@ -129,9 +130,9 @@ class BackwardProducer {
     Shared::StepRing::wait_until_free(n);
     filter_.fill(Shared::StepRing::full(n), kBytes, start, query, real_queries, p_.q_len,
                  Shared::q(n), Shared::d_out(n));
-    if constexpr (Settings::kDropout) {
-      load_key_words<Settings::kKeys>(Shared::words(n), p_, element<u32>(p_.kv_words, b, head), key,
-                                      Shared::StepRing::full(n));
+    if constexpr (Shared::Words::kExist) {
+      Shared::words(n).load(p_, a_.summaries, agenda_.entry(), head, query, key,
+                            step.step.tile_class(), Shared::StepRing::full(n));
     }
   }
 

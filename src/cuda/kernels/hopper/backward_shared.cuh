@@ -30,6 +30,7 @@ struct BackwardShared {
   using QTile = PanelTile<Settings::kQueries, Settings::kDim>;
   using OutTile = PanelTile<Settings::kQueries, Settings::kValueDim>;
   using ScoreTile = PanelTile<Settings::kQueries, Settings::kKeys>;
+  using Words = TileWords<Settings>;
   using Facts = QueryFacts<Settings, Settings::kQueries, true>;
 
   TRUEATTN_DEVICE static KTile k(u32 n) { return {stage_of(at().k, n)}; }
@@ -39,7 +40,7 @@ struct BackwardShared {
   TRUEATTN_DEVICE static BiasTile<Settings> bias(u32 n) { return {stage_of(at().bias, n)}; }
   TRUEATTN_DEVICE static ScoreTile d_scores(u32 n) { return {stage_of(at().d_scores, n)}; }
   TRUEATTN_DEVICE static ScoreTile d_dots(u32 n) { return {stage_of(at().d_dots, n)}; }
-  TRUEATTN_DEVICE static u32 words(u32 n) { return stage_of(at().words, n); }
+  TRUEATTN_DEVICE static Words words(u32 n) { return Words(stage_of(at().words, n)); }
   TRUEATTN_DEVICE static Facts facts(u32 n) { return {stage_of(at().facts, n)}; }
 
   // Each consumer always takes the same stage of DqRing.
@@ -59,7 +60,7 @@ struct BackwardShared {
   TRUEATTN_DEVICE static void init() {
     Plan::init(kConsumerWarps + 1 + (Settings::kMakesDq ? kBackwardConsumers : 0));
     KeyRing::init(1, kConsumerWarps);
-    StepRing::init(1 + (Settings::kDropout ? kWarpSize : 0), kConsumerWarps);
+    StepRing::init(1 + Words::kArrivals, kConsumerWarps);
     DqRing::init(kGroupWarps, 1);
     Filter::init();
   }

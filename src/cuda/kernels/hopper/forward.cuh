@@ -1,6 +1,6 @@
 // The forward pass on Hopper. An item is a tile of one head's queries, and a step a tile of keys.
 //
-// The first warpgroup's warps plan, load Q and K, load V, and load the bias and the dropout words.
+// The first warpgroup's warps plan, load Q and K, load V, and load the bias and the words.
 // Each other warpgroup is a consumer of 64 queries.
 #pragma once
 
@@ -14,7 +14,8 @@ namespace hopper {
 template <class Settings>
 struct ForwardShared {
   static constexpr int kConsumers = Settings::kQueries / kGroupRows;
-  static constexpr bool kHasExtras = Settings::kBias || Settings::kDropout;
+  using Words = TileWords<Settings>;
+  static constexpr bool kHasExtras = Settings::kBias || Words::kExist;
 
   TRUEATTN_DEVICE static constexpr ForwardLayout at() {
     constexpr ForwardLayout kLayout(shape_of<Settings, false>());
@@ -37,7 +38,7 @@ struct ForwardShared {
   TRUEATTN_DEVICE static KTile k(u32 n) { return {stage_of(at().k, n)}; }
   TRUEATTN_DEVICE static VTile v(u32 n) { return {stage_of(at().v, n)}; }
   TRUEATTN_DEVICE static BiasTile<Settings> bias(u32 n) { return {stage_of(at().bias, n)}; }
-  TRUEATTN_DEVICE static u32 words(u32 n) { return stage_of(at().words, n); }
+  TRUEATTN_DEVICE static Words words(u32 n) { return Words(stage_of(at().words, n)); }
   TRUEATTN_DEVICE static QueryFacts<Settings, Settings::kQueries, false> facts() {
     return {stage_of(at().facts, 0)};
   }
@@ -49,7 +50,7 @@ struct ForwardShared {
     KRing::init(1, kReaders);
     VRing::init(1, kReaders);
     if constexpr (kHasExtras) {
-      ExtrasRing::init((Settings::kBias ? 1 : 0) + (Settings::kDropout ? kWarpSize : 0), kReaders);
+      ExtrasRing::init((Settings::kBias ? 1 : 0) + Words::kArrivals, kReaders);
     }
     Filter::init();
   }
@@ -81,7 +82,7 @@ class ForwardProducer {
     planner.run(in_.order, in_.tickets, [&](WorkItem work) {
       // Causal attention's last tiles take longest, so they start first.
       const int tile = in_.order.tiles - 1 - work.tile;
-      const BatchIndex b = entry_index(p_.batch, work.entry);
+      const Entry b = Entry::of(p_.batch, work.entry);
       planner.set_entry(b);
       const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
           p_, in_.arguments.summaries, b, work.unit, tile);
@@ -139,24 +140,25 @@ class ForwardProducer {
   TRUEATTN_DEVICE void load_extras() {
     if constexpr (Settings::kBias) ptx::prefetch_tensor_map(in_.maps.bias);
     agenda_.for_each_visible_item([&](u32) {
-      const Item item = agenda_.item();
-      const BatchIndex b = agenda_.entry();
-      const Plane plane = in_.planes.bias.at(b, item.head);
-      const int row = Settings::kBiasByQuery ? item.tile * Settings::kQueries : 0;
-      const u32* words = Settings::kDropout ? element<u32>(p_.kv_words, b, item.head) : nullptr;
       agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        const Item item = agenda_.item();
+        const int query = item.tile * Settings::kQueries;
         const int key = step.tile() * Settings::kKeys;
         const u32 full = Shared::ExtrasRing::full(n);
         Shared::ExtrasRing::wait_until_free(n);
         if constexpr (Settings::kBias) {
-          fill(full, BiasTile<Settings>::kLoadedBytes,
-               [&](u32 barrier) { Shared::bias(n).load(in_.maps.bias, plane, row, key, barrier); });
+          fill(full, BiasTile<Settings>::kLoadedBytes, [&](u32 barrier) {
+            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(agenda_.entry(), item.head),
+                                 Settings::kBiasByQuery ? query : 0, key, barrier);
+          });
         }
-        if constexpr (Settings::kDropout) {
-          load_key_words<Settings::kKeys>(Shared::words(n), p_, words, key, full);
+        if constexpr (Shared::Words::kExist) {
+          Shared::words(n).load(p_, in_.arguments.summaries, agenda_.entry(), item.head, query, key,
+                                step.step.tile_class(), full);
         }
       });
     });
+    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
   }
 
   const ForwardParameters& in_;
@@ -259,7 +261,7 @@ class ForwardConsumer {
       Shared::VRing::compute_first(scores.tile[0], agenda_.step_number() - 1);
       finish_values(agenda_.step_number() - 1);
       weights.set(scores);
-      softmax.rescale(out);
+      if (softmax.has_decayed()) softmax.rescale(out);
     }
     start_values(agenda_.step_number());
     finish_values(agenda_.step_number());
@@ -318,22 +320,20 @@ class ForwardConsumer {
       Scores unused_slopes;
       to_logits_by_squares<Settings>(scores, unused_slopes, a_.factors.narrow, bias, 0);
     }
-    if constexpr (Settings::kBias && !Settings::kDropout) Shared::ExtrasRing::release(n);
+    if constexpr (Settings::kBias && !Shared::Words::kExist) Shared::ExtrasRing::release(n);
 
-    ScorePlace place{0, 0, first_row(), step.tile() * Settings::kKeys};
-    if constexpr (Settings::kAlibi || Settings::kMask) {
-      const Item item = agenda_.item();
-      place.head = item.head;
-      place.tile_query = item.tile * Settings::kQueries;
+    const ScorePlace place{first_row(), 0, step.tile() * Settings::kKeys};
+    if constexpr (Settings::kAlibi) {
+      const auto slope = p_.alibi_slopes.real<float>(agenda_.entry(), agenda_.item().head);
+      add_alibi(scores, slope, Shared::facts(), place);
     }
-    if constexpr (Settings::kAlibi) add_alibi(scores, p_, Shared::facts(), agenda_.entry(), place);
-    hide<Settings>(scores, step.step.tile_class(), p_, a_.summaries, Shared::facts(), agenda_,
-                   place);
+    hide(scores, step.step.tile_class(), p_, Shared::facts(), Shared::words(n), agenda_, place);
+    if constexpr (Settings::kMask && !Settings::kDropout) Shared::ExtrasRing::release(n);
     softmax.advance(scores, a_.factors.narrow);
 
     if constexpr (Settings::kDropout) {
       draw_dropout<Scores>(
-          p_, Shared::facts(), first_row(), Shared::words(n),
+          p_, Shared::facts(), Shared::words(n), place,
           [&](int q, int k, bool kept) { scores.pair(q, k) = kept ? scores.pair(q, k) : 0; });
       Shared::ExtrasRing::release(n);
     }
@@ -383,7 +383,7 @@ class ForwardConsumer {
 template <class Settings>
 TRUEATTN_DEVICE void hopper_forward(const hopper::ForwardParameters& parameters) {
   using Shared = hopper::ForwardShared<Settings>;
-  hopper::specialize_warps<Shared::kConsumers>(
+  hopper::specialize_warps<Shared::kConsumers, Shared::kConsumers == 2 ? 232 : 160>(
       [] { Shared::init(); },
       [&](int warp) { hopper::ForwardProducer<Settings>(parameters).run(warp); },
       [&](int consumer, int warp) {

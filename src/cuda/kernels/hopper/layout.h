@@ -38,17 +38,21 @@ struct Shape {
   int dim, v_dim;  // The tiles' widths.
   int queries, keys;
   int own_stages;  // Of what a block keeps for a whole item: Q forward, K and V backward.
-  int stages;  // Forward, of the bias and the dropout words; backward, of all that a step needs.
+  int stages;      // Forward, of the bias and the words; backward, of all that a step needs.
   int bias_element_bytes;  // 0 with no bias.
   bool bias_by_query;      // Or else all queries share one row.
   bool dropout;
+  int mask_rows;    // 0 with no mask, and 1 if all queries share it.
   int facts_bytes;  // Of a tile's QueryFacts.
 
   TRUEATTN_INLINE constexpr int bias_rows() const { return bias_by_query ? queries : 1; }
   TRUEATTN_INLINE constexpr int bias_bytes() const {
     return bias_element_bytes == 0 ? 0 : tile_bytes(bias_rows(), keys, bias_element_bytes);
   }
-  TRUEATTN_INLINE constexpr int words_bytes() const { return dropout ? keys * 8 : 0; }
+  // The keys' dropout words, and then the mask's bits.
+  TRUEATTN_INLINE constexpr int words_bytes() const {
+    return static_cast<int>(round_up((dropout ? keys * 8 : 0) + mask_rows * keys / 8, 16));
+  }
 };
 
 struct ForwardLayout {

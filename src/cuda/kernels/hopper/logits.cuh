@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/attention/scores.cuh"
 #include "cuda/kernels/hopper/agenda.cuh"
+#include "cuda/kernels/hopper/tile_words.cuh"
 
 namespace trueattn::cuda::hopper {
 
@@ -22,6 +23,7 @@ TRUEATTN_DEVICE constexpr Shape shape_of() {
           Settings::kBias ? size_of(Settings::kBiasType) : 0,
           Settings::kBiasByQuery,
           Settings::kDropout,
+          TileWords<Settings>::kMaskRows,
           QueryFacts<Settings, Settings::kQueries, Statistics>::layout().bytes};
 }
 
@@ -144,21 +146,19 @@ TRUEATTN_DEVICE void to_logits_by_squares(F& scores, F& slopes, const Factors<fl
   });
 }
 
-// Where a fragment of scores lies.
+// Where a fragment of scores lies: its first query and key within the tile, and the tile's first
+// key.
 struct ScorePlace {
-  int head;
-  int tile_query;  // The first of the tile that the facts describe.
-  int first_row;   // The fragment's first query, within that tile.
-  int first_key;
+  int query, key, tile_key;
+
+  TRUEATTN_DEVICE int first_key() const { return tile_key + key; }
 };
 
 template <class F, class Facts>
-TRUEATTN_DEVICE void add_alibi(F& logits, const Problem& p, const Facts& facts, const BatchIndex& b,
-                               const ScorePlace& at) {
-  const auto slope = p.alibi_slopes.real<float>(b, at.head);
+TRUEATTN_DEVICE void add_alibi(F& logits, float slope, Facts facts, ScorePlace at) {
   cuda::add_alibi(
-      logits, at.first_key, [&](int) { return slope; },
-      [&](int q) { return facts.position(at.first_row + F::query(q)); });
+      logits, at.first_key(), [&](int) { return slope; },
+      [&](int q) { return facts.position(at.query + F::query(q)); });
 }
 
 // Weights, in which a hidden pair is 0 and not -inf.
@@ -171,36 +171,32 @@ struct Weights : F {
 
 // Hides what the tile's class calls for, in logits or in Weights.
 template <class Settings, class F, class Facts, class AnyAgenda>
-TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p,
-                          const TileSummaries& summaries, const Facts& facts,
-                          const AnyAgenda& agenda, const ScorePlace& at) {
-  const auto row = [&](int q) { return at.first_row + F::query(q); };
+TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p, Facts facts,
+                          TileWords<Settings> words, const AnyAgenda& agenda, ScorePlace at) {
+  const auto query = [&](int q) { return at.query + F::query(q); };
   if (tile_class.has(TileClass::kCutByRanges)) {
-    hide_outside_ranges(logits, at.first_key, [&](int q) { return facts.keys(row(q)); });
+    hide_outside_ranges(logits, at.first_key(), [&](int q) { return facts.keys(query(q)); });
   }
   if constexpr (Settings::kSegments) {
     if (tile_class.has(TileClass::kCutBySegments)) {
-      hide_other_segments(logits, p, agenda.entry(), at.first_key,
-                          [&](int q) { return facts.segment(row(q)); });
+      hide_other_segments(logits, p, agenda.entry(), at.first_key(),
+                          [&](int q) { return facts.segment(query(q)); });
     }
   }
   if constexpr (Settings::kMask) {
     if (tile_class.has(TileClass::kCutByMask)) {
-      const MaskWords mask(p, summaries, agenda.entry());
-      hide_masked<Settings::kMaskByQuery>(logits, at.first_key, [&](int q, int word) {
-        return mask.get(p, summaries, at.head, at.tile_query + row(q), word);
-      });
+      hide_masked<Settings::kMaskByQuery>(
+          logits, at.key, [&](int q, int word) { return words.mask(query(q), word); });
     }
   }
 }
 
-// As `draw_dropout`. The words of the fragment's first key lie at `key_words`.
-template <class F, class Facts, class Body>
-TRUEATTN_DEVICE void draw_dropout(const Problem& p, const Facts& facts, int first_row,
-                                  u32 key_words, Body body) {
+template <class F, class Facts, class Words, class Body>
+TRUEATTN_DEVICE void draw_dropout(const Problem& p, Facts facts, Words words, ScorePlace at,
+                                  Body body) {
   cuda::draw_dropout<F>(
-      p.keep_threshold, [&](int q) { return facts.words(first_row + F::query(q)); },
-      [&](int k) { return ptx::load_shared<DropoutWords>(key_words + F::key(k) * 8); }, body);
+      p.keep_threshold, [&](int q) { return facts.words(at.query + F::query(q)); },
+      [&](int k) { return words.dropout(at.key + F::key(k)); }, body);
 }
 
 }  // namespace trueattn::cuda::hopper

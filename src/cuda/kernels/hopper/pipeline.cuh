@@ -1,7 +1,6 @@
 // How the warps of a block hand buffers to each other.
 #pragma once
 
-#include "cuda/kernels/attention/query_facts.cuh"
 #include "cuda/kernels/hopper/tiles.cuh"
 
 namespace trueattn::cuda::hopper {
@@ -99,25 +98,12 @@ class PaddingFilter {
   u32 parity_ = 0;
 };
 
-// A warp loads a tile's dropout words, which may have any strides. Each lane arrives once.
-template <int Keys>
-TRUEATTN_DEVICE void load_key_words(u32 to, const Problem& p, const u32* head_words, int first_key,
-                                    u32 barrier) {
-  const int lane = ptx::lane_index();
-  const u32* words = head_words + lane % 2 * p.kv_words.stride[2];
-#pragma unroll 2
-  for (int i = lane / 2; i < Keys; i += kWarpSize / 2) {
-    const int key = lesser(first_key + i, p.kv_len - 1);
-    ptx::copy_async<4>(to + i * 8 + lane % 2 * 4, words + key * p.kv_words.stride[1]);
-  }
-  ptx::mbarrier_arrive_after_copies(barrier);
-}
-
 // Sets up a block's barriers by init(), then runs produce(warp) in the first warpgroup and
 // consume(consumer, its warp) in the others, which take most of its registers.
-template <int Consumers, class Init, class Produce, class Consume>
+template <int Consumers, int ConsumerRegisters, class Init, class Produce, class Consume>
 TRUEATTN_DEVICE void specialize_warps(Init init, Produce produce, Consume consume) {
-  static_assert(Consumers == 2 || Consumers == 3);
+  // What the compiler gives each thread of a block that has a multiprocessor to itself.
+  constexpr int kAtLaunch = 65536 / ((Consumers + 1) * kGroupThreads) / 8 * 8;
   if (ptx::thread_index() == 0) {
     init();
     ptx::fence_async_shared();
@@ -125,10 +111,10 @@ TRUEATTN_DEVICE void specialize_warps(Init init, Produce produce, Consume consum
   ptx::sync_block();
   const u32 warp = uniform(ptx::warp_index());
   if (warp < kGroupWarps) {
-    ptx::shrink_registers<Consumers == 2 ? 40 : 32>();
+    ptx::shrink_registers<kAtLaunch - Consumers*(ConsumerRegisters - kAtLaunch)>();
     produce(warp);
   } else {
-    ptx::grow_registers<Consumers == 2 ? 232 : 160>();
+    ptx::grow_registers<ConsumerRegisters>();
     consume(warp / kGroupWarps - 1, warp % kGroupWarps);
   }
 }
