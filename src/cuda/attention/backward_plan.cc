@@ -94,7 +94,7 @@ void BackwardPlan::run(const Stream& stream) const {
 
 void BackwardPlan::run_row_terms(const Stream& stream) const {
   const Problem& p = arguments_.problem;
-  Kernel kernel("cuda/kernels/attention/helpers/row_terms.cuh", "row_terms", kHelperThreads, 4);
+  Kernel kernel("cuda/kernels/attention/helpers/row_terms.cuh", "row_terms", kHelperThreads, 3);
   kernel.set({{"kType", p.q.type}});
   stream.launch(kernel, {p.batch.count() * p.heads * row_terms_.query_tiles},
                 (row_terms_.tile_queries + kHelperWarps) * size_of(sum_type(p.q.type)), row_terms_);

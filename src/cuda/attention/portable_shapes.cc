@@ -22,8 +22,8 @@ struct Tile {
 };
 
 // Best first. Warps with 32 rows use each operand that they load from shared memory twice.
-constexpr Tile kForwardTiles[] = {{128, 128, 4}, {128, 64, 4}, {128, 64, 8},
-                                  {64, 64, 4},   {64, 32, 4},  {32, 32, 2}};
+constexpr Tile kForwardTiles[] = {
+    {128, 128, 4}, {128, 64, 4}, {128, 64, 8}, {64, 64, 4}, {64, 32, 4}};
 constexpr Tile kBackwardTiles[] = {{128, 128, 8, 2}, {64, 128, 8, 2}, {64, 128, 8, 1},
                                    {64, 64, 8, 2},   {64, 64, 8, 1},  {32, 32, 4, 2},
                                    {32, 32, 4, 1}};
@@ -102,7 +102,7 @@ PortableChoice choose_forward_shape(const Problem& p, bool decoding,
   const std::span<const Tile> tiles =
       decoding ? std::span<const Tile>(decoding_tiles) : kForwardTiles;
   // Each slice of the values repeats the dot products, while slices of the keys only add waits.
-  const int widest_values = is_narrow(p) ? 256 : 512 / size_of(p.q.type);
+  const int widest_values = is_narrow(p) ? 288 : 512 / size_of(p.q.type);
   for (auto v_slices = static_cast<int>(ceil_div(p.v_dim, widest_values)); v_slices <= kMostSlices;
        ++v_slices) {
     for (int dim_slices = 1; dim_slices <= kMostSlices; ++dim_slices) {

@@ -1,5 +1,8 @@
 #include "cuda/attention/sums.h"
 
+#include <algorithm>
+#include <cstdlib>
+#include <span>
 #include <utility>
 
 #include "cuda/kernels/attention/helpers/parameters.h"
@@ -44,6 +47,10 @@ StridedSumParameters describe(const Operand& result, const Operand& source, cons
               partial.sums.batch_stride[axis]},
              false);
   }
+  // Neighbouring blocks then share sectors, as where a bias has its heads innermost.
+  std::ranges::sort(std::span(s.kept, s.kept_axes), {}, [](const Axis& axis) {
+    return lesser(std::abs(axis.source_stride), std::abs(axis.result_stride));
+  });
   s.pieces *= ceil_div(s.columns.size, piece_elements(source.type));
   return s;
 }

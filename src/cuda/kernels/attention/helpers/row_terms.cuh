@@ -72,7 +72,7 @@ TRUEATTN_DEVICE Real write_facts(const RowTermsParameters& parameters, const Bat
     if (parameters.d_lse.present) row_term -= *element<Real>(parameters.d_lse, b, head, query);
   }
   // A row without logits may be handed any gradient, such as the NaN of a merge of empty parts.
-  const bool has_logits = shift != -infinity<Real>() || log2_sum != 0;
+  const bool has_logits = shift != -infinity<Real>() || log2_sum != log2_sum;
   const bool weighs_keys = has_logits && query < real_queries;
   const int offset = row * static_cast<int>(sizeof(Real));
   put(at.shift + offset, weighs_keys ? usable_shift(shift) : 0);

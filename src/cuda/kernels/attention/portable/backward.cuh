@@ -60,14 +60,12 @@ class PortableBackward {
     if (ptx::thread_index() == 0)
       tiles_.template parked<Job>().store(find_job(draw_ticket(a_.tickets)));
     ptx::sync_block();
+    if constexpr (kSlices == 1) copy_keys(0);
     d_k_.clear();
     d_v_.clear();
     TileWalk walk(0, job().query_tiles * parameters_.heads_per_block);
     Step step = next(walk);
-    if (kSlices == 1 && step.exists()) {
-      copy_keys(0);
-      prefetch(tiles_, step);
-    }
+    if (kSlices == 1 && step.exists()) prefetch(tiles_, step);
     Step previous{0, 0};
     while (step.exists()) {
       finish_copies();
@@ -88,7 +86,7 @@ class PortableBackward {
       previous = step;
       step = following;
     }
-    ptx::sync_block();
+    finish_copies();
     pass_turn(previous);
     store_key_gradients();
   }
