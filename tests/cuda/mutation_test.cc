@@ -25,7 +25,7 @@ const std::vector<Mutation> kMutations = {
     {"BarrierBetweenProducts", "portable_backward", "portable/backward.cuh",
      "differentiate_scores(step);", "ptx::sync_block();", "", "race in"},
     {"BarrierBeforeTheLastHandOver", "portable_backward", "portable/backward.cuh",
-     "step = following;", "ptx::sync_block();", "", "race in global memory"},
+     "step = following;", "finish_copies();", "", "race in global memory"},
     {"WaitForCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
      "ptx::wait_for_copies<0>();", "", "has not been waited for"},
     {"WaitForTheTurn", "portable_backward", "turns.cuh", "void wait_for_turn", "!= turn", "< 0",
