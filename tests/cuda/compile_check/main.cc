@@ -1,8 +1,8 @@
 // Compiles the kernels that launch plans ask for with the real NVRTC, and reports their resources.
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -123,6 +123,13 @@ std::string describe(const Variant& variant) {
   return text;
 }
 
+// Unlike the time of day, this does not depend on what else the machine is doing.
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+}
+
 class Checker {
  public:
   Checker(const cuda::Nvrtc& nvrtc, const Options& options) : nvrtc_(nvrtc), options_(options) {}
@@ -150,9 +157,9 @@ class Checker {
     flags.emplace_back("--ptxas-options=--verbose");
     // From 12.9 on, NVRTC may answer from the driver's cache, without a log.
     if (nvrtc_.version() >= 12090) flags.emplace_back("--no-cache");
-    const auto start = std::chrono::steady_clock::now();
+    const double start = thread_seconds();
     const auto [cubin, log] = nvrtc_.compile(variant.program, flags);
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    const double seconds = thread_seconds() - start;
     if (!options_.keep.empty()) {
       const std::string stem =
           options_.keep / concat(index, "_", variant.entry, "_sm", variant.architecture);
@@ -163,11 +170,10 @@ class Checker {
     const int spilled = number_before(log, "bytes spill stores");
     const std::lock_guard lock(mutex_);
     spilling_ += spilled > 0 ? 1 : 0;
-    slowest_ = std::max(slowest_, took.count());
+    slowest_ = std::max(slowest_, seconds);
     std::printf("%3zu %4d %9d %7d %5d %6d %7.1f  %s\n%s", index, variant.architecture,
                 number_before(log, "registers"), spilled, number_before(log, "bytes stack frame"),
-                variant.shared_bytes, took.count(), describe(variant).c_str(),
-                remarks_in(log).c_str());
+                variant.shared_bytes, seconds, describe(variant).c_str(), remarks_in(log).c_str());
     std::fflush(stdout);
   }
 
