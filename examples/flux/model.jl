@@ -1,10 +1,17 @@
+using ChainRulesCore: ChainRulesCore, NoTangent, unthunk
 using Flux
 using TrueAttn
 
+cast(::Type{T}, x) where {T} = convert(Array{T}, x)
+widened(x) = cast(Float32, x)
+
+# Zygote's own rule for a conversion would leave the gradient in the other type.
+function ChainRulesCore.rrule(::typeof(cast), T, x)
+    return cast(T, x), dy -> (NoTangent(), NoTangent(), cast(eltype(x), unthunk(dy)))
+end
+
 # Julia multiplies BFloat16 matrices on the CPU with BFloat16 sums, slowly, and Flux sums the
 # gradient of an embedding likewise. These two layers sum in Float32 and round once.
-
-widened(x) = Array{Float32}(x)
 
 struct Linear{W}
     weight::W
@@ -14,7 +21,7 @@ Linear(rng, (from, to)::Pair) = Linear(Flux.glorot_uniform(rng, to, from))
 
 function (layer::Linear)(x::AbstractArray{T,3}) where {T}
     product = widened(layer.weight) * widened(reshape(x, size(x, 1), :))
-    return reshape(Array{T}(product), :, size(x, 2), size(x, 3))
+    return reshape(cast(T, product), :, size(x, 2), size(x, 3))
 end
 
 struct Embedding{W}
@@ -24,7 +31,7 @@ end
 
 function (layer::Embedding{<:AbstractMatrix{T}})(tokens::AbstractMatrix) where {T}
     positions = widened(layer.positions)[:, axes(tokens, 1)]
-    return Array{T}(NNlib.gather(widened(layer.characters), tokens) .+ positions)
+    return cast(T, NNlib.gather(widened(layer.characters), tokens) .+ positions)
 end
 
 struct Norm{W}
@@ -68,4 +75,4 @@ function transformer(rng; alphabet, context, width=64, heads=4, depth=2)
 end
 
 "A copy of `model` whose parameters, and so its activations and gradients, are of type `T`."
-with_eltype(T, model) = fmap(x -> x isa Array{Float32} ? Array{T}(x) : x, model)
+with_eltype(T, model) = fmap(x -> x isa Array{Float32} ? cast(T, x) : x, model)

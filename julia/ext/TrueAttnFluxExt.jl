@@ -40,9 +40,8 @@ function Flux.logitcrossentropy(
 end
 
 function check_sizes(logits, targets)
-    all(d -> size(logits, d) == size(targets, d), 1:max(ndims(logits), ndims(targets))) || throw(
-        DimensionMismatch("targets has size $(size(targets)); expected the logits' $(size(logits))"))
-    return nothing
+    all(d -> size(logits, d) == size(targets, d), 1:max(ndims(logits), ndims(targets))) && return
+    throw(DimensionMismatch("targets has size $(size(targets)); expected $(size(logits))"))
 end
 
 # Flux lets the two sizes differ in trailing ones.

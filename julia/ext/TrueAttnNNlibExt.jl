@@ -42,7 +42,8 @@ end
 
 # NNlib's own rule calls these, and loses nothing on the way.
 for name in (:maxpool, :meanpool)
-    ours, theirs, gradient = getglobal(TrueAttn, name), :(NNlib.$name), :(NNlib.$(Symbol(:∇, name)))
+    ours = getglobal(TrueAttn, name)
+    theirs, gradient = :(NNlib.$name), :(NNlib.$(Symbol(:∇, name)))
     @eval begin
         function $theirs(x::Input{N}, dims::PoolDims; options...) where {N}
             general = Tuple{AbstractArray{<:Any,N},PoolDims}

@@ -15,7 +15,7 @@ is_strided(::Union{Array,Memory}) = true
 is_strided(x::Union{PermutedDimsArray,Adjoint{<:Real},Transpose{<:Real}}) = is_strided(parent(x))
 
 function is_strided(x::SubArray)
-    return is_strided(parent(x)) && parentindices(x) isa Tuple{Vararg{Union{Int,AbstractRange{Int}}}}
+    return is_strided(parent(x)) && all(i -> i isa Union{Int,AbstractRange{Int}}, parentindices(x))
 end
 
 function is_strided(x::Union{Base.ReshapedArray,Base.ReinterpretArray})
@@ -97,4 +97,6 @@ function selected_dims(x::AbstractArray, dims)
 end
 
 "The sizes of the dimensions that `dims` leaves: one entry for each row."
-row_sizes(x::AbstractArray, dims::Tuple) = map(d -> size(x, d), filter(!in(dims), selected_dims(x, :)))
+function row_sizes(x::AbstractArray, dims::Tuple)
+    return map(d -> size(x, d), filter(!in(dims), selected_dims(x, :)))
+end

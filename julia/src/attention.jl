@@ -132,7 +132,7 @@ seed_field(like, seed::Integer) = (; seed)
 seed_field(like, seed::AbstractArray{<:Union{Int64,UInt64},0}) = (; seeds=strided(like, seed))
 
 function seed_field(like, seed)
-    throw(ArgumentError("seed is $(repr(seed)); expected an integer, or a 0-d array of 64-bit ones"))
+    throw(ArgumentError("seed is $(repr(seed)); expected an integer, or a 0-d 64-bit array"))
 end
 
 origin_field(like, ::Nothing) = (;)

@@ -23,7 +23,7 @@ stream(::AbstractArray) = UInt(0)
 release(::AbstractArray) = nothing
 
 "The bits that stand for the dimensions `dims` of `x` in the library's `axes`."
-axis_bits(x::AbstractArray, dims::Tuple) = reduce((bits, d) -> bits | 1 << (ndims(x) - d), dims; init=0)
+axis_bits(x::AbstractArray, dims::Tuple) = sum(d -> 1 << (ndims(x) - d), dims; init=0)
 
 "A C struct, with the Julia objects that its pointers lead to."
 struct Packed{S}

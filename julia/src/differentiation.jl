@@ -8,7 +8,7 @@ start with those of `args`, in order; any after them belong to the options of th
 """
 function forward(f, keep::Bool, args...; options...)
     f in LAYERS || throw(ArgumentError("f is $f; expected attention or one of TrueAttn's layers"))
-    given = join([map(x -> "::$(typeof(x))", args)..., map(name -> "$name=…", keys(options))...], ", ")
+    given = join(["::" .* string.(typeof.(args))..., string.(keys(options), "=…")...], ", ")
     throw(ArgumentError(
         "$f($given) matches no method; TrueAttn's layers take whole arrays and are not broadcast"))
 end

@@ -51,9 +51,9 @@ end
 function pooled_size(x::AbstractArray, fields::NamedTuple)
     (; rank) = fields
     ndims(x) >= rank ||
-        throw(ArgumentError("x has size $(size(x)); expected the window's $rank dimensions or more"))
-    pooled = zeros(Int64, rank)
-    call(:trueattn_pool_sizes, pack(PoolArguments, fields), Int64[size(x, d) for d in rank:-1:1], pooled)
+        throw(ArgumentError("x has size $(size(x)); expected at least $rank dimensions"))
+    given, pooled = Int64[size(x, d) for d in rank:-1:1], zeros(Int64, rank)
+    call(:trueattn_pool_sizes, pack(PoolArguments, fields), given, pooled)
     return ntuple(d -> d <= rank ? pooled[rank+1-d] : size(x, d), ndims(x))
 end
 

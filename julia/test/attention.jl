@@ -29,7 +29,7 @@
     end
 end
 
-@testset "$T with a Float32 bias" for T in (BFloat16, Float16, Float32)
+@testset "$T with a Float32 bias" for T in NARROW
     q, k, v, d_out = (random(T, 16, 2, 40, 2) for _ in 1:4)
     bias = random(Float32, 40, 40)
     out, pullback = vjp(attention, q, k, v; bias, causal=true)
@@ -49,7 +49,8 @@ end
         out, pullback = vjp(attention, q, kv, kv; dropout=0.3, seed=5)
         options = Dict{Symbol,Any}(:dropout => 0.3, :seed => 5)
         @test is_close(out, reference_attention(q, kv, kv, options)[1])
-        @test is_gradient(v -> sum(q .* reference_attention(q, kv, v, options)[1]), pullback(q).v, kv)
+        loss(v) = sum(q .* reference_attention(q, kv, v, options)[1])
+        @test is_gradient(loss, pullback(q).v, kv)
     end
 end
 

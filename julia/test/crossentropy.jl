@@ -2,7 +2,7 @@ using TrueAttn: logitcrossentropy
 
 @testset "dense targets" begin
     x, y = random(5, 3, 4), random(5, 3, 4)
-    test_layer(logitcrossentropy, mean ∘ reference_losses, (x, y); types=(BFloat16, Float16, Float32))
+    test_layer(logitcrossentropy, mean ∘ reference_losses, (x, y); types=NARROW)
     by_rows(x, y) = dropdims(reference_losses(x, y; dims=2); dims=2)
     test_layer(logitcrossentropy, by_rows, (x, y); dims=2, agg=identity)
     for counts in (y .> 0, round.(Int, y))

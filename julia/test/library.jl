@@ -20,10 +20,11 @@ end
 @testset "the structs have the headers' fields, in order" begin
     folder = normpath(@__DIR__, "..", "..", "include", "trueattn")
     headers = join(read(file, String) for file in readdir(folder; join=true))
-    structs = eachmatch(r"typedef struct trueattn_(\w+) \{(.*?)\}"s, replace(headers, r"/\*.*?\*/"s => ""))
-    for (name, body) in structs
+    code = replace(headers, r"/\*.*?\*/"s => "")
+    for (name, body) in eachmatch(r"typedef struct trueattn_(\w+) \{(.*?)\}"s, code)
         S = getglobal(TrueAttn, name == "dtype" ? :DType : Symbol(titlecase.(split(name, '_'))...))
-        @test collect(fieldnames(S)) == [Symbol(m[1]) for m in eachmatch(r"(\w+)(?:\[\d\])?;", body)]
+        fields = [Symbol(field) for (field,) in eachmatch(r"(\w+)(?:\[\d\])?;", body)]
+        @test collect(fieldnames(S)) == fields
     end
 end
 

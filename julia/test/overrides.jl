@@ -14,8 +14,9 @@ end
         x, y = random(BFloat16, 32), random(BFloat16, 32)
         loss, pullback = vjp(TrueAttn.logitcrossentropy, x, y)
         @test TrueAttn.flux_logitcrossentropy(x, y; dims=1, agg=mean) === loss
-        @test is_rounded_once(pullback(1).logits, sum(wide(y)) * reference_softmax(wide(x)) - wide(y))
-        @test is_rounded_once(pullback(1).targets, -reference_logsoftmax(wide(x)))
+        (; logits, targets) = pullback(1)
+        @test is_rounded_once(logits, sum(wide(y)) * reference_softmax(wide(x)) - wide(y))
+        @test is_rounded_once(targets, -reference_logsoftmax(wide(x)))
     end
 end
 

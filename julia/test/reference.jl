@@ -43,7 +43,8 @@ function reference_attention(q, k, v, options::Dict{Symbol,Any})
         end
         scores = map(visible) do j
             score = option(:scale, 1 / √D) * sum(column(q, h, i) .* column(k, g, j))
-            haskey(options, :softcap) && (score = options[:softcap] * tanh(score / options[:softcap]))
+            cap = get(options, :softcap, nothing)
+            score = isnothing(cap) ? score : cap * tanh(score / cap)
             return score + option(:bias, 0, j, i, h) - option(:alibi_slopes, 0, h) * abs(p - j)
         end
         total = sum(exp, scores; init=0.0) + exp(option(:sinks, -Inf, h))

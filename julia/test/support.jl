@@ -3,7 +3,7 @@ using Random: Random, Xoshiro
 using Statistics: mean
 using TrueAttn: vjp
 
-const FLOATS = (BFloat16, Float16, Float32, Float64)
+const NARROW = (BFloat16, Float16, Float32)
 const RNG = Xoshiro(1)
 
 "Reports a skipped test, which the summary counts under Broken."

@@ -18,7 +18,8 @@ if !CUDA.functional()
     skip("cuda", "no GPU")
 else
     @testset "the layers agree with the CPU" begin
-        q, kv, x = random(BFloat16, 16, 4, 9, 2), random(BFloat16, 16, 2, 9, 2), random(BFloat16, 8, 6)
+        q, kv = random(BFloat16, 16, 4, 9, 2), random(BFloat16, 16, 2, 9, 2)
+        x = random(BFloat16, 8, 6)
         test_against_cpu(
             attention, q, kv, kv; bias=random(BFloat16, 9, 9), mask=trues(9), causal=true,
             q_positions=1:9, kv_lengths=7, dropout=0.25, seed=3,

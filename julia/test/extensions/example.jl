@@ -13,7 +13,8 @@ end
     best_without_context = -sum(p -> p * log(p), frequencies)
     @test half < 0.9best_without_context
 
-    model = Example.transformer(Xoshiro(0); alphabet=length(corpus.alphabet), context=Example.CONTEXT)
+    alphabet = length(corpus.alphabet)
+    model = Example.transformer(Xoshiro(0); alphabet, context=Example.CONTEXT)
     batch = Example.windows(corpus.training, [1, 2], Example.CONTEXT)
     narrowed = Example.with_eltype(BFloat16, model)
     (gradient,) = Example.Flux.gradient(Example.loss, narrowed, batch)

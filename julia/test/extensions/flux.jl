@@ -38,6 +38,12 @@ Base.getindex(x::ForeignVector, i::Int) = x.values[i]
     @test Flux.logitcrossentropy(x, y) === invoke(Flux.logitcrossentropy, NTuple{2,Any}, x, y)
 end
 
+@testset "Flux's pooling layers follow the override" begin
+    x = narrow(BFloat16, rand(RNG, 32, 32, 2, 1))
+    mean_pool = Flux.GlobalMeanPool()
+    @test is_rounded_once(with_override(() -> mean_pool(x)), mean_pool(wide(x)))
+end
+
 @testset "the layer computes what Flux's does" begin
     theirs = Flux.f64(Flux.MultiHeadAttention((4, 5, 6) => (8, 12) => 3; nheads=2, bias=true))
     ours = TrueAttn.MultiHeadAttention(theirs)

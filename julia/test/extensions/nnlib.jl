@@ -28,6 +28,12 @@ with_override() do
         @test NNlib.softmax(BFloat16[Inf, 1, Inf]) == [0.5, 0, 0.5]
     end
 
+    @testset "softmax's gradient from its output" begin
+        gradient = isdefined(NNlib, :∇softmax_data) ? NNlib.∇softmax_data : NNlib.∇softmax
+        y, dy = NNlib.softmax(random(BFloat16, 1024)), random(BFloat16, 1024)
+        @test is_rounded_once(gradient(dy, y), gradient(wide(dy), wide(y)))
+    end
+
     @testset "pooling" begin
         x = narrow(BFloat16, reshape(Random.randperm(RNG, 288) .- 144, 9, 8, 2, 2) / 16)  # No ties.
         dilated = NNlib.PoolDims(x, (3, 2); padding=(1, 0, 0, 1), stride=(2, 1), dilation=(1, 2))
@@ -44,7 +50,8 @@ with_override() do
         @test_throws DimensionMismatch NNlib.maxpool(x[2:end, :, :, :], dilated)
 
         near_tie = reshape(BFloat16[1, 1.0625], 2, 1, 1)
-        @test vec(backward(x -> NNlib.maxpool(x, (2,)), near_tie, ones(BFloat16, 1, 1, 1))) == [0, 1]
+        gradient = backward(x -> NNlib.maxpool(x, (2,)), near_tie, ones(BFloat16, 1, 1, 1))
+        @test vec(gradient) == [0, 1]
     end
 end
 
