@@ -36,8 +36,13 @@ function Flux.logitcrossentropy(
         # Another maker's GPU. This is Flux's own formula, as Zygote cannot follow an `invoke`.
         return agg(-sum(targets .* NNlib.logsoftmax(logits; dims); dims))
     end
-    return TrueAttn.flux_logitcrossentropy(logits, kernel_targets(logits, targets, dims); dims, agg)
+    given = kernel_targets(logits, targets, dims)
+    return TrueAttn.flux_logitcrossentropy(logits, given; dims, agg=fused(agg))
 end
+
+fused(::typeof(mean)) = :mean
+fused(::typeof(sum)) = :sum
+fused(agg) = agg
 
 function check_sizes(logits, targets)
     all(d -> size(logits, d) == size(targets, d), 1:max(ndims(logits), ndims(targets))) && return

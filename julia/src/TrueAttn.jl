@@ -11,7 +11,6 @@ using Core: BFloat16
 using Libdl: Libdl
 using LinearAlgebra: Adjoint, Transpose
 using Random: rand!
-using Statistics: mean
 
 export attention
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm

@@ -31,6 +31,7 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 """
 attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
 
+# With `nothing` for the default of `return_lse`, the compiler can tell that the result is an array.
 function forward(
     ::typeof(attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray;
     bias_gradient::Bool=true, dropout::Real=0, seed=nothing, dropout_origin=nothing,

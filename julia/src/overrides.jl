@@ -21,15 +21,14 @@ function softmax_into!(f::Softmax, out::AbstractArray, x::AbstractArray, dims)
 end
 
 """
-`Flux.logitcrossentropy`, for `targets` that are class indices or have the size of `logits`. Any
-other `agg` gets what Flux would give it: the rows' losses, with `dims` kept as ones.
+`Flux.logitcrossentropy`, for `targets` that are class indices or have the size of `logits`. `agg` is
+a reduction's name, or a function, which gets what Flux would give it: the rows' losses, with `dims`
+kept as ones.
 """
 function flux_logitcrossentropy(logits::AbstractArray, targets; dims, agg)
-    if agg isa Union{typeof(mean),typeof(sum)}
-        return logitcrossentropy(logits, targets; dims, agg)
-    end
-    dims isa Colon && return agg(logitcrossentropy(logits, targets; dims, agg=sum))
-    losses = logitcrossentropy(logits, targets; dims, agg=identity)
+    agg isa Symbol && return logitcrossentropy(logits, targets; dims, reduction=agg)
+    dims isa Colon && return agg(logitcrossentropy(logits, targets; dims, reduction=:sum))
+    losses = logitcrossentropy(logits, targets; dims, reduction=:none)
     return agg(reshape(losses, reduced_size(logits, dims)))
 end
 

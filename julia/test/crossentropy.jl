@@ -2,13 +2,14 @@ using TrueAttn: logitcrossentropy
 
 @testset "dense targets" begin
     x, y = random(5, 3, 4), random(5, 3, 4)
-    test_layer(logitcrossentropy, mean ∘ reference_losses, (x, y); types=NARROW)
+    test_layer(logitcrossentropy, average ∘ reference_losses, (x, y); types=NARROW)
     by_rows(x, y) = dropdims(reference_losses(x, y; dims=2); dims=2)
-    test_layer(logitcrossentropy, by_rows, (x, y); dims=2, agg=identity)
+    test_layer(logitcrossentropy, by_rows, (x, y); dims=2, reduction=:none)
     for counts in (y .> 0, round.(Int, y))
-        test_layer(logitcrossentropy, x -> sum(reference_losses(x, counts)), (x,), counts; agg=sum)
+        total(x) = sum(reference_losses(x, counts))
+        test_layer(logitcrossentropy, total, (x,), counts; reduction=:sum)
     end
-    @test logitcrossentropy([0, -Inf], [1.0, 0.0]) == 0
+    @test @inferred(logitcrossentropy([0, -Inf], [1.0, 0.0])) == 0
     @test logitcrossentropy(narrow(BFloat16, x), Float32.(y)) isa Float32
     @test isnothing(vjp(logitcrossentropy, x, y; targets_gradient=false)[2](1).targets)
 end
@@ -17,7 +18,7 @@ end
     x, indices, class_weights = random(5, 3, 2), [1 5; 2 2; 4 3], rand(RNG, 5)
     targets = onehot(indices, 5)
     test_layer(
-        logitcrossentropy, x -> mean(reference_losses(x, targets)), (x,), indices; types=(BFloat16,)
+        logitcrossentropy, x -> average(reference_losses(x, targets)), (x,), indices; types=(BFloat16,)
     )
     smoothed = (0.8targets .+ 0.2 / 5) .* reshape(indices .!= 2, 1, 3, 2)
     test_layer(
@@ -26,7 +27,7 @@ end
     )
     test_layer(
         logitcrossentropy, x -> sum(reference_losses(x, targets .* class_weights)), (x,), indices;
-        class_weights, agg=sum,
+        class_weights, reduction=:sum,
     )
     @test logitcrossentropy(x[:, 1, 1], 5) ≈ -reference_logsoftmax(x)[5, 1, 1]
 end
@@ -36,5 +37,5 @@ end
     @test contains(refusal(() -> logitcrossentropy(x, [1, 0])), "0")
     @test contains(refusal(() -> logitcrossentropy(x, [1, 6])), "6")
     @test contains(refusal(() -> logitcrossentropy(x, random(2, 5))), "has shape (2, 5)")
-    @test contains(refusal(() -> logitcrossentropy(x, x; agg=maximum)), "agg is maximum")
+    @test contains(refusal(() -> logitcrossentropy(x, x; reduction=:max)), "reduction is :max")
 end

@@ -44,7 +44,7 @@ end
         (volume,), (1, 2, 3); pad=(0, 1, 1),
     )
     test_layer(
-        TrueAttn.meanpool, pooled(mean, (3,), (3,); before=1), (line,), (3,);
+        TrueAttn.meanpool, pooled(average, (3,), (3,); before=1), (line,), (3,);
         pad=1, count_include_pad=false,
     )
 
@@ -80,8 +80,8 @@ end
 
     running_mean, running_variance = zeros(3), ones(3)
     TrueAttn.batchnorm(x; running_mean, running_variance, momentum=0.25)
-    @test running_mean ≈ 0.25vec(mean(x; dims))
-    @test running_variance ≈ 0.75 .+ 0.25vec(sum(abs2, x .- mean(x; dims); dims)) / 19
+    @test running_mean ≈ 0.25vec(average(x; dims))
+    @test running_variance ≈ 0.75 .+ 0.25vec(sum(abs2, x .- average(x; dims); dims)) / 19
     test_layer(
         TrueAttn.batchnorm, x -> (x .- running_mean') ./ sqrt.(running_variance' .+ 1e-5), (x,);
         running_mean, running_variance, training=false,

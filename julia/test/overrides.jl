@@ -13,7 +13,7 @@ end
     for _ in 1:50
         x, y = random(BFloat16, 32), random(BFloat16, 32)
         loss, pullback = vjp(TrueAttn.logitcrossentropy, x, y)
-        @test TrueAttn.flux_logitcrossentropy(x, y; dims=1, agg=mean) === loss
+        @test TrueAttn.flux_logitcrossentropy(x, y; dims=1, agg=:mean) === loss
         (; logits, targets) = pullback(1)
         @test is_rounded_once(logits, sum(wide(y)) * reference_softmax(wide(x)) - wide(y))
         @test is_rounded_once(targets, -reference_logsoftmax(wide(x)))

@@ -1,5 +1,7 @@
 # The plain formulas, in Float64 and in Julia's order of dimensions.
 
+average(x; dims=:) = sum(x; dims) / (length(x) ÷ length(sum(x; dims)))
+
 "The element that broadcasting would take from `x` at `index`."
 at(x::AbstractArray, index...) = x[ntuple(d -> size(x, d) == 1 ? 1 : index[d], ndims(x))...]
 at(x::Number, index...) = x
@@ -68,8 +70,8 @@ reference_losses(x, y; dims=1) = -sum(y .* reference_logsoftmax(x; dims); dims)
 onehot(indices, classes) = Float64.((1:classes) .== reshape(indices, 1, size(indices)...))
 
 function reference_norm(x; dims, eps=1e-5, centered=true)
-    deviation = centered ? x .- mean(x; dims) : x
-    return deviation ./ sqrt.(mean(deviation .^ 2; dims) .+ eps)
+    deviation = centered ? x .- average(x; dims) : x
+    return deviation ./ sqrt.(average(deviation .^ 2; dims) .+ eps)
 end
 
 "Applies `reduce` to the elements of each window of `x`, which has two dimensions more."

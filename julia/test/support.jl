@@ -1,6 +1,5 @@
 using Core: BFloat16
 using Random: Random, Xoshiro
-using Statistics: mean
 using TrueAttn: vjp
 
 const NARROW = (BFloat16, Float16, Float32)

@@ -9,7 +9,7 @@ end
     single, half = (Example.train(T, corpus; steps=100) for T in (Float32, BFloat16))
     @test half ≈ single rtol = Example.TOLERANCE
 
-    frequencies = [mean(==(token), corpus.validation) for token in unique(corpus.validation)]
+    frequencies = [average(corpus.validation .== token) for token in unique(corpus.validation)]
     best_without_context = -sum(p -> p * log(p), frequencies)
     @test half < 0.9best_without_context
 
