@@ -79,6 +79,7 @@ SEEDS = {
     "int": (lambda: BIG, BIG),
     "NumPy scalar": (lambda: np.uint64(BIG), BIG),
     "0-d NumPy array": (lambda: np.array(BIG, np.uint64), BIG),
+    "negative 0-d NumPy array": (lambda: np.array(-2), 2**64 - 2),
     "int32": (lambda: jnp.int32(77), 77),
     "negative int32": (lambda: jnp.int32(-2), 2**64 - 2),
     "uint32": (lambda: jnp.uint32(2**32 - 1), 2**32 - 1),
@@ -127,10 +128,11 @@ def test_new_offsets_seeds_and_origins_compile_nothing(caplog):
     assert [compiles(value) for value in (0, 1, 17)] == [True, False, False]
 
 
-def test_options_may_be_concrete_arrays():
+@pytest.mark.parametrize("half", [lambda: jnp.float32(0.5), lambda: jnp.bfloat16.dtype.type(0.5)])
+def test_options_may_be_concrete_arrays(half):
     arguments = problems.problem()
     np.testing.assert_array_equal(
-        attention(**arguments, scale=jnp.float32(0.5)), attention(**arguments, scale=0.5)
+        attention(**arguments, scale=half()), attention(**arguments, scale=0.5)
     )
 
 
@@ -154,6 +156,8 @@ def zeros(*shape, dtype=np.float32):
         ({"q_offset": 1.5}, TypeError, "q_offset"),
         ({"q_offset": 2**63}, ValueError, "q_offset"),
         ({"q_positions": np.full(19, 2**32)}, ValueError, "q_positions.*int32"),
+        ({"bias": np.array([np.finfo(float).min])}, ValueError, "bias.*float32"),
+        ({"bias": np.float64(-1e300)}, ValueError, "bias.*float32"),
         ({"window": 3}, TypeError, "window"),
         ({"scale": np.inf}, ValueError, "scale"),
         ({"dropout": 0.5}, ValueError, "seed is missing"),
@@ -175,6 +179,13 @@ def test_bad_input_raises_while_tracing(change, error, words):
 def test_static_options_cannot_be_traced(name):
     with pytest.raises(TypeError, match=name):
         jax.jit(lambda value: attention(**problems.problem(), **{name: value}))(0.5)
+
+
+@pytest.mark.parametrize("function", [attention, jax.vmap(attention)], ids=["direct", "mapped"])
+def test_symbolic_sizes_are_refused(function):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 2, 8"), np.float32)
+    with pytest.raises(TypeError, match=r"has shape \(b, 5, 2, 8\).*symbolic"):
+        jax.export.export(jax.jit(function))(x, x, x)
 
 
 def test_a_workspace_sized_for_fewer_threads_is_no_harm_on_the_cpu(monkeypatch):

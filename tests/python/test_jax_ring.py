@@ -101,6 +101,23 @@ def test_bias_shared_by_queries_or_keys(order, shape):
     check(in_shard_map(mesh), arguments, mesh, order)
 
 
+def test_positions_at_the_ends_of_int64_do_not_wrap_around():
+    q, k, v = problems.problem(q_len=8, kv_len=8).values()
+    with jax.enable_x64(True), jax.set_mesh(make_mesh(ring=2)):
+        after = on_whole_arrays(q, k, v, causal=True, q_offset=2**63 - 1)
+        before = on_whole_arrays(q, k, v, causal=True, q_positions=np.full(8, -(2**63)))
+    np.testing.assert_allclose(after, attention(q, k, v), atol=1e-5)
+    np.testing.assert_array_equal(before, 0)
+
+
+def test_a_nan_query_has_a_nan_lse():
+    q, k, v = problems.problem(batch=(), q_len=4, kv_len=4).values()
+    q[1] = np.nan
+    with jax.set_mesh(make_mesh(ring=2)):
+        _, lse = on_whole_arrays(q, k, v, return_lse=True)
+    assert np.isnan(lse)[:, 1].all()
+
+
 def test_a_hugely_negative_bias_row_averages_its_values():
     """The shards have 4, 4, 1 and 0 keys, which an LSE beside -1e9 could not tell."""
     zeros, v = np.zeros((16, 1, 1), np.float32), np.arange(16, dtype=np.float32).reshape(16, 1, 1)

@@ -12,6 +12,9 @@ Order: TypeAlias = Literal["contiguous", "zigzag"]
 # These hold a device's own queries, but all keys.
 PAIRWISE = ("bias", "mask")
 
+# Leaves room in an int64 to add or subtract a token's index. The kernels cap offsets likewise.
+_FARTHEST = 2**63 - 2**32
+
 
 class Chunk(NamedTuple):
     """A run of consecutive tokens within a shard."""
@@ -77,6 +80,10 @@ def tokens_before(ops: ArrayOps, lengths: Array, chunks: Sequence[Chunk]) -> Arr
     return sum(ops.xp.clip(lengths, first, first + size) - first for first, _, size in chunks)
 
 
+def _movable(ops: ArrayOps, positions: Array) -> Array:
+    return ops.xp.clip(ops.cast(positions, ops.xp.int64), -_FARTHEST, _FARTHEST)
+
+
 def place_queries(
     ops: ArrayOps, inputs: Arrays, scalars: Scalars, chunks: Sequence[Chunk]
 ) -> tuple[Arrays, Scalars]:
@@ -88,13 +95,13 @@ def place_queries(
     if "q_lengths" in inputs:
         placed["q_lengths"] = tokens_before(ops, inputs["q_lengths"], chunks)
     if "q_positions" in inputs:
-        placed["q_positions"] = ops.cast(inputs["q_positions"], xp.int64)
+        placed["q_positions"] = _movable(ops, inputs["q_positions"])
         return placed, scalars
 
     if "q_offsets" in inputs:
-        offsets = ops.cast(placed.pop("q_offsets"), xp.int64)
+        offsets = _movable(ops, placed.pop("q_offsets"))
     else:
-        offsets = ops.arange(1, q)[0] + scalars.q_offset
+        offsets = _movable(ops, ops.arange(1, q)[0] + scalars.q_offset)
     if len(chunks) == 1:
         placed["q_offsets"] = offsets + chunks[0].first
     else:

@@ -22,10 +22,11 @@ def merge(ops: ArrayOps, parts: Sequence[Partial]) -> Partial:
     """Differentiable, with gradient 0 in rows that see nothing."""
     xp = ops.xp
     top = ops.detach(functools.reduce(xp.maximum, [part.shift for part in parts]))
-    empty = top == -math.inf
-    base = xp.where(empty, 0, top)
+    base = xp.where(top == -math.inf, 0, top)
     weights = [xp.exp(part.shift - base + part.log_sum) for part in parts]
-    total = xp.where(empty, 1, sum(weights))
+    total = sum(weights)
+    # Not where `top` is -inf: so it is in a row of NaN scores, whose LSE must be NaN.
+    total = xp.where(total == 0, 1, total)
     out = sum(
         part.out * xp.swapaxes(weight / total, -1, -2)[..., None]
         for part, weight in zip(parts, weights, strict=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trueattn import _native
 from trueattn._arguments import Inputs, Layout, read_flag
 from trueattn._ring.arrays import Arrays
-from trueattn.jax._call import Call, axes_of, spec_of
+from trueattn.jax._call import Call, axes_of, layout_of, spec_of
 from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p
 
@@ -149,9 +149,7 @@ def _attend(arrays: Arrays, call: Call) -> Any:
 
 
 def layouts_of(arrays: Arrays) -> dict[str, Layout]:
-    return {
-        name: Layout(x.dtype.name, x.shape) for name, x in arrays.items() if name in Inputs._fields
-    }
+    return {name: layout_of(name, x) for name, x in arrays.items() if name in Inputs._fields}
 
 
 def run_checked(arrays: Arrays, call: Call) -> Arrays:

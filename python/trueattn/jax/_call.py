@@ -7,10 +7,11 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from trueattn._arguments import AXES, Scalars
+from trueattn._arguments import AXES, CPU, Layout, Scalars
 from trueattn._ring.layout import Ring
 
 TRAINABLE = ("q", "k", "v", "bias", "sinks")
@@ -51,6 +52,12 @@ def axes_of(name: str) -> str:
     """A letter for each axis after the batch axes."""
     axes: str = _AXES[primal(name)]
     return axes
+
+
+def layout_of(name: str, array: Any, device: tuple[int, int] = (CPU, 0)) -> Layout:
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise TypeError(f"{name} has shape {array.shape}; expected sizes that are not symbolic")
+    return Layout(array.dtype.name, array.shape, None, device)
 
 
 def saved_outputs(q: Any) -> tuple[str, ...]:

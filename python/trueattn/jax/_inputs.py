@@ -65,27 +65,39 @@ def read_array(name: str, value: object) -> Any:
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a JAX or NumPy array")
     if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
         raise TypeError(f"{name} has type {value.dtype}; expected numbers or booleans")
-    narrowed = value.dtype == np.int64 and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    if narrowed and not np.array_equal(value, value.astype(np.int32)):
-        raise ValueError(
-            f"{name} holds values from {value.min()} to {value.max()}; expected ones that fit"
-            " int32, since jax_enable_x64 is off"
-        )
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        _check_narrowing(name, value)
     return value
+
+
+def _check_narrowing(name: str, value: Any) -> None:
+    """JAX would wrap a large integer around, and turn a finite bias into one that hides."""
+    if value.dtype == np.int64:
+        narrow, lost = "int32", value != value.astype(np.int32)
+    elif value.dtype == np.float64:
+        with np.errstate(over="ignore"):
+            narrow, lost = "float32", np.isinf(value) != np.isinf(value.astype(np.float32))
+    else:
+        return
+    if lost.any():
+        raise ValueError(
+            f"{name} holds {value[lost][0]}; expected values that fit {narrow}, since"
+            " jax_enable_x64 is off"
+        )
 
 
 def _read_static(name: str, value: Any) -> Any:
     """Options such as `1 / jnp.sqrt(d)` are welcome while their value is known."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced; expected a Python number, fixed when compiling")
-    is_scalar_array = isinstance(value, (jax.Array, np.ndarray)) and value.ndim == 0
+    is_scalar_array = isinstance(value, (jax.Array, np.ndarray, np.generic)) and value.ndim == 0
     return value.item() if is_scalar_array else value
 
 
 def _read_seed(seed: Any) -> Any:
     """A key, a key's words or an integer, as an array."""
     if isinstance(seed, np.ndarray) and seed.ndim == 0:
-        seed = seed.item()
+        seed = seed.item() % 2**64 if seed.dtype.kind == "i" else seed.item()
     if not isinstance(seed, (jax.Array, np.ndarray)):
         return np.array(divmod(read_seed(seed), 2**32), np.uint32)
     if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from trueattn import _native
-from trueattn._arguments import CPU, CUDA, Inputs, Layout, Scalars
+from trueattn._arguments import CPU, CUDA, Inputs, Scalars
 from trueattn._ring.arrays import Arrays
-from trueattn.jax._call import OUTPUTS, TRAINABLE, reshaped, result_type
+from trueattn.jax._call import OUTPUTS, TRAINABLE, layout_of, reshaped, result_type
 
 PLATFORMS = ("cpu", "cuda")
 
@@ -52,7 +52,7 @@ class Kernels:
         device = (CPU, 0)
         if self.platform == "cuda":
             device = (CUDA, jax.local_devices(backend="cuda")[0].local_hardware_id)
-        layouts = {name: Layout(x.dtype.name, x.shape, None, device) for name, x in avals.items()}
+        layouts = {name: layout_of(name, x, device) for name, x in avals.items()}
         inputs, outputs, gradients = (
             tuple(map(layouts.get, names)) for names in (Inputs._fields, OUTPUTS, _GRADIENTS)
         )
