@@ -1,6 +1,7 @@
 // Holds the runtime's own declarations to a CUDA toolkit's headers, driver stub and NVRTC.
 #include <cuda.h>
 #include <gmock/gmock.h>
+#include <xmmintrin.h>
 
 #include "core/error.h"
 #include "cuda/kernel.h"
@@ -101,6 +102,18 @@ TEST(RealNvrtc, CompilesAVariantToACubin) {
   const std::string cubin = compile("*x = ptx::pack<Settings::kType>(x[1], x[2]);", 8);
   EXPECT_THAT(cubin, ::testing::StartsWith("\177ELF"));
   EXPECT_THAT(cubin, HasSubstr(".text.trueattn_test"));
+}
+
+TEST(RealNvrtc, IgnoresTheCallersFloatingPointMode) {
+  constexpr unsigned kFlushSubnormals = 0x8040;
+  const char* body = "x[0] *= 1e-20F * 1e-20F; x[1] = ptx::exp2(-140.5F) + ptx::sqrt(1e-40F);";
+  const std::string expected = compile(body, 8);
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | kFlushSubnormals);
+  const std::string cubin = compile(body, 8);
+  EXPECT_EQ(_mm_getcsr() & kFlushSubnormals, kFlushSubnormals);
+  _mm_setcsr(mode);
+  EXPECT_TRUE(cubin == expected);
 }
 
 TEST(RealNvrtc, FailsWithTheCompilersLog) {

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cfenv>
 #include <filesystem>
 #include <memory>
 
@@ -88,7 +89,12 @@ Nvrtc::Output Nvrtc::compile(const Program& program,
   std::vector<const char*> arguments;
   arguments.reserve(options.size());
   for (const std::string& option : options) arguments.push_back(option.c_str());
+  // XLA's threads flush subnormals, which must not reach constants that are folded and then cached.
+  std::fenv_t callers_mode;
+  std::fegetenv(&callers_mode);
+  std::fesetenv(FE_DFL_ENV);
   const int result = run(handle, static_cast<int>(arguments.size()), arguments.data());
+  std::fesetenv(&callers_mode);
 
   std::string log = read(handle, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   if (!log.empty()) log.pop_back();  // The terminating zero.
