@@ -98,7 +98,7 @@ def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collectio
                     shape = (*part.shape[:-1], arrays["bias"].shape[-1])
                     staying["d_bias"] = xp.zeros_like(xp.broadcast_to(part[..., :1], shape))
                 staying["d_bias"] = device.with_columns(staying["d_bias"], column, part)
-            staying |= _add(staying, {name: ops.widen(part) for name, part in share.items()})
+            _add(staying, {name: ops.widen(share.pop(name)) for name in list(share)})
         if wait is not None:
             shares = [_add(arrived, share) for arrived, share in zip(wait(), shares, strict=True)]
         return staying, shares
@@ -114,7 +114,13 @@ def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collectio
 
 
 def _add(sums: Arrays, terms: Arrays) -> Arrays:
-    return {name: sums[name] + term if name in sums else term for name, term in terms.items()}
+    """Adds in place where the framework can, since each sum is as large as a shard."""
+    for name, term in terms.items():
+        if name in sums:
+            sums[name] += term
+        else:
+            sums[name] = term
+    return sums
 
 
 def _circle(
@@ -129,10 +135,11 @@ def _circle(
 
     # The first step has no state and the last sends nothing, so they stand outside the loop.
     last, carried = device.ring.devices - 1, (keys, None)
-    if last > 0:
-        carried = pass_on(0, carried)
     if last > 1:
-        carried = device.repeat(1, last, pass_on, carried)
+        # A name for the first step's result would keep it in memory throughout the loop.
+        carried = device.repeat(1, last, pass_on, pass_on(0, carried))
+    elif last == 1:
+        carried = pass_on(0, carried)
     return work(last, *carried)
 
 

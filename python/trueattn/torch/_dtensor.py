@@ -95,7 +95,7 @@ def _pad_shards(inputs: Inputs[Any], whole: Inputs[Any], ranks: int) -> Inputs[A
             default = torch.full((), limit, device=inputs.q.device)
             tensor = default if tensor is None else tensor.clamp(max=limit)
         elif tensor is not None and name in PAIRWISE:
-            *_, rows, columns = (-1, -1, *getattr(whole, name).shape)
+            rows, columns = [-1, -1, *getattr(whole, name).shape][-2:]
             tensor = pad(tensor, -2, queries) if rows == q_len else tensor
             tensor = pad(tensor, -1, keys * ranks) if columns > 1 else tensor
         elif tensor is not None and axis is not None:

@@ -77,6 +77,9 @@ def backward(
 ) -> list[Tensor]:
     """`rows` is (d_out, d_lse, out, row_stats, out_residue)."""
     d_out, d_lse, out, row_stats, residue = rows
+    if d_out.is_cuda and (d_out.stride(-1) != 1 or d_out.stride(-3) == 0):
+        # As after `out.sum().backward()`. The GPU's fast loads need real, dense rows.
+        d_out = d_out.contiguous()
     gradients = new_gradients(inputs, wanted)
     given = iter(gradients)
     slots = (d_out, d_lse, *[next(given) if on else None for on in wanted])

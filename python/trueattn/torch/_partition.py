@@ -39,7 +39,7 @@ class Partition:
         self.sizes["G"] = kv_heads = max(k.shape[-2], 1)
         self.splits = [_split_axis(placement, names[:-1]) for placement in q.placements]
         heads, ranks = self.sizes["H"], self.ranks("H")
-        last = [size - 1 for size in self.mesh.shape]
+        last = [self.mesh.size(dim) - 1 for dim in range(self.mesh.ndim)]
         self.splits_kv_heads = kv_heads % ranks == 0 or (
             kv_heads == heads and self.span("H", last)[1] > 0
         )
