@@ -117,11 +117,12 @@ class BackwardConsumer {
   TRUEATTN_DEVICE void weigh(F& scores, F& slopes, int first, AgendaStep step, u32 n) const {
     const Strip<BiasTile<Settings>, Settings::kBiasType, true> bias(Shared::bias(n), warp_key());
     to_logits_by_squares<Settings>(scores, slopes, a_.factors.narrow, bias, first);
+    const Item item = agenda_.item();
     const auto place = [&](int query) {
-      return ScorePlace{query, warp_key(), agenda_.item().tile * Settings::kKeys};
+      return ScorePlace{query, warp_key(), item.tile * Settings::kKeys};
     };
     if constexpr (Settings::kAlibi) {
-      const int head = agenda_.item().head + step.head;
+      const int head = item.head + step.head;
       add_alibi(scores, p_.alibi_slopes.real<float>(agenda_.entry(), head), Shared::facts(n),
                 place(first));
     }
@@ -133,8 +134,8 @@ class BackwardConsumer {
         x = weight_of(x, shift[j % 2], log2_sum[j % 2]);
       });
     });
-    // With this branch after them, ptxas cannot put the exponentials off until the next wait.
-    if (step.step.tile_class().bits == TileClass::kVisible) return;
+    // With these branches after them, ptxas cannot put the exponentials off until the next wait.
+    if (Settings::kSegments && step.step.tile_class().bits == TileClass::kVisible) return;
     // There are registers for the segment ids of only so many queries.
     constexpr int kPart = Settings::kSegments ? 16 : F::kColumns;
     repeat<F::kColumns / kPart>([&](int i) {
@@ -268,8 +269,12 @@ class BackwardConsumer {
 template <class Settings>
 TRUEATTN_DEVICE void hopper_backward(const hopper::BackwardParameters& parameters) {
   using hopper::BackwardConsumer;
-  // What the narrowest heads do not need goes to the planner.
-  constexpr int kConsumerRegisters = Settings::kDim + Settings::kValueDim == 64 ? 224 : 232;
+  // The split with the fewest spills. The planner needs more for segments and masks.
+  constexpr int kColumns = Settings::kDim + Settings::kValueDim;
+  constexpr bool kPlansCheaply = !Settings::kSegments && !Settings::kMask;
+  constexpr int kConsumerRegisters = kColumns == 64                                           ? 224
+                                     : kColumns == 256 && kPlansCheaply && Settings::kMakesDq ? 240
+                                                                                              : 232;
   hopper::specialize_warps<hopper::kBackwardConsumers, kConsumerRegisters>(
       [] { hopper::BackwardShared<Settings>::init(); },
       [&](int warp) { hopper::BackwardProducer<Settings>(parameters).run(warp); },

@@ -79,9 +79,9 @@ class TileWords {
   template <class Put>
   TRUEATTN_DEVICE void for_mask_words(const Problem& p, int first_query, int first_key,
                                       Put put) const {
-    constexpr u32 kWords = Settings::kKeys / 32;
+    constexpr int kWords = Settings::kKeys / 32;
 #pragma unroll 1
-    for (u32 i = ptx::lane_index(); i < kMaskRows * kWords; i += kWarpSize) {
+    for (int i = ptx::lane_index(); i < kMaskRows * kWords; i += kWarpSize) {
       const int row = i / kWords, word = i % kWords;
       put(mask_address(word * kMaskRows + row), lesser(first_query + row, p.q_len - 1),
           first_key / 32 + word);
