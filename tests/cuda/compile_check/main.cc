@@ -77,6 +77,11 @@ std::vector<Variant> choose_variants(const Options& options) {
                  attention_workload);
   if (!workloads.empty()) return variants_of(workloads, options);
   std::vector<Variant> chosen = variants_of(common_workloads(), options);
+  Options hopper = options;
+  std::erase_if(hopper.architectures, [](int architecture) { return architecture != 90; });
+  for (Variant& variant : variants_of(hopper_workloads(), hopper)) {
+    if (variant.entry.starts_with("hopper")) chosen.push_back(std::move(variant));
+  }
   add_cover(variants_of(rare_workloads(), options), chosen);
   // The rare ones are the likeliest to fail.
   std::reverse(chosen.begin(), chosen.end());
@@ -167,6 +172,9 @@ class Checker {
       std::ofstream(stem + ".cubin", std::ios::binary) << cubin;
     }
     check_register_trade(variant, log);
+    if (log.find("serialized") != std::string::npos) {
+      fail(TRUEATTN_INTERNAL_ERROR, "products no longer run asynchronously:\n", log);
+    }
     const int spilled = number_before(log, "bytes spill stores");
     const std::lock_guard lock(mutex_);
     spilling_ += spilled > 0 ? 1 : 0;

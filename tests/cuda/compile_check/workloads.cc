@@ -126,6 +126,11 @@ std::vector<Workload> common_workloads() {
           attention_workload("dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,forward")};
 }
 
+std::vector<Workload> hopper_workloads() {
+  return {attention_workload("dim=32,bias=1hts,mask=b11s"), attention_workload("dim=64"),
+          attention_workload("dim=128,bias=11ts"), attention_workload("dim=256")};
+}
+
 std::vector<Workload> rare_workloads() {
   Choices choices;
   choices.lengths = {1, 3, 40, 136};

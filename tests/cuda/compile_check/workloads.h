@@ -13,6 +13,9 @@ Workload attention_workload(const std::string& line);
 // What speed is claimed for: all of their kernels are compiled, for every architecture.
 std::vector<Workload> common_workloads();
 
+// The other rows of the Hopper kernels' tile table, for sm_90 alone.
+std::vector<Workload> hopper_workloads();
+
 // A wide draw, from whose kernels a cover is chosen.
 std::vector<Workload> rare_workloads();
 
