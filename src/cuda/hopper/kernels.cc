@@ -81,9 +81,10 @@ Grid persistent_grid(const WorkOrder& order, const DeviceProperties& device) {
 
 class Forward : public ForwardKernel {
  public:
-  Forward(const Problem& p, const Shape& shape, const DeviceProperties& device) : shape_(shape) {
+  Forward(const Problem& p, const ForwardShape& choice, const DeviceProperties& device)
+      : shape_(choice.shape), value_stages_(choice.value_stages) {
     const i64 key_bytes = i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.k.type);
-    order_ = work_order(p, whole(p), 1, ceil_div(p.q_len, shape.queries),
+    order_ = work_order(p, whole(p), 1, ceil_div(p.q_len, shape_.queries),
                         key_bytes / p.group_size(), device.l2_bytes);
     needs_tickets_ = order_.count() > device.multiprocessors;
   }
@@ -99,17 +100,19 @@ class Forward : public ForwardKernel {
     const Problem& p = arguments.problem;
     Kernel kernel = make_kernel("cuda/kernels/hopper/forward.cuh", "hopper_forward",
                                 shape_.queries / kGroupRows, p, shape_);
-    kernel.set({{"kVectors", writes_by_vector(arguments.outputs.out, p.v_dim) &&
+    kernel.set({{"kValueStages", value_stages_},
+                {"kVectors", writes_by_vector(arguments.outputs.out, p.v_dim) &&
                                  writes_by_vector(arguments.outputs.out_residue, p.v_dim)}});
     ForwardParameters parameters{{}, {}, arguments, order_, tickets_};
     attach_inputs(stream, shape_, parameters);
     if (needs_tickets_) stream.fill_bytes(tickets_, 0, sizeof(int));
     stream.launch(kernel, persistent_grid(order_, stream.device()),
-                  ForwardLayout(shape_).control.end(), parameters);
+                  ForwardLayout(shape_, value_stages_).control.end(), parameters);
   }
 
  private:
   Shape shape_;
+  int value_stages_;
   WorkOrder order_{};
   bool needs_tickets_ = false;
   int* tickets_ = nullptr;

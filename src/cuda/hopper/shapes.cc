@@ -1,6 +1,7 @@
 #include "cuda/hopper/shapes.h"
 
 #include <array>
+#include <utility>
 
 #include "cuda/attention/options.h"
 
@@ -54,15 +55,17 @@ std::optional<BackwardShape> fit_backward(const Problem& p, ScoreUses uses, int 
 
 }  // namespace
 
-std::optional<Shape> choose_forward_shape(const Problem& p, int shared_bytes) {
+std::optional<ForwardShape> choose_forward_shape(const Problem& p, int shared_bytes) {
   // Small heads leave so little matrix work beside each softmax that it takes three consumers to
   // keep the matrix units busy.
   const int queries = greater(p.dim, p.v_dim) <= 64 ? 192 : 128;
-  for (const int stages : {2, 1}) {
+  for (const auto& [stages, value_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
     for (int keys = p.v_dim <= 128 ? 128 : 64; keys >= 64; keys /= 2) {
       for (const int own_stages : {2, 1}) {
         const Shape shape = make_shape(p, queries, keys, {own_stages, stages}, false);
-        if (ForwardLayout(shape).control.end() <= shared_bytes) return shape;
+        if (ForwardLayout(shape, value_stages).control.end() <= shared_bytes) {
+          return {{shape, value_stages}};
+        }
       }
     }
   }

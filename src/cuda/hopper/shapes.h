@@ -11,14 +11,18 @@ namespace trueattn::cuda::hopper {
 
 constexpr int kWidestHead = 256;
 
-// These are empty if nothing fits in that much shared memory.
-std::optional<Shape> choose_forward_shape(const Problem& p, int shared_bytes);
+struct ForwardShape {
+  Shape shape;
+  int value_stages;
+};
 
 struct BackwardShape {
   Shape shape;
   ScoreUses uses;
 };
 
+// These are empty if nothing fits in that much shared memory.
+std::optional<ForwardShape> choose_forward_shape(const Problem& p, int shared_bytes);
 std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradients& gradients,
                                                    int shared_bytes);
 

@@ -151,9 +151,14 @@ TEST_F(Hopper, MaskOfEveryPairWithItsBitsAndWithout) {
 TEST_F(Hopper, StoredGradientGoesThroughTheScratchInChunks) {
   Case problem = with_dropout(causal(plain_case(kBf16, {{3}, 140, 261, 2, 2, 64, 64})));
   problem.with("bias", noise(kBf16, {1, 2, 140, 261}));
+  const Arrays whole = results_of(problem);
   for (const char* bytes : {"1", "80000", "310000"}) {
     const ScopedVariable limit("TRUEATTN_CUDA_SCRATCH_BYTES", bytes);
     check(problem);
+    const Arrays chunked = results_of(problem);
+    for (const char* name : {"d_q", "d_k", "d_v"}) {
+      EXPECT_TRUE(chunked.at(name).storage == whole.at(name).storage) << name << " with " << bytes;
+    }
   }
 }
 
@@ -170,6 +175,19 @@ TEST_F(Hopper, WideHeads) {
   check(padded(causal(plain_case(kBf16, {{2}, 150, 200, 2, 1, 256, 256})), {150, 70}, {170, 200}));
   Case problem = with_dropout(plain_case(kF16, {{1}, 140, 140, 2, 2, 192, 128}));
   check(problem.with("bias", noise(kF16, {2, 140, 140})));
+}
+
+// Shared memory then has room for only one stage of most buffers.
+TEST_F(Hopper, WidestHeadsWithTheMostOperands) {
+  Case problem = with_dropout(plain_case(kBf16, {{1}, 150, 200, 1, 1, 256, 256}));
+  const Array bias = noise(kF32, {150, 200});
+  problem.with("bias", bias)
+      .with("alibi_slopes", array_of(kF32, {1}, {0.01}))
+      .with("mask", Array(DType::kBool, bias.shape).fill([&](const Shape& at) {
+        return bias.get(at) < 1 ? 1 : 0;
+      }));
+  problem.q_offset = 0;
+  check(problem);
 }
 
 TEST_F(Hopper, SoftCapWithATrainedBias) {

@@ -25,7 +25,7 @@ struct Barrier {
   Clock open, ended;
 
   bool can_end() const {
-    return missing_arrivals == 0 && expected_bytes == static_cast<i64>(loads.size() * kPieceBytes);
+    return missing_arrivals == 0 && expected_bytes == static_cast<i64>(loads.size()) * kPieceBytes;
   }
 
   void end_phase() {

@@ -264,18 +264,21 @@ class BackwardConsumer {
   WarpFragment<Settings::kValueDim> d_v_;
 };
 
+// A consumer's share, chosen for the fewest spills. Segments and masks need more in the planner.
+template <class Settings>
+TRUEATTN_DEVICE constexpr int backward_registers() {
+  constexpr int kColumns = Settings::kDim + Settings::kValueDim;
+  if (kColumns == 64) return 224;
+  const bool plans_cheaply = !Settings::kSegments && !Settings::kMask;
+  return kColumns == 256 && Settings::kMakesDq && plans_cheaply ? 240 : 232;
+}
+
 }  // namespace hopper
 
 template <class Settings>
 TRUEATTN_DEVICE void hopper_backward(const hopper::BackwardParameters& parameters) {
   using hopper::BackwardConsumer;
-  // The split with the fewest spills. The planner needs more for segments and masks.
-  constexpr int kColumns = Settings::kDim + Settings::kValueDim;
-  constexpr bool kPlansCheaply = !Settings::kSegments && !Settings::kMask;
-  constexpr int kConsumerRegisters = kColumns == 64                                           ? 224
-                                     : kColumns == 256 && kPlansCheaply && Settings::kMakesDq ? 240
-                                                                                              : 232;
-  hopper::specialize_warps<hopper::kBackwardConsumers, kConsumerRegisters>(
+  hopper::specialize_warps<hopper::kBackwardConsumers, hopper::backward_registers<Settings>()>(
       [] { hopper::BackwardShared<Settings>::init(); },
       [&](int warp) { hopper::BackwardProducer<Settings>(parameters).run(warp); },
       [&](int consumer, int warp) {

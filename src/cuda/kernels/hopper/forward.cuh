@@ -18,14 +18,14 @@ struct ForwardShared {
   static constexpr bool kHasExtras = Settings::kBias || Words::kExist;
 
   TRUEATTN_DEVICE static constexpr ForwardLayout at() {
-    constexpr ForwardLayout kLayout(shape_of<Settings, false>());
+    constexpr ForwardLayout kLayout(shape_of<Settings, false>(), Settings::kValueStages);
     return kLayout;
   }
 
   using Plan = AgendaLayout<at().control.offset>;
   using QRing = Ring<Plan::kEnd, Settings::kOwnStages>;
   using KRing = Ring<QRing::kEnd, ForwardLayout::kKeyStages>;
-  using VRing = Ring<KRing::kEnd, ForwardLayout::kKeyStages>;
+  using VRing = Ring<KRing::kEnd, Settings::kValueStages>;
   using ExtrasRing = Ring<VRing::kEnd, Settings::kStages>;
   using Filter = PaddingFilter<ExtrasRing::kEnd>;
   static_assert(Filter::kEnd <= at().control.end());

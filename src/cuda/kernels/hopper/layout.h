@@ -60,10 +60,10 @@ struct ForwardLayout {
 
   Staged q, k, v, bias, words, facts, control;
 
-  TRUEATTN_INLINE constexpr explicit ForwardLayout(const Shape& s)
+  TRUEATTN_INLINE constexpr ForwardLayout(const Shape& s, int value_stages)
       : q{0, tile_bytes(s.queries, s.dim), s.own_stages},
         k(q.then(tile_bytes(s.keys, s.dim), kKeyStages)),
-        v(k.then(tile_bytes(s.keys, s.v_dim), kKeyStages)),
+        v(k.then(tile_bytes(s.keys, s.v_dim), value_stages)),
         bias(v.then(s.bias_bytes(), s.stages)),
         words(bias.then(s.words_bytes(), s.stages)),
         facts(words.then(s.facts_bytes, 1)),
