@@ -261,16 +261,17 @@ TEST_F(Hopper, LeavesToThePortableKernelsWhatItCannotAddress) {
   expect(plain_case(kBf16, sizes), false, false);
 }
 
-class HopperRandom : public Hopper, public ::testing::WithParamInterface<int> {};
-
-TEST_P(HopperRandom, MatchesTheReferenceWithTheSameBitsInAnyOrder) {
+Choices addressable_choices() {
   Choices choices;
   choices.types = {kBf16, kF16};
   choices.lengths = {17, 31, 63, 64, 65, 97, 128, 130, 193, 256, 259, 400};
   choices.dims = {8, 32, 32, 40, 64, 64, 64, 80, 96, 128, 128, 128, 136, 192, 256};
   choices.layouts = {Layout::kDense, Layout::kSwapped};
-  const Case problem = random_case(1000 + GetParam(), choices);
+  return choices;
+}
 
+// Whether the Hopper kernels take such a problem's forward and backward pass.
+std::pair<bool, bool> passes_served(const Case& problem) {
   const auto wants = [&](const char* name) { return problem.gradients.contains(name); };
   const Array* bias = problem.find("bias");
   const bool bias_has_rows = bias == nullptr || (!bias->shape.empty() && bias->shape.back() > 1);
@@ -278,14 +279,36 @@ TEST_P(HopperRandom, MatchesTheReferenceWithTheSameBitsInAnyOrder) {
   const auto width = [](int64_t size) { return size <= 32 ? 32 : round_up(size, 64); };
   const bool wide = problem.dim() > 128 || width(problem.dim()) + width(problem.v_dim()) > 256;
   const bool lacks_room = wide && problem.softcap && wants("d_bias") && wants("d_q");
+  return {bias_has_rows, bias_has_rows && needs_scores && !lacks_room};
+}
+
+TEST_F(Hopper, AShapeFitsEveryMixOfOptions) {
+  if (!emulated()) GTEST_SKIP() << "only the emulator tells which kernels ran";
+  emulator::controls().dry_run = true;
+  Choices choices = addressable_choices();
+  choices.lengths = {17, 24};
+  for (uint64_t seed = 0; seed < 600; ++seed) {
+    const Case problem = random_case(seed, choices);
+    SCOPED_TRACE(describe(problem));
+    results_of(problem);
+    const auto [forward, backward] = passes_served(problem);
+    expect_launched(forward, backward);
+  }
+}
+
+class HopperRandom : public Hopper, public ::testing::WithParamInterface<int> {};
+
+TEST_P(HopperRandom, MatchesTheReferenceWithTheSameBitsInAnyOrder) {
+  const Case problem = random_case(1000 + GetParam(), addressable_choices());
+  const auto [forward, backward] = passes_served(problem);
   schedule_ = GetParam();
-  check(problem, bias_has_rows, bias_has_rows && needs_scores && !lacks_room);
+  check(problem, forward, backward);
 }
 
 // Nearly all of the time goes into compiling each problem's kernels for the emulator.
 int random_case_count() {
   const char* count = std::getenv("TRUEATTN_TEST_CASES");
-  return count == nullptr ? 12 : std::stoi(count);
+  return count == nullptr ? 20 : std::stoi(count);
 }
 
 INSTANTIATE_TEST_SUITE_P(Seed, HopperRandom, ::testing::Range(0, random_case_count()));
