@@ -55,6 +55,16 @@ struct EntryRanges {
   }
 };
 
+// A query's position in two parts. Its distance to a key is Real(near - key) + Real(far): that
+// rounds alike in both passes, wherever their tiles begin, even when Real cannot hold it exactly.
+struct SplitPosition {
+  int near;
+  i64 far;
+
+  TRUEATTN_INLINE explicit SplitPosition(i64 position)
+      : near(static_cast<int>(clamped<i64>(position, 0, kMaxLength))), far(position - near) {}
+};
+
 // Ordered so that several conditions on one tile combine by `lesser`.
 enum class TileKind : u8 { kHidden, kPartial, kFull };
 

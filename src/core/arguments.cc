@@ -30,10 +30,12 @@ constexpr std::array<TypeEntry, 9> kTypes = {{
 std::string foreign_type_name(trueattn_dtype dtype) {
   constexpr std::array<const char*, 7> kKinds = {"int",    "uint",    "float", "opaque",
                                                  "bfloat", "complex", "bool"};
+  // DLPack gives each layout of float8, float6 and float4 a code of its own.
+  constexpr int kLastSmallFloat = 17;
   const int bits = dtype.bits;
-  const std::string name = dtype.code < kKinds.size()
-                               ? concat(kKinds[dtype.code], bits)
-                               : concat("code ", int{dtype.code}, " of ", bits, " bits");
+  std::string name = concat("code ", int{dtype.code}, " of ", bits, " bits");
+  if (dtype.code <= kLastSmallFloat)
+    name = concat(dtype.code < kKinds.size() ? kKinds[dtype.code] : "float", bits);
   return dtype.lanes == 1 ? name : concat(name, " with ", dtype.lanes, " lanes");
 }
 

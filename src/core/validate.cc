@@ -84,8 +84,11 @@ void AttentionValidator::read_score_terms() {
   }
   if (!has(TRUEATTN_HAS_SOFTCAP)) return;
   p.softcap = inputs_.softcap;
-  if (!(p.softcap >= smallest && p.softcap <= largest)) {
-    fail_value("softcap is ", p.softcap, "; expected a number > 0 that is finite in ", score_type);
+  // Beyond this, logits that matter would underflow when divided by it.
+  const double largest_softcap = wide ? 1e290 : 1e30;
+  if (!(p.softcap >= smallest && p.softcap <= largest_softcap)) {
+    fail_value("softcap is ", p.softcap, "; expected none, or a number > 0 and at most ",
+               largest_softcap);
   }
   const double ratio = std::abs(p.scale / p.softcap);
   if (ratio > largest || (p.scale != 0 && ratio < smallest)) {

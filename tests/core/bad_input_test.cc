@@ -119,6 +119,7 @@ TEST(BadInput, Scalars) {
   expect_spoiled("dropout is nan", given(0, &Inputs::dropout, NAN));
   expect_spoiled("scale is 1e+300", given(TRUEATTN_HAS_SCALE, &Inputs::scale, 1e300));
   expect_spoiled("softcap is 0;", given(TRUEATTN_HAS_SOFTCAP, &Inputs::softcap, 0));
+  expect_spoiled("softcap is 1e+37", given(TRUEATTN_HAS_SOFTCAP, &Inputs::softcap, 1e37));
   expect_spoiled("left bound is -1", given(TRUEATTN_HAS_WINDOW_LEFT, &Inputs::window_left, -1));
 }
 

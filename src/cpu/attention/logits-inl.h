@@ -39,6 +39,15 @@ HWY_INLINE hn::Mask<Tag<Real>> to_real_mask(Mask of_words) {
   }
 }
 
+template <class Real, class Ints>
+HWY_INLINE Vec<Real> to_real(Ints x) {
+  if constexpr (sizeof(Real) == 4) {
+    return hn::ConvertTo(Tag<Real>(), x);
+  } else {
+    return hn::PromoteTo(Tag<Real>(), x);
+  }
+}
+
 template <class Real>
 class TileLogits {
   using V = Vec<Real>;
@@ -145,10 +154,12 @@ class TileLogits {
 
   V add_alibi(const Row& row, Real* x) const {
     const V minus_slope = splat(-slopes_[row].template get<Real>());
-    const double ahead = static_cast<double>(unit_.ranges.position(row.query)) - first_key_;
-    const V distance = splat(static_cast<Real>(ahead)) - hn::Iota(Tag<Real>(), 0);
+    const SplitPosition position(unit_.ranges.position(row.query));
+    const hn::Rebind<int32_t, Tag<Real>> ints;
+    const auto near = hn::Set(ints, position.near - first_key_) - hn::Iota(ints, 0);
+    const V far = splat(static_cast<Real>(position.far));
     return transform(x, [&](V logit, int j) HWY_ATTR {
-      return Formula::with_alibi(logit, minus_slope, distance - splat(static_cast<Real>(j)));
+      return Formula::with_alibi(logit, minus_slope, to_real<Real>(near - hn::Set(ints, j)) + far);
     });
   }
 

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "support/reference.h"
 
@@ -186,6 +187,17 @@ void extreme_positions(Device& device) {
   expect_values(problem.with("q_offsets", integer(int64_t{1} << 40)), device, {{"out", {4, 6}}});
 }
 
+// Such logits round coarsely, but each row's weights must still sum to 1 in the backward pass.
+void far_alibi_rounds_alike_in_both_passes(Device& device) {
+  for (const int64_t offset : {int64_t{1000000000}, (int64_t{1} << 33) + 11}) {
+    Case problem = plain_case(kBf16, {{1}, 50, 300});
+    problem.arrays.at("d_out").fill([](const Shape&) { return 1; });
+    problem.with("alibi_slopes", array_of(kF32, {1}, {0.5})).q_offset = offset;
+    const Values d_v = run(problem, device).at("d_v").values();
+    EXPECT_NEAR(std::accumulate(d_v.begin(), d_v.end(), 0.0) / (50 * 64), 1, 0x1p-7);
+  }
+}
+
 void segment_ids_differ_above_32_bits(Device& device) {
   Case problem = by_hand(kF32, {0}, {0, 0}, {1, 2});
   problem.with("q_segment_ids", array_of(DType::kInt64, {1}, {0x1p32}))
@@ -232,6 +244,7 @@ const std::vector<Trap>& traps() {
       TRAP(float32_bias_keeps_its_precision),
       TRAP(row_term_keeps_the_rounding_residue),
       TRAP(extreme_positions),
+      TRAP(far_alibi_rounds_alike_in_both_passes),
       TRAP(segment_ids_differ_above_32_bits),
       TRAP(empty_axes),
       TRAP(bias_shared_by_a_large_batch),

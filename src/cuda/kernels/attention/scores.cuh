@@ -50,10 +50,12 @@ TRUEATTN_DEVICE void add_alibi(F& logits, int first_key, Slope slope, Position p
   using Real = typename F::Real;
   repeat<F::kQuerySlots>([&](int q) {
     const Real minus_slope = -slope(q);
-    const auto distance = static_cast<Real>(position(q) - (first_key + F::lane_key()));
+    const SplitPosition split(position(q));
+    const int near = split.near - (first_key + F::lane_key());
+    const auto far = static_cast<Real>(split.far);
     repeat<F::kKeySlots>([&](int k) {
-      logits.pair(q, k) = DeviceLogit<Real>::with_alibi(
-          logits.pair(q, k), minus_slope, distance - static_cast<Real>(F::key_step(k)));
+      const Real distance = static_cast<Real>(near - F::key_step(k)) + far;
+      logits.pair(q, k) = DeviceLogit<Real>::with_alibi(logits.pair(q, k), minus_slope, distance);
     });
   });
 }
