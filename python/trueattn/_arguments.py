@@ -66,9 +66,23 @@ def is_integer(value: object) -> bool:
     return type(value) is int or (type(value) is not bool and isinstance(value, numbers.Integral))
 
 
+def plain_number(value: Any) -> Any:
+    """Unwraps a NumPy scalar, or the 0-d array that `torch.compile` makes of one."""
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar else value
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether `torch.export` computed this number from a dynamic size."""
+    return type(value).__name__ in ("SymInt", "SymFloat")
+
+
 def read_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63) -> int:
     """An integer in [low, high)."""
     if type(value) is not int:
+        if type(value).__name__ == "SymInt":
+            return value  # type: ignore[no-any-return]
+        value = plain_number(value)
         if not is_integer(value):
             raise TypeError(f"{name} is {value!r}; expected an integer")
         value = int(value)
@@ -80,7 +94,8 @@ def read_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63) 
 def read_real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if type(value) is bool or not isinstance(value, numbers.Real):
+    value = plain_number(value)
+    if type(value) is bool or not (isinstance(value, numbers.Real) or is_symbolic(value)):
         raise TypeError(f"{name} is {value!r}; expected a Python number")
     try:
         return float(value)
@@ -91,9 +106,9 @@ def read_real(name: str, value: Any) -> float:
 def read_flag(name: str, value: object) -> bool:
     if type(value) is bool:
         return value
-    # NumPy's bool, which derives from no Python type.
-    if type(value).__name__ in ("bool", "bool_"):
-        return bool(value)
+    value = plain_number(value)
+    if type(value) is bool:
+        return value
     raise TypeError(f"{name} is {value!r}; expected True or False")
 
 

@@ -77,6 +77,19 @@ def test_sharded_queries_keep_their_positions(on_four_ranks, options):
     on_four_ranks(match_one_device, [TOKENS], options, {"q_len": 30, "kv_len": 30})
 
 
+def see_all_keys_from_the_largest_offset():
+    q, k, v = to_torch(problems.problem()).values()
+    for offset in (2**63 - 1, torch.tensor(2**63 - 1)):
+        out, _ = sharded(attention, [TOKENS])(
+            q, k, v, causal=True, q_offset=offset, return_lse=True
+        )
+        torch.testing.assert_close(out, attention(q, k, v))
+
+
+def test_the_largest_offset_does_not_wrap_around(on_four_ranks):
+    on_four_ranks(see_all_keys_from_the_largest_offset)
+
+
 def match_in_a_ring(placements, sizes, bias_index, compiled=False):
     arguments = problems.problem(EVERYTHING, **sizes)
     function = ring_attention

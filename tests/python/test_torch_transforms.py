@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import func
@@ -273,6 +274,19 @@ def test_compiled_autocast_and_checkpoint(device):
     assert_same_bits(v.grad[:, 0].T.bfloat16(), out[:, 0])
 
 
+def test_numpy_scalars_compile():
+    q, k, v = to_torch(problems.problem()).values()
+
+    def computed():
+        return attention(q, k, v, scale=1 / np.sqrt(q.shape[-1] + 1))
+
+    assert_same_bits(compile_whole(computed)(), attention(q, k, v, scale=1 / 3))
+    given = {"causal": np.True_, "q_offset": np.int64(2), "window": (np.int32(3), None)}
+    given |= {"dropout": np.float32(0.5), "seed": np.int64(7)}
+    compiled = torch.compile(attention, backend="aot_eager")
+    assert_same_bits(compiled(q, k, v, **given), attention(q, k, v, **given))
+
+
 def test_a_compiled_call_names_bad_input():
     q, k, v = to_torch(problems.problem()).values()
     with pytest.raises(ValueError, match="bias"):
@@ -293,3 +307,39 @@ def test_an_exported_program_takes_new_lengths_and_trains(device):
         Decoder(), tuple(example[n] for n in "qkv"), dynamic_shapes=shapes
     ).module()
     check(lambda q, k, v, **_: module(q, k, v), problems.problem(("causal",), kv_len=40), device)
+
+
+class SizedOptions(torch.nn.Module):
+    def forward(self, q, k, v):
+        offset, scale = k.shape[1] - q.shape[1], q.shape[-1] ** -0.25
+        dropout = {"dropout": 0.5, "seed": 1, "dropout_origin": (0, 0, offset, 0)}
+        return attention(q, k, v, q_offset=offset, window=(q.shape[1], 0), scale=scale, **dropout)
+
+
+def test_exported_options_may_follow_dynamic_sizes():
+    example, other = (
+        tuple(to_torch(problems.problem(q_len=q_len, kv_len=kv_len))[name] for name in "qkv")
+        for q_len, kv_len in [(5, 9), (7, 30)]
+    )
+    sizes = {1: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.AUTO}
+    program = torch.export.export(SizedOptions(), example, dynamic_shapes=(sizes,) * 3)
+    assert_same_bits(program.module()(*other), SizedOptions()(*other))
+
+
+def test_a_gradient_without_memory_counts_as_zeros(device):
+    """The derivative of `sgn` is such a tensor."""
+    q = torch.ones(5, 2, 4, device=device, requires_grad=True)
+    for result in attention(q, q, q, return_lse=True):
+        assert not torch.autograd.grad(result.sgn().sum(), q, retain_graph=True)[0].any()
+
+
+def test_inference_mode_wins_over_enable_grad():
+    q = torch.ones(5, 2, 4, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not attention(q, q, q).requires_grad
+
+
+def test_a_nested_tensor_is_refused():
+    q = torch.nested.nested_tensor([torch.ones(n, 2, 4) for n in (3, 5)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="q is a nested tensor"):
+        attention(q, q, q)

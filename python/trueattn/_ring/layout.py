@@ -13,7 +13,7 @@ Order: TypeAlias = Literal["contiguous", "zigzag"]
 PAIRWISE = ("bias", "mask")
 
 # Leaves room in an int64 to add or subtract a token's index. The kernels cap offsets likewise.
-_FARTHEST = 2**63 - 2**32
+FARTHEST = 2**63 - 2**32
 
 
 class Chunk(NamedTuple):
@@ -81,7 +81,7 @@ def tokens_before(ops: ArrayOps, lengths: Array, chunks: Sequence[Chunk]) -> Arr
 
 
 def _movable(ops: ArrayOps, positions: Array) -> Array:
-    return ops.xp.clip(ops.cast(positions, ops.xp.int64), -_FARTHEST, _FARTHEST)
+    return ops.xp.clip(ops.cast(positions, ops.xp.int64), -FARTHEST, FARTHEST)
 
 
 def place_queries(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Scalars
-from trueattn._ring.layout import PAIRWISE, Order, token_axis
+from trueattn._ring.layout import FARTHEST, PAIRWISE, Order, token_axis
 from trueattn.torch import _dropout, _operators, _ring_operators
 from trueattn.torch._agreement import check_ranks_agree, describe_call
 from trueattn.torch._kernels import Tensors
@@ -135,10 +135,10 @@ def _from_query(first: int, inputs: Inputs[Any], scalars: Scalars) -> tuple[Inpu
     if inputs.q_lengths is not None:
         inputs = inputs._replace(q_lengths=inputs.q_lengths.long().clamp(min=first) - first)
     if inputs.q_offsets is not None:
-        inputs = inputs._replace(q_offsets=inputs.q_offsets.long() + first)
+        inputs = inputs._replace(q_offsets=inputs.q_offsets.long().clamp(max=FARTHEST) + first)
     elif inputs.q_positions is None:
         scalars = scalars._replace(
-            flags=scalars.flags | HAS_Q_OFFSET, q_offset=scalars.q_offset + first
+            flags=scalars.flags | HAS_Q_OFFSET, q_offset=min(scalars.q_offset, FARTHEST) + first
         )
     return inputs, scalars
 

@@ -10,6 +10,8 @@ from trueattn._arguments import (
     Inputs,
     Scalars,
     is_integer,
+    is_symbolic,
+    plain_number,
     read_integer,
     read_scalars,
 )
@@ -55,6 +57,8 @@ def _read_tensors(given: tuple[Any, ...]) -> Tensors:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
+        if tensor.is_nested:
+            raise TypeError(f"{name} is a nested tensor; expected a packed one, with segment ids")
         if not 3 <= tensor.ndim <= 3 + MAX_BATCH_AXES:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}; expected (length, heads, size) "
@@ -73,10 +77,10 @@ def _to_tensor(name: str, value: Any, q: Tensor) -> Tensor | None:
     if isinstance(value, Tensor):
         # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
         return value.to(q.device) if value.ndim == 0 and value.is_cpu else value
-    if name not in _ONE_PER_ENTRY or not (is_integer(value) or isinstance(value, torch.SymInt)):
+    value = plain_number(value)
+    if name not in _ONE_PER_ENTRY or not (is_integer(value) or is_symbolic(value)):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
-    number: Any = read_integer(name, value) if is_integer(value) else value
-    return torch.full((), number, dtype=torch.int64, device=q.device)
+    return torch.full((), read_integer(name, value), dtype=torch.int64, device=q.device)
 
 
 def _autocast(tensors: Tensors) -> Tensors:

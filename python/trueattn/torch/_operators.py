@@ -187,7 +187,7 @@ def attend(inputs: Tensors, scalars: Scalars, lse: bool) -> Sequence[Tensor]:
         refuse_dtensors(inputs)
         return _ONE_DEVICE.forward(*inputs, *scalars, False)
     floats = _pick_floats(inputs)
-    if needs_gradient(*floats):
+    if needs_gradient(*floats) and not torch.is_inference_mode_enabled():
         compute = functools.partial(_kernels.forward, inputs, scalars, lse, True)
         return _Attention.apply((compute, _ONE_DEVICE, inputs, scalars), *floats)  # type: ignore[no-any-return]
     return _kernels.forward(inputs, scalars, lse, False)[::2]

@@ -37,7 +37,10 @@ def is_plain(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        # The first test also covers dispatch modes and the meta device.
-        if tensor is not None and (_is_wrapped(tensor) or tensor.is_neg()):
+        # The first test also covers dispatch modes and the meta device. Autograd makes zero
+        # tensors, which have no memory.
+        if tensor is not None and (
+            _is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor()
+        ):
             return False
     return True
