@@ -25,13 +25,11 @@ function (layer::Linear)(x::AbstractArray{T,3}) where {T}
 end
 
 struct Embedding{W}
-    characters::W
-    positions::W
+    weight::W
 end
 
 function (layer::Embedding{<:AbstractMatrix{T}})(tokens::AbstractMatrix) where {T}
-    positions = widened(layer.positions)[:, axes(tokens, 1)]
-    return cast(T, NNlib.gather(widened(layer.characters), tokens) .+ positions)
+    return cast(T, NNlib.gather(widened(layer.weight), tokens))
 end
 
 struct Norm{W}
@@ -42,15 +40,18 @@ end
 Norm(width::Int) = Norm(ones(Float32, width), zeros(Float32, width))
 (layer::Norm)(x) = TrueAttn.layernorm(x, layer.weight, layer.bias)
 
+# One for each head. They stand in for position embeddings: each head prefers nearer characters.
+const ALIBI_SLOPES = Float32[1, 1 / 2, 1 / 4, 1 / 16]
+
 struct Block{N,A,M}
     norm::N
     attention::A
     perceptron::M
 end
 
-function Block(rng; width, heads)
+function Block(rng; width)
     q, k, v, out = (Linear(rng, width => width) for _ in 1:4)
-    attention = TrueAttn.MultiHeadAttention(heads, q, k, v, Dropout(0.0), out)
+    attention = TrueAttn.MultiHeadAttention(length(ALIBI_SLOPES), q, k, v, Dropout(0.0), out)
     perceptron = Chain(
         Norm(width), Linear(rng, width => 4width), TrueAttn.gelu_tanh, Linear(rng, 4width => width)
     )
@@ -58,17 +59,16 @@ function Block(rng; width, heads)
 end
 
 function (block::Block)(x)
-    attended, _ = block.attention(block.norm(x); causal=true)
+    attended, _ = block.attention(block.norm(x); causal=true, alibi_slopes=ALIBI_SLOPES)
     h = x + attended
     return h + block.perceptron(h)
 end
 
 "Maps tokens, `(length, batch)`, to the logits of the next ones, `(alphabet, length, batch)`."
-function transformer(rng; alphabet, context, width=64, heads=4, depth=2)
-    table(size) = 0.1f0 * randn(rng, Float32, width, size)
+function transformer(rng; alphabet, width=64, depth=2)
     return Chain(
-        Embedding(table(alphabet), table(context)),
-        (Block(rng; width, heads) for _ in 1:depth)...,
+        Embedding(randn(rng, Float32, width, alphabet)),
+        (Block(rng; width) for _ in 1:depth)...,
         Norm(width),
         Linear(rng, width => alphabet),
     )

@@ -31,7 +31,7 @@ end
 function train(T, corpus; steps)
     rng = Xoshiro(0)
     # A step is often smaller than a BFloat16 weight's spacing, so steps add up in a Float32 copy.
-    master = transformer(rng; alphabet=length(corpus.alphabet), context=CONTEXT)
+    master = transformer(rng; alphabet=length(corpus.alphabet))
     optimiser = Flux.setup(Adam(LEARNING_RATE), master)
     for step in 1:steps
         starts = rand(rng, 1:length(corpus.training)-CONTEXT, BATCH)

@@ -13,8 +13,7 @@ end
     best_without_context = -sum(p -> p * log(p), frequencies)
     @test half < 0.9best_without_context
 
-    alphabet = length(corpus.alphabet)
-    model = Example.transformer(Xoshiro(0); alphabet, context=Example.CONTEXT)
+    model = Example.transformer(Xoshiro(0); alphabet=length(corpus.alphabet))
     batch = Example.windows(corpus.training, [1, 2], Example.CONTEXT)
     narrowed = Example.with_eltype(BFloat16, model)
     (gradient,) = Example.Flux.gradient(Example.loss, narrowed, batch)
