@@ -1,6 +1,8 @@
 """A step of each layer, forward and backward, against torch.nn.functional's."""
 
 import argparse
+import contextlib
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -129,7 +131,16 @@ def _memory_table(steps: dict[str, measure.Call], device: str) -> Iterator[Table
         yield Table("Memory of cross-entropy", targets.VERDICT_COLUMNS, [row], note)
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise chance decides whose results glibc gives back and takes again, page by page."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(trim_threshold, 1024 * measure.MIB)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * measure.MIB)
+
+
 def run(args: argparse.Namespace) -> Iterator[Table]:
+    _keep_freed_memory()
     rows: list[Row] = []
     memory: list[Table] = []
     for layer in LAYERS:

@@ -48,6 +48,16 @@ HWY_INLINE Vec<Real> load_as(const Stored* from) {
   }
 }
 
+// Each lane's nearest bfloat16, sign-extended. The processor's own conversion flushes subnormals.
+HWY_INLINE Vec<int32_t> bfloat16_bits(Vec<float> x) {
+  const Tag<int32_t> ints;
+  const auto bits = hn::BitCast(ints, x);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(ints, 1));
+  return hn::ShiftRight<16>(hn::IfThenElse(hn::RebindMask(ints, hn::IsNaN(x)),
+                                           hn::Set(ints, 0x7fc00000),
+                                           bits + hn::Set(ints, 0x7fff) + odd));
+}
+
 // Rounds to the nearest, ties to even.
 template <class Real, class Stored>
 HWY_INLINE void store_as(Vec<Real> x, Stored* to) {
@@ -55,14 +65,7 @@ HWY_INLINE void store_as(Vec<Real> x, Stored* to) {
   if constexpr (hwy::IsSame<Real, Stored>()) {
     hn::StoreU(x, stored, to);
   } else if constexpr (hwy::IsSame<Stored, hwy::bfloat16_t>()) {
-    // Not the processor's own conversion, which flushes subnormals.
-    const Tag<int32_t> ints;
-    const auto bits = hn::BitCast(ints, x);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(ints, 1));
-    const auto rounded =
-        hn::IfThenElse(hn::RebindMask(ints, hn::IsNaN(x)), hn::Set(ints, 0x7fc00000),
-                       bits + hn::Set(ints, 0x7fff) + odd);
-    const auto high = hn::DemoteTo(hn::Rebind<int16_t, Tag<Real>>(), hn::ShiftRight<16>(rounded));
+    const auto high = hn::DemoteTo(hn::Rebind<int16_t, Tag<Real>>(), bfloat16_bits(x));
     hn::StoreU(hn::BitCast(stored, high), stored, to);
   } else {
     hn::StoreU(hn::DemoteTo(stored, x), stored, to);

@@ -149,14 +149,13 @@ class _Pool(Layer):
 
 def _pooled_size(
     size: int, window: int, stride: int, padding: int, dilation: int, *, ceil: bool
-) -> int:
+) -> Any:
     """`trueattn_pool_sizes` for symbolic sizes. The core checks the result, and refuses a 0."""
     slack = size + 2 * padding - (window - 1) * dilation - 1
-    last = slack // stride
+    last: Any = slack // stride
     if ceil:
         last = torch.sym_min((slack + stride - 1) // stride, (size + padding - 1) // stride)
-    count: int = torch.sym_max(last + 1, 0)
-    return count
+    return torch.sym_max(last + 1, 0)
 
 
 def _layout_of(tensor: Tensor) -> torch.memory_format:

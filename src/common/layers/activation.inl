@@ -147,14 +147,17 @@ struct ActivationMap : RowProgram<At> {
   template <Activation Kind>
   TRUEATTN_INLINE void map(const At& at) {
     const V alpha(p.activation.alpha);
-    at.each([&](int i) TRUEATTN_BODY {
-      if constexpr (Backward) {
-        x[i] = activation_gradient<Kind, typename At::Real>(x[i], d_y[i], alpha);
-      } else {
-        x[i] = activate<Kind, typename At::Real>(x[i], alpha);
-      }
-    });
+    using Real = typename At::Real;
+    if constexpr (Backward) {
+      at.produce(kDX, x, d_y, [&](int /*i*/, V value, V d_value) TRUEATTN_BODY {
+        return activation_gradient<Kind, Real>(value, d_value, alpha);
+      });
+    } else {
+      at.produce(kY, x, [&](int /*i*/, V value) TRUEATTN_BODY {
+        return activate<Kind, Real>(value, alpha);
+      });
+    }
   }
 
-  typename At::Tile x, d_y;
+  typename At::Input x, d_y;
 };

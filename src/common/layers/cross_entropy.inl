@@ -76,7 +76,7 @@ struct CrossEntropyForward : RowProgram<At> {
     targets.load(p, at);
   }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
     const auto exponentials = Exponentials<V>::of(at, x, unused_terms);
     if (!targets.any) return {exponentials, V(0), V(0)};
     const auto sums = at.template sums<2>([&](int i) TRUEATTN_BODY {
@@ -132,7 +132,7 @@ struct CrossEntropyTotal : RowProgram<At> {
     at.load(kX, shares, 1);
   }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
     return at.template sums<2>([&](int i) TRUEATTN_BODY {
       return Summary{{losses[i], shares[i]}};
     });

@@ -1,10 +1,10 @@
 // Layer, RMS and batch normalisation.
 
-// A row's mean is kept in two numbers. Where it is far larger than the spread, one number's
-// rounding would be a good part of that spread.
+// Where a mean is far larger than the spread, its rounding error is a good part of that spread.
+// `shift` makes up for that error, in units of the deviation.
 template <class V>
 struct Standardizer {
-  V mean, residue, inverse_deviation;
+  V mean, shift, inverse_deviation;
 
   template <class At>
   TRUEATTN_INLINE static Standardizer read(const At& at) {
@@ -14,12 +14,12 @@ struct Standardizer {
   template <class At>
   TRUEATTN_INLINE void write(const At& at) const {
     at.write(kStats, mean, 0);
-    at.write(kStats, residue, 1);
+    at.write(kStats, shift, 1);
     at.write(kStats, inverse_deviation, 2);
     at.write(kStats, V(0), 3);
   }
 
-  TRUEATTN_INLINE V operator()(V x) const { return (x - mean - residue) * inverse_deviation; }
+  TRUEATTN_INLINE V operator()(V x) const { return mul_add(x - mean, inverse_deviation, shift); }
 };
 
 template <class At>
@@ -72,7 +72,7 @@ struct NormForward : RowProgram<At> {
 
   TRUEATTN_INLINE void load(const At& at, const Row& /*row*/) { at.load(kX, x); }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
     const V count(at.length());
     if (p.norm.kind == Norm::kRms) {
       return {count, V(0), V(0), sum_of(at, [&](int i) TRUEATTN_BODY { return x[i] * x[i]; })};
@@ -97,7 +97,7 @@ struct NormForward : RowProgram<At> {
   TRUEATTN_INLINE void finish(const Summary& summary, Row& row) const {
     const V mean = summary.pivot + summary.offset;
     const V inverse = inverse_deviation(summary.squares / summary.count);
-    row.standardize = {mean, summary.offset - (mean - summary.pivot),
+    row.standardize = {mean, (mean - summary.pivot - summary.offset) * inverse,
                        mul_add(summary.squares, V(0), inverse)};
     row.squares = summary.squares;
   }
@@ -114,18 +114,22 @@ struct NormForward : RowProgram<At> {
 
   TRUEATTN_INLINE void apply(const At& at, const Row row, bool /*resident*/) {
     if (p.norm.kind == Norm::kBatch) {
-      at.each([&](int i)
-                  TRUEATTN_BODY { x[i] = mul_add(row.standardize(x[i]), row.weight, row.bias); });
+      const Standardizer<V> affine{row.standardize.mean,
+                                   mul_add(row.standardize.shift, row.weight, row.bias),
+                                   row.standardize.inverse_deviation * row.weight};
+      at.produce(kY, x, [&](int /*i*/, V value) TRUEATTN_BODY { return affine(value); });
     } else {
       load_parameter(p, at, kWeight, weight, V(1));
       load_parameter(p, at, kBias, bias, V(0));
-      at.each([&](int i)
-                  TRUEATTN_BODY { x[i] = mul_add(row.standardize(x[i]), weight[i], bias[i]); });
+      at.produce(kY, x, [&](int i, V value) TRUEATTN_BODY {
+        return mul_add(row.standardize(value), weight[i], bias[i]);
+      });
     }
     at.store(kY, x);
   }
 
-  typename At::Tile x, weight, bias;
+  typename At::Input x;
+  typename At::Tile weight, bias;
 };
 
 // For a batch, whose parameters belong to rows, this also gives their gradients.
@@ -151,24 +155,31 @@ struct NormBackward : RowProgram<At> {
     if (p.norm.kind == Norm::kBatch && p.has(kWeight)) row.scale = row.scale * at.read(kWeight);
   }
 
-  TRUEATTN_INLINE void load(const At& at, const Row& row) {
-    const Standardizer<V> standardize = row.standardize;
-    at.load(kX, x);
-    at.load(kDY, gradient);
-    if (p.norm.kind == Norm::kBatch || !p.has(kWeight)) {
-      at.each([&](int i) TRUEATTN_BODY { x[i] = standardize(x[i]); });
-      return;
-    }
-    load_parameter(p, at, kWeight, weight, V(1));
-    at.each([&](int i) TRUEATTN_BODY {
-      x[i] = standardize(x[i]);
-      gradient[i] = gradient[i] * weight[i];
-    });
+  TRUEATTN_INLINE bool has_column_weights() const {
+    return p.norm.kind != Norm::kBatch && p.has(kWeight);
   }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
-    return at.template sums<2>([&](int i) TRUEATTN_BODY {
-      return Summary{{gradient[i], gradient[i] * x[i]}};
+  TRUEATTN_INLINE void load(const At& at, const Row& /*row*/) {
+    at.load(kX, x);
+    at.load(kDY, d_y);
+    if (has_column_weights()) load_parameter(p, at, kWeight, weight, V(1));
+  }
+
+  // Calls use(gradient), where gradient(i, d_y[i]) is that of the standardized x, up to a scale.
+  template <class Use>
+  TRUEATTN_INLINE auto with_gradient(const Use& use) const {
+    if (has_column_weights())
+      return use([&](int i, V d_value) TRUEATTN_BODY { return d_value * weight[i]; });
+    return use([](int /*i*/, V d_value) TRUEATTN_BODY { return d_value; });
+  }
+
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& row) {
+    const Standardizer<V> standardize = row.standardize;
+    return with_gradient([&](const auto& gradient) TRUEATTN_BODY {
+      return at.template sums<2>([&](int i) TRUEATTN_BODY {
+        const V term = gradient(i, d_y[i]);
+        return Summary{{term, term * standardize(x[i])}};
+      });
     });
   }
 
@@ -182,18 +193,24 @@ struct NormBackward : RowProgram<At> {
   TRUEATTN_INLINE void apply(const At& at, const Row& row, bool /*resident*/) {
     const V scale = row.scale;
     if (p.norm.use_running) {
-      at.each([&](int i) TRUEATTN_BODY { x[i] = gradient[i] * scale; });
+      at.produce(kDX, x, d_y,
+                 [&](int /*i*/, V /*value*/, V d_value) TRUEATTN_BODY { return d_value * scale; });
     } else {
       const V count(p.columns.count);
+      const Standardizer<V> standardize = row.standardize;
       const V mean = p.norm.kind == Norm::kRms ? V(0) : row.sums.at[0] / count;
       const V slope = -row.sums.at[1] / count;
-      at.each([&](int i)
-                  TRUEATTN_BODY { x[i] = mul_add(x[i], slope, gradient[i] - mean) * scale; });
+      with_gradient([&](const auto& gradient) TRUEATTN_BODY {
+        at.produce(kDX, x, d_y, [&](int i, V value, V d_value) TRUEATTN_BODY {
+          return mul_add(standardize(value), slope, gradient(i, d_value) - mean) * scale;
+        });
+      });
     }
     at.store(kDX, x);
   }
 
-  typename At::Tile x, gradient, weight;
+  typename At::Input x, d_y;
+  typename At::Tile weight;
 };
 
 // The gradients of parameters that belong to columns. Rows and columns have changed places here.
@@ -211,13 +228,13 @@ struct NormParameters : RowProgram<At> {
     at.load(kDY, d_y);
     if (at.repeats_columns()) return;
     at.load(kStats, mean, 0);
-    at.load(kStats, residue, 1);
+    at.load(kStats, shift, 1);
     at.load(kStats, inverse_deviation, 2);
   }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
     return at.template sums<2>([&](int i) TRUEATTN_BODY {
-      const Standardizer<V> standardize{mean[i], residue[i], inverse_deviation[i]};
+      const Standardizer<V> standardize{mean[i], shift[i], inverse_deviation[i]};
       return Summary{{d_y[i], d_y[i] * standardize(x[i])}};
     });
   }
@@ -229,5 +246,6 @@ struct NormParameters : RowProgram<At> {
     record_parameter_gradients(p, at, row);
   }
 
-  typename At::Tile x, d_y, mean, residue, inverse_deviation;
+  typename At::Input x, d_y;
+  typename At::Tile mean, shift, inverse_deviation;
 };

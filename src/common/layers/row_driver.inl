@@ -6,7 +6,11 @@
 // one thread's number, with the functions that the formulas call; TRUEATTN_BODY, the attributes of
 // a lambda; and a class At, which stands for one chunk of the rows that the lanes work on:
 //
-//   load(role, tile, field), store(role, tile)   the chunk's elements
+//   load(role, tile or input, field)             the chunk's elements; an Input is a tile that may
+//                                                stay in memory, and so is only read
+//   produce(role, a, b, body), then store(role, a)
+//                                                writes body(i, a[i], b[i]), and spoils input a;
+//                                                b may be left out
 //   read(role, field), write(role, value, field) a row's own values
 //   each(body)                                   calls body(i) for each slot i of a tile
 //   sums<N>(body), maximum(tile)                 reduce over the chunk, for each row
@@ -122,7 +126,7 @@ class RowDriver {
       for (int g = 0; g < task_.groups(); ++g) {
         const auto at = task_.at(g, reads_chunks ? piece : first_);
         if (reads_chunks) layer_.load(at, rows[g]);
-        const Summary next = reads_chunks ? layer_.summarize(at) : Kept::read(at, piece);
+        const Summary next = reads_chunks ? layer_.summarize(at, rows[g]) : Kept::read(at, piece);
         summaries[g] = piece == first ? next : layer_.merge(summaries[g], next);
       }
     }

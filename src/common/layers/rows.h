@@ -158,4 +158,19 @@ TRUEATTN_INLINE Real load_number(const Array& array, i64 offset) {
   return static_cast<const u8*>(array.data)[offset] != 0 ? 1 : 0;
 }
 
+// Like store_real, with one rounding from float64 to 16 bits too: a float that is not exact gets an
+// odd last bit, so it cannot become a tie.
+template <class Real>
+TRUEATTN_INLINE void store_number(const Array& array, i64 offset, Real value) {
+  if (sizeof(Real) == 8 && size_of(array.type) == 2) {
+    const auto nearest = static_cast<float>(value);
+    u32 bits = bits_as<u32>(nearest);
+    if ((nearest < value || nearest > value) && bits % 2 == 0) {
+      bits += (nearest < value) == (value > 0) ? 1 : ~0U;
+    }
+    value = bits_as<float>(bits);
+  }
+  store_real(array.data, array.type, offset, value);
+}
+
 }  // namespace trueattn::layers

@@ -32,19 +32,31 @@ template <class V>
 struct Exponentials {
   V max, ties, rest;
 
-  // Leaves exp(x - max) in `terms`, which may be `x`. The maximum is at least the lowest finite
+  // Leaves exp(x - max) in `terms`. The maximum is at least the lowest finite
   // number, so a chunk that is all -inf adds nothing.
   template <class At>
-  TRUEATTN_INLINE static Exponentials of(const At& at, const typename At::Tile& x,
+  TRUEATTN_INLINE static Exponentials of(const At& at, const typename At::Input& x,
                                          typename At::Tile& terms) {
     const V max = at.maximum(x);
     const auto sums = at.template sums<2>([&](int i) TRUEATTN_BODY {
-      const auto tie = x[i] == max;
-      const V term = exp_nonpositive(below(x[i], max));
+      const V logit = x[i];
+      const auto tie = logit == max;
+      const V term = exp_nonpositive(below(logit, max));
       terms[i] = term;
-      return Terms<V, 2>{{select(tie, V(1), V(0)), zero_if(tie, term)}};
+      return Terms<V, 2>{{zero_unless(tie, V(1)), zero_if(tie, term)}};
     });
     return {max, sums.at[0], sums.at[1]};
+  }
+
+  // The same with no ties told apart, which is faster, and enough for a softmax of finite logits.
+  template <class At>
+  TRUEATTN_INLINE static Exponentials of(const At& at, const typename At::Input& x,
+                                         typename At::Tile& terms, const SoftmaxOptions& options) {
+    if (options.log || options.share_infinity) return of(at, x, terms);
+    const V max = at.maximum(x);
+    return {max, V(0), sum_of(at, [&](int i) TRUEATTN_BODY {
+              return terms[i] = exp_nonpositive(x[i] - max);
+            })};
   }
 
   // The factor that moves these terms under a maximum that is no smaller.
@@ -59,20 +71,15 @@ struct Exponentials {
 
   TRUEATTN_INLINE Exponentials under(V new_max) const {
     const auto stays = max == new_max;
-    return {new_max, select(stays, ties, V(0)), (rest + zero_if(stays, ties)) * decay(new_max)};
+    return {new_max, zero_unless(stays, ties), (rest + zero_if(stays, ties)) * decay(new_max)};
   }
 
   // NaN for a row that is all -inf, and for one with +inf unless that is to be shared.
   TRUEATTN_INLINE Normalizer<V> normalizer(bool share_infinity) const {
-    const V excess = select(ties == V(0), not_a_number<V>(), ties - V(1) + rest);
+    const V excess = select(ties + rest == V(0), not_a_number<V>(), ties - V(1) + rest);
     return Normalizer<V>::of(max, share_infinity ? excess : excess + max * V(0));
   }
 };
-
-template <class At>
-TRUEATTN_INLINE void exponentiate(const At& at, typename At::Tile& x, typename At::V max) {
-  at.each([&](int i) TRUEATTN_BODY { x[i] = exp_nonpositive(below(x[i], max)); });
-}
 
 template <class At>
 struct SoftmaxForward : RowProgram<At> {
@@ -85,7 +92,9 @@ struct SoftmaxForward : RowProgram<At> {
   static constexpr bool kApplies = true;
 
   TRUEATTN_INLINE void load(const At& at, const Row& /*row*/) { at.load(kX, x); }
-  TRUEATTN_INLINE Summary summarize(const At& at) { return Summary::of(at, x, terms); }
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
+    return Summary::of(at, x, terms, p.softmax);
+  }
   TRUEATTN_INLINE Summary merge(const Summary& a, const Summary& b) const { return a.merged(b); }
 
   TRUEATTN_INLINE void finish(const Summary& summary, Row& row) const {
@@ -95,17 +104,21 @@ struct SoftmaxForward : RowProgram<At> {
   TRUEATTN_INLINE void apply(const At& at, const Row row, bool resident) {
     if (p.softmax.log) {
       const V log_total = row.log_total();
-      at.each([&](int i) TRUEATTN_BODY { x[i] = below(x[i], row.max) - log_total; });
+      at.produce(kY, x, [&](int /*i*/, V value) TRUEATTN_BODY {
+        return below(value, row.max) - log_total;
+      });
     } else if (resident) {
-      at.each([&](int i) TRUEATTN_BODY { x[i] = terms[i] * row.inverse; });
+      at.produce(kY, x, [&](int i, V /*value*/) TRUEATTN_BODY { return terms[i] * row.inverse; });
     } else {
-      at.each([&](int i)
-                  TRUEATTN_BODY { x[i] = exp_nonpositive(below(x[i], row.max)) * row.inverse; });
+      at.produce(kY, x, [&](int /*i*/, V value) TRUEATTN_BODY {
+        return exp_nonpositive(below(value, row.max)) * row.inverse;
+      });
     }
     at.store(kY, x);
   }
 
-  typename At::Tile x, terms;
+  typename At::Input x;
+  typename At::Tile terms;
 };
 
 // Works from the logits if it has them, else from the output, whose terms already sum to 1.
@@ -128,14 +141,23 @@ struct SoftmaxBackward : RowProgram<At> {
   };
 
   TRUEATTN_INLINE void load(const At& at, const Row& /*row*/) {
-    at.load(p.has(kX) ? kX : kY, terms);
+    at.load(p.has(kX) ? kX : kY, x);
     at.load(kDY, d_y);
-    if (!p.has(kX) && p.softmax.log) exponentiate(at, terms, V(0));
   }
 
-  TRUEATTN_INLINE Summary summarize(const At& at) {
-    const auto exponentials =
-        p.has(kX) ? Exponentials<V>::of(at, terms, terms) : Exponentials<V>{V(0), V(0), V(0)};
+  // For an output `max` is 0.
+  TRUEATTN_INLINE void find_terms(const At& at, V max) {
+    if (p.has(kX) || p.softmax.log) {
+      at.each([&](int i) TRUEATTN_BODY { terms[i] = exp_nonpositive(below(x[i], max)); });
+    } else {
+      at.each([&](int i) TRUEATTN_BODY { terms[i] = x[i]; });
+    }
+  }
+
+  TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
+    if (!p.has(kX)) find_terms(at, V(0));
+    const auto exponentials = p.has(kX) ? Exponentials<V>::of(at, x, terms, p.softmax)
+                                        : Exponentials<V>{V(0), V(0), V(0)};
     if (p.softmax.log)
       return {exponentials, sum_of(at, [&](int i) TRUEATTN_BODY { return d_y[i]; })};
     return {exponentials, sum_of(at, [&](int i) TRUEATTN_BODY { return terms[i] * d_y[i]; })};
@@ -155,20 +177,24 @@ struct SoftmaxBackward : RowProgram<At> {
 
   TRUEATTN_INLINE void apply(const At& at, const Row row, bool resident) {
     const Normalizer<V>& normalizer = row.normalizer;
-    if (p.has(kX) && !resident) exponentiate(at, terms, normalizer.max);
+    if (!resident) find_terms(at, normalizer.max);
     if (!p.softmax.log) {
       const V mean = row.sum * normalizer.inverse;
-      at.each([&](int i)
-                  TRUEATTN_BODY { d_y[i] = terms[i] * normalizer.inverse * (d_y[i] - mean); });
+      at.produce(kDX, d_y, [&](int i, V d_value) TRUEATTN_BODY {
+        return terms[i] * normalizer.inverse * (d_value - mean);
+      });
     } else if (p.has(kX)) {
-      at.each([&](int i) TRUEATTN_BODY {
-        d_y[i] = normalizer.logit_gradient(terms[i], -row.sum, -d_y[i]);
+      at.produce(kDX, d_y, [&](int i, V d_value) TRUEATTN_BODY {
+        return normalizer.logit_gradient(terms[i], -row.sum, -d_value);
       });
     } else {
-      at.each([&](int i) TRUEATTN_BODY { d_y[i] = mul_add(terms[i], -row.sum, d_y[i]); });
+      at.produce(kDX, d_y, [&](int i, V d_value) TRUEATTN_BODY {
+        return mul_add(terms[i], -row.sum, d_value);
+      });
     }
     at.store(kDX, d_y);
   }
 
-  typename At::Tile terms, d_y;
+  typename At::Input x, d_y;
+  typename At::Tile terms;
 };

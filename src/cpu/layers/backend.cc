@@ -4,19 +4,30 @@ namespace trueattn::layers {
 namespace {
 
 // Below this, reducing within vectors costs more than transposing rows into lanes.
-constexpr i64 kShortRow = 48;
+constexpr int kShortRow = 48;
 // Keeps what a chunk of several passes works on in the first cache.
 constexpr int kStreamedTileBytes = 4096;
-// Rows that lie far apart fall in few cache sets, and must stay there for the neighbouring lanes.
-constexpr int kAcrossChunk = 32;
+// A chunk's memory must stay in the cache for the lanes that come next, and columns that lie far
+// apart fall in few of its sets.
+constexpr int kAcrossChunk = 64;
+
+// A length near `wanted` that cuts each run of columns into equal chunks, if there is one.
+int fitted_to_runs(const RowProblem& p, int wanted) {
+  constexpr int kStep = 32;
+  for (int length = 2 * wanted; p.columns.rank > 1 && length >= wanted / 8; length -= kStep) {
+    if (p.columns.size[0] % length == 0) return length;
+  }
+  return wanted;
+}
 
 Cuts cut_rows(RowProblem& p) {
   const i64 length = p.columns.count;
   const int real_bytes = size_of(sum_type(p.type));
-  if (length < kShortRow && p.rows.size[0] > 1) p.across = true;
-  if (p.across) return {length <= 2 * kAcrossChunk ? 2 * kAcrossChunk : kAcrossChunk, 32};
-  if (p.summarizes && length <= kTileBytes / real_bytes) return {kTileBytes / real_bytes, 1};
-  return {kStreamedTileBytes / real_bytes, p.summarizes ? 128 : 32};
+  if (length < kShortRow && (p.summarizes || p.rows.count > 1)) p.across = true;
+  if (p.across) return {kAcrossChunk, 32};
+  const bool fits_tile = p.summarizes && length <= kTileBytes / real_bytes;
+  if (fits_tile && p.columns.rank == 1) return {kTileBytes / real_bytes, 1};
+  return {fitted_to_runs(p, kStreamedTileBytes / real_bytes), p.summarizes ? 128 : 32};
 }
 
 }  // namespace

@@ -60,6 +60,10 @@ template <class V>
 HWY_INLINE V zero_if(Mask<typename V::Real> condition, V otherwise) {
   return hn::IfThenZeroElse(condition, otherwise.raw);
 }
+template <class V>
+HWY_INLINE V zero_unless(Mask<typename V::Real> condition, V value) {
+  return hn::IfThenElseZero(condition, value.raw);
+}
 template <class M>
 HWY_INLINE M either(M a, M b) {
   return hn::Or(a, b);

@@ -18,27 +18,33 @@ namespace {
 
 #include "common/layers/pool.inl"
 
-constexpr i64 kElementsPerTask = 1 << 14;
+constexpr i64 kElementsPerTask = 1 << 16;
 
-template <class Real>
+template <class Real, int Groups>
 struct Planes {
   using V = Lanes<Real>;
-  static constexpr int kSpan = 256;
-  static constexpr int kLine = 256;
-  using Line = std::array<V, kLine>;
+  static constexpr int kGroups = Groups;
+  static constexpr int kLine = kTileBytes / sizeof(Slot<V, Groups>);
+  static constexpr int kSpan = kLine;
+  using Line = std::array<Slot<V, Groups>, kLine>;
 
   HWY_INLINE static int length(Range span) { return span.size(); }
 
   HWY_INLINE Block block(const Array& array, int z, int y, Range range) const {
-    return {p.offset(array, group.first, z, y, range.begin), array.stride[0], p.x_stride(array),
-            group.lanes, range.size()};
+    return {p.offset(array, group.first, z, y, range.begin),
+            array.stride[0],
+            p.x_stride(array),
+            group.lanes,
+            range.size(),
+            Groups};
   }
 
   HWY_INLINE void read(const Array& array, int z, int y, Range range, Line& line) const {
     Tiles<Real>::load(array, block(array, z, y, range), reinterpret_cast<Real*>(line.data()));
   }
 
-  HWY_INLINE void write(const Array& array, int z, int y, Range range, const V* values) const {
+  HWY_INLINE void write(const Array& array, int z, int y, Range range,
+                        const Slot<V, Groups>* values) const {
     Tiles<Real>::store(array, block(array, z, y, range), reinterpret_cast<const Real*>(values));
   }
 
@@ -57,11 +63,11 @@ struct Spans {
   i64 count() const { return groups.count() * p.extent(p.z) * p.extent(p.y) * per_line; }
 };
 
-template <class Real, template <bool, class> class Pass, bool Maximum>
+template <class Tile, template <bool, class> class Pass, bool Maximum>
 HWY_NOINLINE void run_spans(const Spans& spans, i64 begin, i64 end) {
   const PoolProblem& p = spans.p;
-  Planes<Real> planes{p, {}};
-  Pass<Maximum, Planes<Real>> pass(p, planes);
+  Tile planes{p, {}};
+  Pass<Maximum, Tile> pass(p, planes);
   for (i64 index = begin; index < end; ++index) {
     Digits digits{index};
     const i64 inner_group = digits.take(spans.inner_groups);
@@ -73,18 +79,19 @@ HWY_NOINLINE void run_spans(const Spans& spans, i64 begin, i64 end) {
   }
 }
 
-template <class Real>
-void run_pool_in(const PoolProblem& p, const Context& context) {
+template <class Real, int Groups>
+void run_pool_by(const PoolProblem& p, const Context& context) {
+  using Tile = Planes<Real, Groups>;
+  constexpr int kWidth = Groups * kLanes<Real>;
   // Going forward, the inputs of a span's windows fit one piece of a line if they can.
-  const int length = p.backward
-                         ? Planes<Real>::kSpan
-                         : greater(Planes<Real>::kLine - 1 - p.x.reach(), 0) / p.x.stride + 1;
-  const Spans spans{p, LaneGroups(p.planes, kLanes<Real>), length, ceil_div(p.extent(p.x), length),
-                    p.planes_are_inner ? ceil_div(p.planes.size[0], kLanes<Real>) : 1};
+  const int length =
+      p.backward ? Tile::kSpan : greater(Tile::kLine - 1 - p.x.reach(), 0) / p.x.stride + 1;
+  const Spans spans{p, LaneGroups(p.planes, kWidth), length, ceil_div(p.extent(p.x), length),
+                    p.planes_are_inner ? ceil_div(p.planes.size[0], kWidth) : 1};
   const auto forward =
-      p.maximum ? run_spans<Real, PoolForward, true> : run_spans<Real, PoolForward, false>;
+      p.maximum ? run_spans<Tile, PoolForward, true> : run_spans<Tile, PoolForward, false>;
   const auto backward =
-      p.maximum ? run_spans<Real, PoolBackward, true> : run_spans<Real, PoolBackward, false>;
+      p.maximum ? run_spans<Tile, PoolBackward, true> : run_spans<Tile, PoolBackward, false>;
   const auto run = p.backward ? backward : forward;
 
   const double taps = 1.0 * p.z.outputs * p.z.window * p.y.outputs * p.y.window * p.x.outputs *
@@ -96,6 +103,12 @@ void run_pool_in(const PoolProblem& p, const Context& context) {
                     [&](i64 task, int /*worker*/) {
                       run(spans, task * per_task, lesser((task + 1) * per_task, spans.count()));
                     });
+}
+
+template <class Real>
+void run_pool_in(const PoolProblem& p, const Context& context) {
+  const bool wide = p.planes.size[0] > (kWideSlot - 1) * kLanes<Real>;
+  (wide ? run_pool_by<Real, kWideSlot> : run_pool_by<Real, 1>)(p, context);
 }
 
 void run_pool(const PoolProblem& p, const Context& context) {

@@ -1,4 +1,5 @@
 // Spreads the row shape over threads.
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -18,14 +19,15 @@ namespace {
 
 constexpr i64 kElementsPerTask = 1 << 15;
 constexpr double kOperationsPerElement = 8;
+constexpr int kBundleGroups = 32;
 
 // Groups of rows whose chunks are visited side by side.
-template <class Real>
+template <class At>
 struct Bundle {
-  static constexpr int kMaxGroups = 32;
+  static constexpr int kMaxGroups = kBundleGroups;
 
   HWY_INLINE int groups() const { return count; }
-  HWY_INLINE Chunk<Real> at(int group, i64 chunk) const {
+  HWY_INLINE At at(int group, i64 chunk) const {
     return {p, rows[group], chunk, group > 0 || (follows_another && p.chunks == 1)};
   }
 
@@ -44,29 +46,87 @@ struct Task {
   i64 begin, end, part;
 };
 
-template <Program Which, class Real>
+template <Program Which, class At>
 HWY_NOINLINE void run_task(const Task& task) {
-  auto layer = make_program<Which, Chunk<Real>>(task.p);
-  Bundle<Real> bundle{task.p, {}, 0, false};
+  auto layer = make_program<Which, At>(task.p);
+  Bundle<At> bundle{task.p, {}, 0, false};
   for (i64 first = task.begin; first < task.end; first += task.bundle_size) {
     bundle.count = static_cast<int>(lesser<i64>(task.bundle_size, task.end - first));
     bundle.follows_another = first > task.begin;
     for (int g = 0; g < bundle.count; ++g) bundle.rows[g] = task.groups[first + g];
-    RowDriver<decltype(layer), Bundle<Real>>(layer, bundle, task.phase, task.part).run();
+    RowDriver<decltype(layer), Bundle<At>>(layer, bundle, task.phase, task.part).run();
   }
 }
 
+// ReLU only selects, so 16-bit numbers need not be widened: it then runs at the speed of a copy.
+HWY_NOINLINE void run_relu_task(const Task& task) {
+  const RowProblem& p = task.p;
+  const bool backward = p.program == Program::kActivationBackward;
+  const i64 part_length = p.chunks_per_part * p.chunk_length;
+  const i64 begin = task.part * part_length;
+  const i64 count = lesser(part_length, p.columns.count - begin);
+  const auto bits = [&](Role role) { return static_cast<int16_t*>(p[role].data) + begin; };
+  const int16_t* x = bits(kX);
+  const int16_t* from = bits(backward ? kDY : kX);
+  int16_t* to = bits(backward ? kDX : kY);
+
+  const Tag<int16_t> d;
+  // As integers, the numbers from -0 to -inf come first and the negative NaNs after them.
+  const auto minus_infinity = hn::Set(d, p.type == DType::kBFloat16 ? -0x80 : -0x400);
+  const auto pass = [&](auto keys, auto values) HWY_ATTR {
+    return hn::IfThenElseZero(hn::And(keys > minus_infinity, keys != hn::Zero(d)), values);
+  };
+  i64 i = 0;
+  for (; i + kLanes<int16_t> <= count; i += kLanes<int16_t>) {
+    hn::StoreU(pass(hn::LoadU(d, x + i), hn::LoadU(d, from + i)), d, to + i);
+  }
+  const auto rest = static_cast<size_t>(count - i);
+  hn::StoreN(pass(hn::LoadN(d, x + i, rest), hn::LoadN(d, from + i, rest)), d, to + i, rest);
+}
+
+bool has_contiguous_lanes(const RowProblem& p) {
+  return std::ranges::all_of(std::array{kX, kY, kDY, kDX}, [&](Role role) {
+    return !p.has(role) || (p.across ? p[role].stride : p.column_strides(role))[0] == 1;
+  });
+}
+
+bool is_dense_narrow_relu(const RowProblem& p) {
+  return p.activation.kind == Activation::kRelu && size_of(p.type) == 2 && p.columns.rank == 1 &&
+         !p.across && has_contiguous_lanes(p);
+}
+
+bool can_go_direct(const RowProblem& p) {
+  const i64 run = p.columns.size[0];
+  const bool whole = p.across ? p.rows.size[0] % kLanes<float> == 0 && run % 2 == 0
+                              : run % (i64{2} * kLanes<float>) == 0;
+  return p.type == DType::kBFloat16 && whole && has_contiguous_lanes(p) &&
+         (p.columns.rank == 1 || run % p.chunk_length == 0);
+}
+
+template <Program Which, class Real>
+auto runner_of(const RowProblem& p) {
+  // Cross-entropy's time goes into its exponentials, and vocabularies have odd sizes.
+  constexpr bool kIsLoss =
+      Which >= Program::kCrossEntropyForward && Which <= Program::kCrossEntropyBackward;
+  if constexpr (sizeof(Real) == 4 && !kIsLoss) {
+    if (can_go_direct(p)) return run_task<Which, Chunk<Real, true>>;
+  }
+  return run_task<Which, Chunk<Real, false>>;
+}
+
 template <class Real, size_t... kProgram>
-auto task_runner(Program program, std::index_sequence<kProgram...> /*programs*/) {
-  return std::array{run_task<static_cast<Program>(kProgram), Real>...}[static_cast<int>(program)];
+auto task_runner(const RowProblem& p, std::index_sequence<kProgram...> /*programs*/) {
+  if (is_dense_narrow_relu(p)) return run_relu_task;
+  return std::array{
+      runner_of<static_cast<Program>(kProgram), Real>...}[static_cast<int>(p.program)](p);
 }
 
 template <class Real>
 void run_rows_in(const RowProblem& p, Phase phase, const Context& context) {
-  const auto run = task_runner<Real>(p.program, std::make_index_sequence<kProgramCount>());
+  const auto run = task_runner<Real>(p, std::make_index_sequence<kProgramCount>());
   const int lanes = p.across ? kLanes<Real> : 1;
   const LaneGroups groups(p.rows, lanes);
-  const int bundle_size = p.across && p.chunks > 1 ? Bundle<Real>::kMaxGroups : 1;
+  const int bundle_size = p.across && p.chunks > 1 ? kBundleGroups : 1;
   const i64 part_length = clamped<i64>(p.columns.count, 1, p.chunks_per_part * p.chunk_length);
   const i64 per_task = round_up(ceil_div(kElementsPerTask, part_length * lanes), bundle_size);
   const i64 batches = ceil_div(groups.count(), per_task);

@@ -7,19 +7,10 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/layers/tiles-inl.h"
-#include "cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::layers::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using cpu::HWY_NAMESPACE::kLanes;
-using cpu::HWY_NAMESPACE::load_as;
-using cpu::HWY_NAMESPACE::splat;
-using cpu::HWY_NAMESPACE::store_as;
-using cpu::HWY_NAMESPACE::Tag;
-using cpu::HWY_NAMESPACE::Vec;
 
 HWY_INLINE bool is_index(DType type) { return type == DType::kInt32 || type == DType::kInt64; }
 
@@ -38,7 +29,7 @@ HWY_INLINE void store_one(const Array& array, i64 offset, Real value) {
   } else if (array.type == DType::kInt64) {
     static_cast<i64*>(array.data)[offset] = index;
   } else {
-    store_real(array.data, array.type, offset, value);
+    store_number(array, offset, value);
   }
 }
 
@@ -62,6 +53,25 @@ template <class Real, class Step>
 HWY_INLINE void cover(int count, const Step& step) {
   for (int i = 0; i + kLanes<Real> < count; i += kLanes<Real>) step(i);
   step(count - kLanes<Real>);
+}
+
+template <class Real, class From, class To>
+HWY_INLINE void convert_pair(const From* from, To* to) {
+  store_apart<Real>(load_as<Real>(from), load_as<Real>(from + kLanes<Real>), to, kLanes<Real>);
+}
+
+template <class Real, class From, class To>
+HWY_INLINE void convert_run(const From* from, int count, To* to) {
+  constexpr i64 kN = kLanes<Real>;
+  i64 i = 0;
+  for (; i + 4 * kN <= count; i += 4 * kN) {
+    convert_pair<Real>(from + i, to + i);
+    convert_pair<Real>(from + i + 2 * kN, to + i + 2 * kN);
+  }
+  for (; i < count; i += kN) {
+    const i64 last = lesser<i64>(i, count - kN);
+    store_as<Real>(load_as<Real>(from + last), to + last);
+  }
 }
 
 // One vector from up to kLanes elements that lie `stride` apart.
@@ -97,16 +107,16 @@ HWY_INLINE void transpose(Square<Real>& square) {
   }
 }
 
+// These two move one vector of each slot.
 template <class Real, class Stored>
 HWY_INLINE void load_block(const Stored* from, const Block block, Real* to) {
   constexpr int kN = kLanes<Real>;
-  const auto each_slot = [&](const auto& vector_at) HWY_ATTR {
-    for (int i = 0; i < block.slots; ++i) {
-      store_as<Real>(vector_at(from + i * block.slot_stride), to + i * kN);
-    }
-  };
+  const i64 pitch = i64{block.vectors} * kN;
   if (block.lane_stride == 1 && block.lanes == kN) {
-    each_slot([&](const Stored* at) HWY_ATTR { return load_as<Real>(at); });
+#pragma GCC unroll 4
+    for (i64 i = 0; i < block.slots; ++i) {
+      store_as<Real>(load_as<Real>(from + i * block.slot_stride), to + i * pitch);
+    }
   } else if (block.slot_stride == 1 && block.slots >= kN) {
     cover<Real>(block.slots, [&](int first) HWY_ATTR {
       Square<Real> square;
@@ -116,26 +126,32 @@ HWY_INLINE void load_block(const Stored* from, const Block block, Real* to) {
       }
       transpose<Real>(square);
 #pragma GCC unroll 16
-      for (int i = 0; i < kN; ++i) store_as<Real>(square[i], to + (first + i) * kN);
+      for (int i = 0; i < kN; ++i) store_as<Real>(square[i], to + (first + i) * pitch);
     });
   } else {
-    each_slot([&](const Stored* at)
-                  HWY_ATTR { return gather<Real>(at, block.lane_stride, block.lanes); });
+    for (i64 i = 0; i < block.slots; ++i) {
+      store_as<Real>(gather<Real>(from + i * block.slot_stride, block.lane_stride, block.lanes),
+                     to + i * pitch);
+    }
   }
 }
 
 template <class Real, class Stored>
 HWY_INLINE void store_block(const Real* from, const Block block, Stored* to) {
   constexpr int kN = kLanes<Real>;
+  const i64 pitch = i64{block.vectors} * kN;
+  const auto slot = [&](i64 i) HWY_ATTR { return load_as<Real>(from + i * pitch); };
   if (block.lane_stride == 1 && block.lanes == kN) {
-    for (int i = 0; i < block.slots; ++i) {
-      store_as<Real>(load_as<Real>(from + i * kN), to + i * block.slot_stride);
+    i64 i = 0;
+    for (; i + 1 < block.slots; i += 2) {
+      store_apart<Real>(slot(i), slot(i + 1), to + i * block.slot_stride, block.slot_stride);
     }
+    if (i < block.slots) store_as<Real>(slot(i), to + i * block.slot_stride);
   } else if (block.slot_stride == 1 && block.slots >= kN) {
     cover<Real>(block.slots, [&](int first) HWY_ATTR {
       Square<Real> square;
 #pragma GCC unroll 16
-      for (int i = 0; i < kN; ++i) square[i] = load_as<Real>(from + (first + i) * kN);
+      for (int i = 0; i < kN; ++i) square[i] = slot(first + i);
       transpose<Real>(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kN; ++i) {
@@ -143,11 +159,33 @@ HWY_INLINE void store_block(const Real* from, const Block block, Stored* to) {
       }
     });
   } else {
-    for (int i = 0; i < block.slots; ++i) {
-      scatter<Real>(load_as<Real>(from + i * kN), to + i * block.slot_stride, block.lane_stride,
-                    block.lanes);
+    for (i64 i = 0; i < block.slots; ++i) {
+      scatter<Real>(slot(i), to + i * block.slot_stride, block.lane_stride, block.lanes);
     }
   }
+}
+
+// Moves wide slots whose lanes are all there, and contiguous in the array.
+template <class Real, class From, class To>
+HWY_INLINE void convert_slots(const From* from, i64 from_pitch, int slots, To* to, i64 to_pitch) {
+  for (int slot = 0; slot < slots; ++slot, from += from_pitch, to += to_pitch) {
+    convert_pair<Real>(from, to);
+    convert_pair<Real>(from + 2 * kLanes<Real>, to + 2 * kLanes<Real>);
+  }
+}
+
+template <class Real>
+HWY_INLINE bool has_whole_wide_slots(const Block& block) {
+  return block.lane_stride == 1 && block.lanes == kWideSlot * kLanes<Real>;
+}
+
+// The block of one vector of each slot. Past the last lane it repeats that lane.
+template <class Real>
+HWY_INLINE Block narrowed(Block block, int vector) {
+  const int first = lesser(vector * kLanes<Real>, block.lanes - 1);
+  block.offset += first * block.lane_stride;
+  block.lanes = lesser(block.lanes - first, kLanes<Real>);
+  return block;
 }
 
 }  // namespace
@@ -161,7 +199,7 @@ void Tiles<Real>::load(const Array& array, const Run& run, Real* to) {
   }
   const auto vectors = [&, stride = stride, count = count](const auto* from) HWY_ATTR {
     if (stride == 1) {
-      cover<Real>(count, [&](int i) HWY_ATTR { store_as<Real>(load_as<Real>(from + i), to + i); });
+      convert_run<Real>(from, count, to);
     } else {
       cover<Real>(count, [&](int i) HWY_ATTR {
         store_as<Real>(gather<Real>(from + i * stride, stride, kLanes<Real>), to + i);
@@ -177,7 +215,7 @@ void Tiles<Real>::store(const Array& array, const Run& run, const Real* from) {
   const auto [offset, stride, count] = run;
   const auto vectors = [&, stride = stride, count = count](auto* to) HWY_ATTR {
     if (stride == 1) {
-      cover<Real>(count, [&](int i) HWY_ATTR { store_as<Real>(load_as<Real>(from + i), to + i); });
+      convert_run<Real>(from, count, to);
     } else {
       cover<Real>(count, [&](int i) HWY_ATTR {
         scatter<Real>(load_as<Real>(from + i), to + i * stride, stride, kLanes<Real>);
@@ -189,26 +227,42 @@ void Tiles<Real>::store(const Array& array, const Run& run, const Real* from) {
 }
 
 template <class Real>
-void Tiles<Real>::load(const Array& array, const Block& block, Real* to) {
-  const auto vectors = [&](const auto* from) HWY_ATTR { load_block(from, block, to); };
-  if (block.lane_stride != 0 && with_elements<Real>(array, block.offset, vectors)) return;
-  for (int slot = 0; slot < block.slots; ++slot, to += kLanes<Real>) {
-    const i64 offset = block.offset + slot * block.slot_stride;
-    store_as<Real>(splat(load_one<Real>(array, offset)), to);
-    for (int lane = 1; block.lane_stride != 0 && lane < block.lanes; ++lane) {
-      to[lane] = load_one<Real>(array, offset + lane * block.lane_stride);
+void Tiles<Real>::load(const Array& array, const Block& whole, Real* to) {
+  const i64 pitch = i64{whole.vectors} * kLanes<Real>;
+  const auto wide = [&](const auto* from) HWY_ATTR {
+    convert_slots<Real>(from, whole.slot_stride, whole.slots, to, pitch);
+  };
+  if (has_whole_wide_slots<Real>(whole) && with_elements<Real>(array, whole.offset, wide)) return;
+  for (int vector = 0; vector < whole.vectors; ++vector, to += kLanes<Real>) {
+    const Block block = narrowed<Real>(whole, vector);
+    const auto vectors = [&](const auto* from) HWY_ATTR { load_block(from, block, to); };
+    if (block.lane_stride != 0 && with_elements<Real>(array, block.offset, vectors)) continue;
+    for (int slot = 0; slot < block.slots; ++slot) {
+      const i64 offset = block.offset + slot * block.slot_stride;
+      store_as<Real>(splat(load_one<Real>(array, offset)), to + slot * pitch);
+      for (int lane = 1; block.lane_stride != 0 && lane < block.lanes; ++lane) {
+        to[slot * pitch + lane] = load_one<Real>(array, offset + lane * block.lane_stride);
+      }
     }
   }
 }
 
 template <class Real>
-void Tiles<Real>::store(const Array& array, const Block& block, const Real* from) {
-  const auto vectors = [&](auto* to) HWY_ATTR { store_block(from, block, to); };
-  if (with_elements<Real>(array, block.offset, vectors)) return;
-  for (int lane = 0; lane < block.lanes; ++lane) {
-    for (int slot = 0; slot < block.slots; ++slot) {
-      store_one(array, block.offset + slot * block.slot_stride + lane * block.lane_stride,
-                from[slot * kLanes<Real> + lane]);
+void Tiles<Real>::store(const Array& array, const Block& whole, const Real* from) {
+  const i64 pitch = i64{whole.vectors} * kLanes<Real>;
+  const auto wide = [&](auto* to) HWY_ATTR {
+    convert_slots<Real>(from, pitch, whole.slots, to, whole.slot_stride);
+  };
+  if (has_whole_wide_slots<Real>(whole) && with_elements<Real>(array, whole.offset, wide)) return;
+  for (int vector = 0; vector * kLanes<Real> < whole.lanes; ++vector, from += kLanes<Real>) {
+    const Block block = narrowed<Real>(whole, vector);
+    const auto vectors = [&](auto* to) HWY_ATTR { store_block(from, block, to); };
+    if (with_elements<Real>(array, block.offset, vectors)) continue;
+    for (int lane = 0; lane < block.lanes; ++lane) {
+      for (int slot = 0; slot < block.slots; ++slot) {
+        store_one(array, block.offset + slot * block.slot_stride + lane * block.lane_stride,
+                  from[slot * pitch + lane]);
+      }
     }
   }
 }

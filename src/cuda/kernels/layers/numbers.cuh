@@ -29,6 +29,10 @@ template <class V>
 TRUEATTN_DEVICE V zero_if(bool condition, V otherwise) {
   return condition ? V(0) : otherwise;
 }
+template <class V>
+TRUEATTN_DEVICE V zero_unless(bool condition, V value) {
+  return condition ? value : V(0);
+}
 TRUEATTN_DEVICE bool either(bool a, bool b) { return a || b; }
 
 template <class V>

@@ -11,6 +11,7 @@ namespace trueattn::layers::gpu {
 template <DType Type>
 struct Plane {
   using V = typename RealOf<Type>::type;
+  static constexpr int kGroups = 1;
   static constexpr int kSpan = 1;
   static constexpr int kLine = 1024;
 
@@ -20,9 +21,9 @@ struct Plane {
     i64 offset, stride;
     DType type;
 
-    TRUEATTN_DEVICE V operator[](int i) const {
-      if (type == Type) return load_element<Type, V>(data, offset + i * stride);
-      return index_bits<V>(static_cast<int>(load_integer(data, type, offset + i * stride)));
+    TRUEATTN_DEVICE Slot<V, 1> operator[](int i) const {
+      if (type == Type) return {{load_element<Type, V>(data, offset + i * stride)}};
+      return {{index_bits<V>(static_cast<int>(load_integer(data, type, offset + i * stride)))}};
     }
   };
 
@@ -33,14 +34,16 @@ struct Plane {
             &array == &p.source ? Type : array.type};
   }
 
-  TRUEATTN_DEVICE void write(const Array& array, int z, int y, Range range, const V* values) const {
+  TRUEATTN_DEVICE void write(const Array& array, int z, int y, Range range,
+                             const Slot<V, 1>* slots) const {
+    const V value = slots[0][0];
     const i64 offset = p.offset(array, plane, z, y, range.begin);
     if (&array == &p.destination) {
-      store_element<Type>(array.data, offset, values[0]);
+      store_element<Type>(array.data, offset, value);
     } else if (array.type == DType::kInt32) {
-      ptx::store_global(static_cast<int*>(array.data) + offset, index_in(values[0]));
+      ptx::store_global(static_cast<int*>(array.data) + offset, index_in(value));
     } else {
-      ptx::store_global(static_cast<i64*>(array.data) + offset, i64{index_in(values[0])});
+      ptx::store_global(static_cast<i64*>(array.data) + offset, i64{index_in(value)});
     }
   }
 

@@ -20,6 +20,7 @@ class Chunk {
   using V = Real;
   static constexpr int kSlots = cuda::tile_slots(Type);
   using Tile = V[kSlots];
+  using Input = Tile;
 
   // A team past the last row repeats it with no live slot, for the sake of the barriers.
   TRUEATTN_DEVICE Chunk(const cuda::RowLaunch& launch, i64 row, int member, i64 chunk)
@@ -45,6 +46,16 @@ class Chunk {
   TRUEATTN_DEVICE void each(const Body& body) const {
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) body(i);
+  }
+
+  template <class Body>
+  TRUEATTN_DEVICE void produce(Role /*role*/, Tile& a, const Body& body) const {
+    each([&](int i) { a[i] = body(i, a[i]); });
+  }
+
+  template <class Body>
+  TRUEATTN_DEVICE void produce(Role /*role*/, Tile& a, const Tile& b, const Body& body) const {
+    each([&](int i) { a[i] = body(i, a[i], b[i]); });
   }
 
   template <int N, class Body>
@@ -73,7 +84,7 @@ class Chunk {
   }
 
   TRUEATTN_DEVICE void write(Role role, V value, i64 field = 0) const {
-    store_real(p_[role].data, p_[role].type, p_.row_offset(role, row_, field), value);
+    store_number(p_[role], p_.row_offset(role, row_, field), value);
   }
 
   // The answer guards barriers, so the teams of a block must agree on it.
@@ -114,8 +125,7 @@ class Chunk {
       each_strided(role, base,
                    [&](int i, i64 at) { store_element<Type>(array.data, at, tile[i]); });
     } else {
-      each_rolled(role, base, tile,
-                  [&](V& slot, i64 at) { store_real(array.data, array.type, at, slot); });
+      each_rolled(role, base, tile, [&](V& slot, i64 at) { store_number(array, at, slot); });
     }
   }
 
