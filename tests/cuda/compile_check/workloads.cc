@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "support/layer_case.h"
 
 namespace trueattn::testing {
 
@@ -138,6 +139,9 @@ std::vector<Workload> rare_workloads() {
   std::vector<Workload> workloads;
   for (u64 seed = 0; seed < 200; ++seed) {
     workloads.push_back(workload_of(concat("seed ", seed), random_case(seed, choices)));
+  }
+  for (const LayerCase& layer : cases_of_every_kernel()) {
+    workloads.push_back({"layers", [layer](Device& device) { run(layer, device); }});
   }
   return workloads;
 }
