@@ -1,5 +1,6 @@
 """The PyTorch front."""
 
+from trueattn.torch import functional
 from trueattn.torch._attention import attention
 from trueattn.torch._patch import patch
 from trueattn.torch._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
@@ -8,6 +9,7 @@ from trueattn.torch._sdpa import scaled_dot_product_attention
 __all__ = [
     "attention",
     "from_zigzag",
+    "functional",
     "merge_attention",
     "patch",
     "ring_attention",
