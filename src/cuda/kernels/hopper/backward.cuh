@@ -102,13 +102,21 @@ class BackwardConsumer {
     repeat<kQueries / kPart>([&](int i) {
       const int first = i * kPart;
       Scores<kPart> part = columns_of<kPart>(scores, first);
-      Scores<kPart> slopes, d_part;
+      Scores<kPart> slopes;
       weigh(part, slopes, first, step, n);
       if constexpr (kOverlaps) finish_products<0>(d_weights.tile[0]);
-      if constexpr (MakesDk) d_part = columns_of<kPart>(d_weights, first);
-      differentiate(part, d_part, first, n);
-      if constexpr (MakesDv) weights.set(part, first);
-      if constexpr (MakesDk) keep_gradient(d_dots, d_part, slopes, first, n);
+      // Each piece's stores keep the next one's loads from taking registers early.
+      constexpr int kPiece = lesser(kPart, kQueries == 128 ? 32 : 64);
+      repeat<kPart / kPiece>([&](int j) {
+        const int query = first + j * kPiece;
+        Scores<kPiece> piece = columns_of<kPiece>(part, j * kPiece);
+        Scores<kPiece> d_piece, piece_slopes;
+        if constexpr (MakesDk) d_piece = columns_of<kPiece>(d_weights, query);
+        if constexpr (Settings::kSoftcap) piece_slopes = slopes;
+        differentiate(piece, d_piece, query, n);
+        if constexpr (MakesDv) weights.set(piece, query);
+        if constexpr (MakesDk) keep_gradient(d_dots, d_piece, piece_slopes, query, n);
+      });
     });
   }
 
