@@ -19,6 +19,7 @@ def _serve(rank, count, store, connection):
     dist.init_process_group("gloo", f"file://{store}", PATIENCE, count, rank)
     while job := connection.recv():
         try:
+            torch.compiler.reset()  # Earlier tests' shapes must not turn this one's dynamic.
             job()
             connection.send(None)
         except (Exception, pytest.fail.Exception):
