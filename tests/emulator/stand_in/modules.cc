@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "cuda/runtime/driver.h"
-#include "launch.h"
 #include "hopper/tensor_map.h"
+#include "launch.h"
 #include "stand_in/driver.h"
 #include "stand_in/image.h"
 
