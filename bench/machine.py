@@ -71,13 +71,21 @@ def _cpu_peak(loop_name: str, threads: int) -> float | None:
     if loop is None:
         return None
     loop.argtypes, loop.restype = [ctypes.c_int64], ctypes.c_double
+    allowed = sorted(os.sched_getaffinity(0))
+
+    def run_on(cpus: list[int]) -> float:
+        os.sched_setaffinity(0, cpus)  # Of the pool's thread alone.
+        return float(loop(LOOP_ROUNDS))
+
+    # Left free, the threads may share one CPU; pinned, they may land on one core's siblings.
+    placements = ([allowed] * threads, [[allowed[n % len(allowed)]] for n in range(threads)])
     rates = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(PEAK_TRIALS):
+        for trial in range(PEAK_TRIALS):
             start = time.perf_counter()
-            operations = sum(pool.map(loop, [LOOP_ROUNDS] * threads))
+            operations = sum(pool.map(run_on, placements[trial % 2]))
             rates.append(operations / (time.perf_counter() - start))
-    return float(max(rates))
+    return max(rates)
 
 
 @functools.cache
