@@ -45,5 +45,13 @@ endif()
 add_library(trueattn_highway INTERFACE)
 target_include_directories(trueattn_highway SYSTEM INTERFACE ${highway_include})
 # Each further target would cost compile time and size for no speed; src/cpu/dispatch.h lists these.
+set(highway_targets "HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR")
+if(TRUEATTN_SANITIZE)
+  # A sanitized build is slow to compile and runs only here, so it skips what this machine lacks.
+  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512f LIMIT_COUNT 1)
+endif()
+if(NOT TRUEATTN_SANITIZE OR has_avx512)
+  string(PREPEND highway_targets "HWY_AVX3_ZEN4|HWY_AVX3|")
+endif()
 target_compile_definitions(trueattn_highway INTERFACE HWY_HEADER_ONLY
-  "HWY_DISABLED_TARGETS=(~(HWY_AVX3_ZEN4|HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR))")
+                           "HWY_DISABLED_TARGETS=(~(${highway_targets}))")
