@@ -19,6 +19,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra)
 if(TRUEATTN_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  # Inline checks in the unrolled kernels would take many minutes to compile.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>
+                      -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size)
   # So that the kernels for bfloat16 dot products are tested on machines without them.
   add_compile_definitions(TRUEATTN_EMULATE_BF16_DOT)
   add_link_options(-fsanitize=address,undefined)

@@ -16,4 +16,4 @@ target_sources(trueattn_objects PRIVATE
 set_source_files_properties(../cpu/layers/pool.cc ../cpu/layers/rows.cc ../cpu/layers/tiles.cc
   TARGET_DIRECTORY trueattn_objects PROPERTIES
   COMPILE_DEFINITIONS HWY_BROKEN_AVX3_DL_ZEN4=HWY_AVX3_ZEN4
-  COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+  COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-fschedule-insns;-fsched-pressure>")
