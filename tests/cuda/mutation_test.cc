@@ -8,7 +8,7 @@
 namespace trueattn::testing {
 namespace {
 
-// In a file under cuda/kernels/attention, the first `from` after `context` becomes `to`.
+// In a file under cuda/kernels, the first `from` after `context` becomes `to`.
 struct Mutation {
   const char* name;
   const char* kernel;
@@ -20,50 +20,64 @@ struct Mutation {
 };
 
 const std::vector<Mutation> kMutations = {
-    {"BarrierAfterCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
+    {"BarrierAfterCopies", "portable_forward", "attention/shared_tile.cuh", "void finish_copies",
      "ptx::sync_block();", "", "shared memory"},
-    {"BarrierBetweenProducts", "portable_backward", "portable/backward.cuh",
+    {"BarrierBetweenProducts", "portable_backward", "attention/portable/backward.cuh",
      "differentiate_scores(step);", "ptx::sync_block();", "", "race in"},
-    {"BarrierBeforeTheLastHandOver", "portable_backward", "portable/backward.cuh",
+    {"BarrierBeforeTheLastHandOver", "portable_backward", "attention/portable/backward.cuh",
      "step = following;", "finish_copies();", "", "race in global memory"},
-    {"WaitForCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
+    {"WaitForCopies", "portable_forward", "attention/shared_tile.cuh", "void finish_copies",
      "ptx::wait_for_copies<0>();", "", "has not been waited for"},
-    {"WaitForTheTurn", "portable_backward", "turns.cuh", "void wait_for_turn", "!= turn", "< 0",
-     "race in global memory"},
-    {"Ticket", "portable_backward", "turns.cuh", "int draw_ticket", "return ticket;",
+    {"WaitForTheTurn", "portable_backward", "attention/turns.cuh", "void wait_for_turn", "!= turn",
+     "< 0", "race in global memory"},
+    {"Ticket", "portable_backward", "attention/turns.cuh", "int draw_ticket", "return ticket;",
      "return ptx::block_count() - 1 - ptx::block_index();", "deadlock"},
-    {"ReadOfOneRowTooMany", "portable_forward", "shared_tile.cuh", "void copy(", "row < from.rows",
-     "row <= from.rows", "global access is out of bounds"},
-    {"WriteOfOneRowTooMany", "portable_backward", "turns.cuh", "void store_key_gradient",
+    {"ReadOfOneRowTooMany", "portable_forward", "attention/shared_tile.cuh", "void copy(",
+     "row < from.rows", "row <= from.rows", "global access is out of bounds"},
+    {"WriteOfOneRowTooMany", "portable_backward", "attention/turns.cuh", "void store_key_gradient",
      "key < p.kv_len ?", "key <= p.kv_len ?", "global access is out of bounds"},
+    {"FenceAfterReadsOfTheBias", "hopper_forward", "hopper/forward.cuh", "void release_extras",
+     "ptx::fence_async_shared();", "{}", "read with no proxy fence"},
+    {"FenceAfterReadsOfTheStatistics", "hopper_backward", "hopper/backward.cuh", "void work(",
+     "ptx::fence_async_shared();", "", "read with no proxy fence"},
 };
 
 void apply(const Mutation& mutation, cuda::Program& program) {
   if (program.source.find(mutation.kernel) == std::string::npos) return;
-  std::string& text = program.headers.at(std::string("cuda/kernels/attention/") + mutation.file);
+  std::string& text = program.headers.at(std::string("cuda/kernels/") + mutation.file);
   const size_t at = text.find(mutation.from, text.find(mutation.context));
   if (at == std::string::npos) throw std::logic_error("the mutation no longer fits the source");
   text.replace(at, std::string(mutation.from).size(), mutation.to);
 }
 
-std::string fault_in_a_step() {
-  CudaDevice device(*gpu_with(80));
+// The Hopper problem refills every stage, and stores no dS, whose own need of a fence would show.
+std::string fault_in_a_step(bool hopper) {
+  CudaDevice device(*gpu_with(hopper ? 90 : 80));
+  Case problem = plain_case(DType::kBFloat16, {.q_len = hopper ? 520 : 130, .kv_len = 700});
+  if (hopper) {
+    problem.with("bias", {DType::kBFloat16, {520, 700}});
+    problem.gradients.erase("d_q");
+    problem.gradients.erase("d_bias");
+  }
   try {
-    run(plain_case(DType::kBFloat16, {.q_len = 130, .kv_len = 700}), device);
+    run(problem, device);
     return "no fault";
   } catch (const std::exception& error) {
     return error.what();
   }
 }
 
-TEST(Unchanged, KernelsHaveNoFault) { EXPECT_EQ(fault_in_a_step(), "no fault"); }
+TEST(Unchanged, KernelsHaveNoFault) {
+  for (const bool hopper : {false, true}) EXPECT_EQ(fault_in_a_step(hopper), "no fault");
+}
 
 class EmulatorCatches : public ::testing::TestWithParam<size_t> {};
 
 TEST_P(EmulatorCatches, Mutation) {
   const Mutation& mutation = kMutations[GetParam()];
   emulator::controls().edit = [&](cuda::Program& program) { apply(mutation, program); };
-  EXPECT_THAT(fault_in_a_step(), ::testing::HasSubstr(mutation.report));
+  const bool hopper = std::string_view(mutation.kernel).starts_with("hopper");
+  EXPECT_THAT(fault_in_a_step(hopper), ::testing::HasSubstr(mutation.report));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, EmulatorCatches, ::testing::Range<size_t>(0, kMutations.size()),

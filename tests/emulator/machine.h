@@ -66,7 +66,8 @@ class BlockState {
   virtual ~BlockState() = default;
   // Runs in the block's last thread, so it may report a fault.
   virtual void on_block_exit() {}
-  // A thread's own write, as opposed to one between begin_shared_write and finish_shared_write.
+  // A thread's own accesses, as opposed to those that begin and later finish.
+  virtual void on_shared_read(int /*thread*/, u32 /*address*/, u32 /*bytes*/) {}
   virtual void on_shared_write(int /*thread*/, u32 /*address*/, u32 /*bytes*/) {}
 };
 

@@ -102,6 +102,9 @@ const u8* read_as(const Thread& thread, u32 address, u32 bytes, u32 alignment, u
     accessor.check_read(cell, bits);
     accessor.record_read(cell, bits);
   });
+  for (const auto& [type, state] : thread.block->states) {
+    state->on_shared_read(thread.place.thread, address, bytes);
+  }
   return data;
 }
 

@@ -52,6 +52,14 @@ const std::vector<Misuse> kMisuses = {
     {"if (t == 1) store_shared(tile, 1); sync_block(); if (t == 0) fence_async_shared();"
      "sync_block(); multiply(); finish();",
      "no proxy fence"},
+    {"load_shared<int>(tile); sync_block(); if (t == 0) load(1024); mbarrier_wait(barrier, 0);",
+     "read with no proxy fence"},
+    {"load_shared<int>(tile); if (t != 77) fence_async_shared(); sync_block();"
+     "if (t == 0) load(1024); mbarrier_wait(barrier, 0);",
+     "thread 77 read with no proxy fence"},
+    {"load_shared<int>(tile); fence_async_shared(); sync_block(); if (t == 0) load(1024);"
+     "mbarrier_wait(barrier, 0);",
+     nullptr},
     {"multiply(); finish(); start_product<kHalf, 32, false, true>(d, a, b);", "no fence"},
     {"multiply(); a[2] = 1; finish();", "operand register changed"},
     {"multiply(); multiply(); wait_for_products<1>();", "exits during a product"},

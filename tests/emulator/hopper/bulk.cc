@@ -135,7 +135,7 @@ void start_load(const std::vector<BoxPiece>& pieces, u32 barrier_address) {
   check_fenced("a bulk load's mbarrier", barrier_address, 8);
   for (const BoxPiece& piece : pieces) {
     if (piece.bytes_inside > 0) read_global(piece.global, piece.bytes_inside, kPieceBytes);
-    check_fenced("a bulk load", piece.shared, kPieceBytes);
+    check_overwritable(piece.shared, kPieceBytes);
     begin_shared_write(piece.shared, kPieceBytes, kPieceBytes);
     barrier.loads.push_back(piece);
   }

@@ -54,8 +54,12 @@ class BackwardConsumer {
     if constexpr (MakesDv) {
       start_adding_product<kType>(d_v_.tile[0], weights.step, over_rows(Shared::d_out(n)));
     }
+    if constexpr (MakesDk && !Settings::kMakesDq) {
+      start_adding_product<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
+    }
+    // Shows dS to wgmma and TMA, and ends the reads of the bias and statistics that TMA refills.
+    ptx::fence_async_shared();
     if constexpr (Settings::kMakesDq) {
-      ptx::fence_async_shared();
       ptx::sync_barrier(kBothConsumers, kBackwardConsumers * kGroupThreads);
       if constexpr (kStores) start_storing_scores(step, n);
       WarpFragment<Shared::kDqColumns> d_q;
@@ -65,13 +69,9 @@ class BackwardConsumer {
       start_adding_product<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
       finish_products<1>(d_q.tile[0]);
       hand_over(d_q, n);
-    } else if constexpr (MakesDk) {
-      start_adding_product<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
-      if constexpr (kStores) {
-        ptx::fence_async_shared();
-        ptx::sync_barrier(kBothConsumers + 1 + consumer_, kGroupThreads);
-        start_storing_scores(step, n);
-      }
+    } else if constexpr (kStores) {
+      ptx::sync_barrier(kBothConsumers + 1 + consumer_, kGroupThreads);
+      start_storing_scores(step, n);
     }
 
     ptx::wait_for_products<0>();

@@ -310,6 +310,12 @@ class ForwardConsumer {
     if (step.last != 0) Shared::QRing::release(visible_items_);
   }
 
+  // Of the extras, only the bias comes by TMA.
+  TRUEATTN_DEVICE static void release_extras(u32 n) {
+    if constexpr (Settings::kBias) ptx::fence_async_shared();
+    Shared::ExtrasRing::release(n);
+  }
+
   // From dot products to the weights that multiply V.
   TRUEATTN_DEVICE void weigh(Scores& scores, Softmax& softmax, AgendaStep step) const {
     const u32 n = agenda_.step_number();
@@ -320,7 +326,7 @@ class ForwardConsumer {
       Scores unused_slopes;
       to_logits_by_squares<Settings>(scores, unused_slopes, a_.factors.narrow, bias, 0);
     }
-    if constexpr (Settings::kBias && !Shared::Words::kExist) Shared::ExtrasRing::release(n);
+    if constexpr (Settings::kBias && !Shared::Words::kExist) release_extras(n);
 
     const ScorePlace place{first_row(), 0, step.tile() * Settings::kKeys};
     if constexpr (Settings::kAlibi) {
@@ -328,14 +334,14 @@ class ForwardConsumer {
       add_alibi(scores, slope, Shared::facts(), place);
     }
     hide(scores, step.step.tile_class(), p_, Shared::facts(), Shared::words(n), agenda_, place);
-    if constexpr (Settings::kMask && !Settings::kDropout) Shared::ExtrasRing::release(n);
+    if constexpr (Settings::kMask && !Settings::kDropout) release_extras(n);
     softmax.advance(scores, a_.factors.narrow);
 
     if constexpr (Settings::kDropout) {
       draw_dropout<Scores>(
           p_, Shared::facts(), Shared::words(n), place,
           [&](int q, int k, bool kept) { scores.pair(q, k) = kept ? scores.pair(q, k) : 0; });
-      Shared::ExtrasRing::release(n);
+      release_extras(n);
     }
   }
 

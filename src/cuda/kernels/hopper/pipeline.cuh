@@ -46,6 +46,8 @@ struct Ring {
   TRUEATTN_DEVICE static void wait_until_full(u32 n) {
     ptx::mbarrier_wait(full(n), n / Stages % 2);
   }
+  // A warp whose own loads read what TMA will overwrite must `fence_async_shared` first: its
+  // arrival can overtake them. A product's reads have ended when it has been waited for.
   TRUEATTN_DEVICE static void release(u32 n) { arrive_as_warp(free(n)); }
 
   // Keeps the arithmetic on these registers ahead of a wait for products that follows, for one who

@@ -1,7 +1,8 @@
 // The copy engine of sm_90, and the barriers in shared memory that report on it.
 //
 // The engine and warpgroup products reach memory by their own route, the "async proxy". What a
-// thread wrote is visible to them only after that thread's fence.
+// thread wrote is visible to them only after that thread's fence, and what it reads they may
+// overwrite only after one.
 #pragma once
 
 #include "cuda/kernels/device.cuh"
