@@ -6,7 +6,7 @@
 namespace trueattn {
 
 constexpr int kMaxBatchAxes = 4;
-constexpr int kMaxHeadSize = 576;
+constexpr int kMaxHeadSize = 8192;
 // Leaves room to round a length up to any tile within an int.
 constexpr int kMaxLength = (1 << 30) - 1;
 

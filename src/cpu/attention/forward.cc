@@ -51,11 +51,16 @@ void merge(const RowSums<Real>& other, int rows, int v_dim, const RowSums<Real>&
 
 template <class Real>
 void write_residue(Real* values, Real factor, int v_dim, const Line& out, const Line& residue) {
-  std::array<Real, kMaxHeadSize> rounded;
-  load_row(out.data, out.type, out.stride, v_dim, rounded.data());
-  for (int e = 0; e < v_dim; e += kLanes<Real>) {
-    store_as<Real>(load_as<Real>(values + e) * splat(factor) - load_as<Real>(&rounded[e]),
-                   values + e);
+  // A piece at a time, as the widest head would take too much of a caller's stack.
+  constexpr int kPiece = 512;
+  std::array<Real, kPiece> rounded;
+  for (int first = 0; first < v_dim; first += kPiece) {
+    const int count = lesser(v_dim - first, kPiece);
+    load_row(out.at(first), out.type, out.stride, count, rounded.data());
+    for (int e = 0; e < count; e += kLanes<Real>) {
+      Real* const at = values + first + e;
+      store_as<Real>(load_as<Real>(at) * splat(factor) - load_as<Real>(&rounded[e]), at);
+    }
   }
   store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
 }

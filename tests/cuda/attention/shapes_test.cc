@@ -30,7 +30,7 @@ TEST_F(Shapes, SomeTileFitsTheLargestHeadsWithEveryOption) {
     CudaDevice device(gpu_with(architecture).value_or(0));
     for (const DType type : {kBf16, DType::kFloat32, DType::kFloat64}) {
       for (const auto& [dim, v_dim] :
-           {std::pair{128, 128}, {256, 256}, {576, 1}, {1, 576}, {576, 576}}) {
+           {std::pair{128, 128}, {256, 256}, {576, 576}, {8192, 1}, {1, 8192}, {8192, 8192}}) {
         Case problem = with_every_option(plain_case(type, {{1}, 2, 2, 130, 1, dim, v_dim}));
         EXPECT_NO_THROW(run(problem, device)) << describe(problem);
         problem.dropout = 0;  // Decodes.
@@ -63,6 +63,10 @@ INSTANTIATE_TEST_SUITE_P(
                       HeadOnGpu{DType::kFloat16, 128, 128, 89}, HeadOnGpu{kBf16, 256, 256, 90},
                       HeadOnGpu{kBf16, 192, 128, 100}, HeadOnGpu{kBf16, 576, 512, 120},
                       HeadOnGpu{DType::kFloat64, 575, 576, 86}));
+
+TEST_F(Shapes, TheWidestHeadsGoThroughManySlices) {
+  check(plain_case(kBf16, {{1}, 17, 9, 1, 1, 8192, 1031}));
+}
 
 TEST_F(Shapes, DecodingServesGroupsOfAnySize) {
   for (const Sizes& sizes :
