@@ -56,6 +56,13 @@ typedef struct trueattn_tensor {
   uint64_t byte_offset;
 } trueattn_tensor;
 
+enum {
+  /* The call checks its arguments, compiles and loads the GPU kernels that it would launch on
+   * tensors aligned to 16 bytes, and stops. It needs no data and no workspace. Loading may wait for
+   * the whole GPU, so do this before a collective that could be waiting for the call. */
+  TRUEATTN_PREPARE_ONLY = 1
+};
+
 /* Where a call runs. A NULL context is all defaults. */
 typedef struct trueattn_context {
   size_t struct_size;
@@ -63,6 +70,7 @@ typedef struct trueattn_context {
   size_t workspace_bytes;
   void* stream;    /* CUDA: the CUstream that the work is queued on. */
   int64_t threads; /* CPU: at most this many; 0 takes OpenMP's default. */
+  uint64_t flags;
 } trueattn_context;
 
 TRUEATTN_API const char* trueattn_version(void);
@@ -75,6 +83,10 @@ TRUEATTN_API const char* trueattn_last_error(void);
  * missing. */
 TRUEATTN_API trueattn_status trueattn_describe_device(trueattn_device device,
                                                       const char** description);
+
+/* The name of a family of kernels, such as "cuda/hopper", or NULL past the last. Sets `calls` to
+ * the number of forward and backward passes that the process has given to it. */
+TRUEATTN_API const char* trueattn_call_count(int32_t index, uint64_t* calls);
 
 /* The instruction sets that this build and this CPU share, best first; NULL past the last. */
 TRUEATTN_API const char* trueattn_cpu_instruction_set(int32_t index);

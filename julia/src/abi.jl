@@ -35,6 +35,7 @@ struct Context
     workspace_bytes::Csize_t
     stream::UInt
     threads::Int64
+    flags::UInt64
 end
 
 const CAUSAL = 1

@@ -92,7 +92,7 @@ end
 
 function context(like::AbstractArray, workspace::Optional{AbstractVector{UInt8}}=nothing)
     start, bytes = isnothing(workspace) ? (UInt(0), 0) : (address(workspace), length(workspace))
-    return Ref(Context(sizeof(Context), start, bytes, stream(storage(like)), THREADS[]))
+    return Ref(Context(sizeof(Context), start, bytes, stream(storage(like)), THREADS[], 0))
 end
 
 "Calls the function `name` on the device of `like`, with the workspace that it asks for."

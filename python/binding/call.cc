@@ -124,11 +124,14 @@ void Tensors::read_layout(const char* name, nb::handle layout, trueattn_tensor& 
 }
 
 Context::Context(const nb::tuple& context) {
-  if (context.size() != 3) throw nb::value_error("expected (stream, threads, allocate)");
+  if (context.size() != 3 && context.size() != 4) {
+    throw nb::value_error("expected (stream, threads, allocate) and perhaps flags");
+  }
   context_.struct_size = sizeof(context_);
   context_.stream = address_of(context[0]);
   context_.threads = nb::cast<int64_t>(context[1]);
   allocate_ = context[2];
+  if (context.size() == 4) context_.flags = nb::cast<uint64_t>(context[3]);
 }
 
 void Context::allocate_workspace(size_t bytes) {

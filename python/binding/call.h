@@ -33,8 +33,8 @@ class Tensors {
   std::forward_list<std::vector<int64_t>> integers_;
 };
 
-// Reads the tuple (stream, threads, allocate). `allocate(bytes)` returns an array of that many
-// bytes on the call's device.
+// Reads the tuple (stream, threads, allocate[, flags]). `allocate(bytes)` returns an array of that
+// many bytes on the call's device.
 class Context {
  public:
   explicit Context(const nb::tuple& context);

@@ -22,6 +22,15 @@ nb::list cpu_instruction_sets() {
   return names;
 }
 
+nb::dict call_counts() {
+  nb::dict counts;
+  uint64_t calls = 0;
+  for (int32_t index = 0; const char* family = trueattn_call_count(index, &calls); ++index) {
+    counts[family] = calls;
+  }
+  return counts;
+}
+
 void select_cpu_instruction_set(nb::handle name) {
   raise_on_failure(
       trueattn_select_cpu_instruction_set(name.is_none() ? nullptr : nb::str(name).c_str()));
@@ -39,6 +48,7 @@ void bind_base(nb::module_& module) {
   module.def("version", trueattn_version);
   module.def("library_path", library_path);
   module.def("describe_device", describe_device);
+  module.def("call_counts", call_counts);
   module.def("cpu_instruction_sets", cpu_instruction_sets);
   module.def("select_cpu_instruction_set", select_cpu_instruction_set, nb::arg("name").none());
 }

@@ -1,6 +1,7 @@
 target_sources(trueattn_objects PRIVATE
   arguments.cc
   attention_api.cc
+  call_counts.cc
   context.cc
   error.cc
   operands.cc

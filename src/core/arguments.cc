@@ -193,6 +193,12 @@ void TensorReader::check_device(const char* name, trueattn_device device) {
   }
 }
 
+TensorReader::Data data_needed_in(const trueattn_context* context) {
+  const u64 flags = context == nullptr ? 0 : read_struct("context", context).flags;
+  return (flags & TRUEATTN_PREPARE_ONLY) != 0 ? TensorReader::Data::kIgnored
+                                              : TensorReader::Data::kNeeded;
+}
+
 void check_device_is_known(const char* name, trueattn_device device) {
   if (device.type == TRUEATTN_CPU || (device.type == TRUEATTN_CUDA && device.id >= 0)) return;
   fail_value(name, " has device type ", device.type, " and id ", device.id,

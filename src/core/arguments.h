@@ -9,7 +9,7 @@
 
 #include "common/scalar.h"
 #include "core/error.h"
-#include "trueattn/base.h"
+#include "core/first_sizes.h"
 
 namespace trueattn {
 
@@ -19,12 +19,11 @@ void copy_sized_struct(const char* name, const void* from, void* to, size_t size
                        size_t first_size);
 
 // A caller's struct that starts with its size. An older, shorter one gets zeros for the newer
-// fields; a longer one is accepted if the fields unknown here are zero. When a struct grows, pass
-// the size that it had when first released.
+// fields; a longer one is accepted if the fields unknown here are zero.
 template <class Struct>
-Struct read_struct(const char* name, const Struct* from, size_t first_size = sizeof(Struct)) {
+Struct read_struct(const char* name, const Struct* from) {
   Struct result{};
-  copy_sized_struct(name, from, &result, sizeof(Struct), first_size);
+  copy_sized_struct(name, from, &result, sizeof(Struct), first_size(from));
   return result;
 }
 
@@ -76,6 +75,9 @@ class TensorReader {
   const char* first_name_ = nullptr;
   trueattn_device device_{};
 };
+
+// What a call in this context needs of its tensors.
+TensorReader::Data data_needed_in(const trueattn_context* context);
 
 void check_device_is_known(const char* name, trueattn_device device);
 

@@ -58,10 +58,11 @@ trueattn_status trueattn_attention_forward(const trueattn_attention_inputs* inpu
                                            const trueattn_attention_outputs* outputs,
                                            const trueattn_context* context) {
   return guarded([&] {
-    const AttentionValidator call(inputs, Data::kNeeded);
+    const AttentionValidator call(inputs, data_needed_in(context));
     const Outputs written = call.outputs_to_write(outputs);
     const Context where = read_context(context, call.device());
-    backend_of(call.device()).forward(call.problem(), written, where);
+    if (!where.has_work()) return;
+    count_call(backend_of(call.device()).forward(call.problem(), written, where), where);
   });
 }
 
@@ -85,19 +86,21 @@ trueattn_status trueattn_attention_backward(const trueattn_attention_inputs* inp
                                             const trueattn_attention_gradients* gradients,
                                             const trueattn_context* context) {
   return guarded([&] {
-    const AttentionValidator call(inputs, Data::kNeeded);
+    const AttentionValidator call(inputs, data_needed_in(context));
     const Outputs saved = call.saved_outputs(outputs);
     const Gradients wanted = call.gradients(gradients);
     const Context where = read_context(context, call.device());
-    backend_of(call.device()).backward(call.problem(), saved, wanted, where);
+    if (!where.has_work()) return;
+    count_call(backend_of(call.device()).backward(call.problem(), saved, wanted, where), where);
   });
 }
 
 trueattn_status trueattn_dropout_words(const trueattn_dropout_arguments* arguments,
                                        const trueattn_context* context) {
   return guarded([&] {
-    TensorReader tensors(Data::kNeeded);
+    TensorReader tensors(data_needed_in(context));
     const DropoutProblem problem = validate_dropout(arguments, tensors);
-    backend_of(tensors.device()).dropout_words(problem, read_context(context, tensors.device()));
+    const Context where = read_context(context, tensors.device());
+    if (where.has_work()) backend_of(tensors.device()).dropout_words(problem, where);
   });
 }

@@ -1,21 +1,21 @@
 // What the C ABI asks of a back end. Arguments arrive validated; any extent but the head counts and
-// head sizes may be 0. Failures are thrown as Error.
+// head sizes may be 0. Failures are thrown as Error. A pass returns the family that served it.
 #pragma once
 
 #include <string>
 
 #include "common/dropout.h"
 #include "common/problem.h"
-#include "core/context.h"
+#include "core/call_counts.h"
 
 namespace trueattn {
 
 struct AttentionBackend {
   std::string (*describe)(int device_id);
   size_t (*forward_workspace)(const Problem&, const Outputs&, const Context&);
-  void (*forward)(const Problem&, const Outputs&, const Context&);
+  KernelFamily (*forward)(const Problem&, const Outputs&, const Context&);
   size_t (*backward_workspace)(const Problem&, const Outputs&, const Gradients&, const Context&);
-  void (*backward)(const Problem&, const Outputs&, const Gradients&, const Context&);
+  KernelFamily (*backward)(const Problem&, const Outputs&, const Gradients&, const Context&);
   void (*dropout_words)(const DropoutProblem&, const Context&);
 };
 

@@ -11,13 +11,21 @@ Context read_context(const trueattn_context* context, trueattn_device device) {
   if (given.threads < 0) {
     fail_value("threads is ", given.threads, "; expected a count, or 0 for the default");
   }
+  if ((given.flags & ~u64{TRUEATTN_PREPARE_ONLY}) != 0) {
+    fail_value("context.flags is ", given.flags, "; expected 0 or TRUEATTN_PREPARE_ONLY");
+  }
   constexpr i64 kMaxThreads = 1024;
-  return {device, given.workspace, given.workspace == nullptr ? 0 : given.workspace_bytes,
-          given.stream, static_cast<int>(lesser<i64>(given.threads, kMaxThreads))};
+  return {device,
+          given.workspace,
+          given.workspace == nullptr ? 0 : given.workspace_bytes,
+          given.stream,
+          static_cast<int>(lesser<i64>(given.threads, kMaxThreads)),
+          given.flags != 0};
 }
 
 Workspace::Workspace(const Context& context)
-    : base_(static_cast<char*>(context.workspace)), supplied_(context.workspace_bytes) {}
+    : base_(context.prepare_only ? nullptr : static_cast<char*>(context.workspace)),
+      supplied_(context.prepare_only ? SIZE_MAX : context.workspace_bytes) {}
 
 void Workspace::check_fits() const {
   if (supplied_ >= bytes()) return;

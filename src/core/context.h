@@ -15,6 +15,10 @@ struct Context {
   size_t workspace_bytes;
   void* stream;
   int threads;  // 0 for the default.
+  bool prepare_only = false;
+
+  // The CPU has nothing to prepare.
+  bool has_work() const { return !prepare_only || device.type != TRUEATTN_CPU; }
 };
 
 Context read_context(const trueattn_context* context, trueattn_device device);
@@ -27,7 +31,7 @@ class Workspace {
 
   // Only counts: every piece is null.
   Workspace() = default;
-  // Its pieces may be used once `check_fits` has passed.
+  // Its pieces may be used once `check_fits` has passed. A call that only prepares gets null ones.
   explicit Workspace(const Context& context);
 
   template <class T>

@@ -9,6 +9,17 @@ namespace {
 
 std::string describe(int /*device_id*/) { return name_of(active_instruction_set()); }
 
+KernelFamily run_forward(const Problem& p, const Outputs& outputs, const Context& context) {
+  forward(p, outputs, context);
+  return KernelFamily::kCpuAttention;
+}
+
+KernelFamily run_backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+                          const Context& context) {
+  backward(p, outputs, gradients, context);
+  return KernelFamily::kCpuAttention;
+}
+
 void dropout_words(const DropoutProblem& p, const Context& context) {
   constexpr double kOperationsPerToken = 500;
   const i64 heads = p.batch.count() * p.heads;
@@ -25,7 +36,7 @@ void dropout_words(const DropoutProblem& p, const Context& context) {
 
 const AttentionBackend& attention_backend() {
   static constexpr AttentionBackend kBackend = {
-      describe, forward_workspace, forward, backward_workspace, backward, dropout_words};
+      describe, forward_workspace, run_forward, backward_workspace, run_backward, dropout_words};
   return kBackend;
 }
 

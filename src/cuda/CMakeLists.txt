@@ -20,11 +20,13 @@ add_library(trueattn_cuda_runtime STATIC
   runtime/disk_cache.cc
   runtime/driver.cc
   runtime/gpu.cc
+  runtime/kernel_sources.cc
   runtime/nvrtc.cc
   runtime/nvrtc_search.cc
   runtime/program.cc
   runtime/shared_library.cc
   stream.cc
+  tuning.cc
 )
 target_include_directories(trueattn_cuda_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include
                                                         ${PROJECT_SOURCE_DIR}/src)

@@ -6,6 +6,7 @@
 namespace trueattn::cuda {
 
 struct DeviceProperties {
+  int id;
   std::string name;
   int architecture;  // 86 for sm_86. At least 80.
   int multiprocessors;
@@ -20,7 +21,8 @@ const DeviceProperties& device_properties(int device_id);
 // One line on the GPU, its driver and the compiler. Throws if any of them cannot be used.
 std::string describe_device(int device_id);
 
-// Whether TRUEATTN_CUDA_PORTABLE keeps plans from using kernels made for one architecture.
-bool portable_kernels_forced();
+// Whether this is an sm_90 GPU, and neither TRUEATTN_CUDA_PORTABLE nor an old compiler keeps it on
+// the portable kernels.
+bool uses_hopper_kernels(const DeviceProperties& device);
 
 }  // namespace trueattn::cuda

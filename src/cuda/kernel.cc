@@ -1,6 +1,9 @@
 #include "cuda/kernel.h"
 
+#include <cstdio>
+
 #include "core/error.h"
+#include "cuda/runtime/environment.h"
 
 namespace trueattn::cuda {
 namespace {
@@ -47,6 +50,19 @@ std::string Kernel::source(size_t parameter_bytes) const {
        << "  " << entry_ << "<Settings>(parameters);\n"
        << "}\n}\n";
   return text.str();
+}
+
+void log_kernel(const char* action, const Kernel& kernel) {
+  if (!is_switched_on("TRUEATTN_CUDA_LOG")) return;
+  std::string line = concat("trueattn: ", action, " ", kernel.entry());
+  for (const Setting& setting : kernel.settings()) {
+    if (setting.kind != Setting::Kind::kBool) {
+      line += concat(" ", setting.name, "=", setting.value);
+    } else if (setting.value != 0) {
+      line += concat(" ", setting.name);
+    }
+  }
+  std::fprintf(stderr, "%s\n", line.c_str());
 }
 
 }  // namespace trueattn::cuda

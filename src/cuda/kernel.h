@@ -25,7 +25,8 @@ struct Setting {
   Kind kind = Kind::kInt;
 };
 
-// `file` is an embedded header, such as "cuda/kernels/forward.cuh". It defines, in trueattn::cuda,
+// `file` is an embedded header, such as "cuda/kernels/layers/pool.cuh". In trueattn::cuda it
+// defines
 //
 //     template <class Settings>
 //     TRUEATTN_DEVICE void entry(const Parameters& parameters);
@@ -63,5 +64,8 @@ class Kernel {
   std::array<Setting, 48> settings_;
   size_t count_ = 0;
 };
+
+// Under TRUEATTN_CUDA_LOG, writes "trueattn: <action> <entry> <settings>" to standard error.
+void log_kernel(const char* action, const Kernel& kernel);
 
 }  // namespace trueattn::cuda

@@ -24,7 +24,9 @@ int size_code(int bytes, int smallest) {
 }  // namespace
 
 Stream::Stream(const Context& context)
-    : gpu_(Gpu::with_id(context.device.id)), stream_(context.stream) {
+    : gpu_(Gpu::with_id(context.device.id)),
+      stream_(context.stream),
+      prepare_only_(context.prepare_only) {
   const Driver& cuda = driver();
   void* current = nullptr;
   cuda.check(cuda.current_context(&current), "tell the current context");
@@ -63,6 +65,8 @@ void Stream::launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, con
          " bytes of shared memory; ", device().name, " has ", device().shared_bytes_per_block);
   }
   void* function = gpu_.function(kernel, parameter_bytes, context_id_);
+  if (prepare_only_) return;
+  log_kernel("launching", kernel);
   void* argument = const_cast<void*>(parameters);
   const int result = driver().launch(function, static_cast<u32>(grid.x), static_cast<u32>(grid.y),
                                      static_cast<u32>(grid.z), kernel.threads(), 1, 1, shared_bytes,
@@ -71,12 +75,13 @@ void Stream::launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, con
 }
 
 void Stream::fill_bytes(void* data, u8 value, size_t bytes) const {
-  if (bytes == 0) return;
+  if (bytes == 0 || prepare_only_) return;
   driver().check(driver().fill_bytes(reinterpret_cast<u64>(data), value, bytes, stream_),
                  "fill memory");
 }
 
 TensorMap Stream::encode_tensor_map(const TensorMapLayout& layout) const {
+  if (prepare_only_) return {};
   std::array<u64, TensorMapLayout::kMaxRank> size{};
   std::array<u64, TensorMapLayout::kMaxRank> stride{};
   std::array<u32, TensorMapLayout::kMaxRank> box{};

@@ -1,4 +1,5 @@
-// Queues work on the caller's stream. Nothing here allocates device memory or waits for the GPU.
+// Queues work on the caller's stream. Nothing here allocates device memory, and only the loading of
+// a kernel on its first use may wait for the GPU.
 #pragma once
 
 #include <array>
@@ -33,7 +34,7 @@ struct TensorMapLayout {
 class Gpu;
 
 // Makes a context of the call's device current, and restores the caller's when destroyed. Make one
-// for each call.
+// for each call. If the call only prepares, kernels are loaded and nothing is queued.
 class Stream {
  public:
   explicit Stream(const Context& context);
@@ -70,6 +71,7 @@ class Stream {
 
   Gpu& gpu_;
   void* stream_;
+  bool prepare_only_;
   u64 context_id_ = 0;
   bool pushed_ = false;
 };

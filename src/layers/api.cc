@@ -19,7 +19,7 @@ template <class Arguments>
 trueattn_status call(const Arguments* arguments, trueattn_pass pass,
                      const trueattn_context* context) {
   return guarded([&] {
-    Plan plan(pass, context, TensorReader::Data::kNeeded);
+    Plan plan(pass, context, data_needed_in(context));
     plan_layer(read_struct("arguments", arguments), plan);
     plan.run();
   });

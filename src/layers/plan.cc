@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/call_counts.h"
+
 namespace trueattn::layers {
 namespace {
 
@@ -30,7 +32,7 @@ Tensor Plan::main(const char* name, const trueattn_tensor* tensor, Access access
     fail_value(name, " has ", result.rank, " axes; expected at most ", kMaxRank - 1);
   }
   context_ = read_context(callers_context_, reader_.device());
-  if (has_data_) workspace_ = Workspace(context_);
+  if (has_data_ || context_.prepare_only) workspace_ = Workspace(context_);
   return result;
 }
 
@@ -132,8 +134,11 @@ const Backend& Plan::backend() const {
 }
 
 void Plan::run() const {
+  if (!context_.has_work()) return;
   workspace_.check_fits();
   for (const auto& step : steps_) std::visit([&](const auto& problem) { run(problem); }, step);
+  const bool on_gpu = context_.device.type == TRUEATTN_CUDA;
+  count_call(on_gpu ? KernelFamily::kCudaLayers : KernelFamily::kCpuLayers, context_);
 }
 
 void Plan::run(const RowProblem& problem) const {

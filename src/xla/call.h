@@ -51,8 +51,8 @@ inline trueattn_dtype dtype_of(ffi::DataType type) {
 class Call {
  public:
   Call(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results,
-       const ffi::Dictionary& attributes, trueattn_device device, void* stream)
-      : attributes_(attributes), device_(device), stream_(stream) {
+       const ffi::Dictionary& attributes, trueattn_device device, void* stream, uint64_t flags)
+      : attributes_(attributes), device_(device), stream_(stream), flags_(flags) {
     auto names = attribute<std::string_view>("names");
     tensors_.reserve(operands.size() + results.size());
     for (size_t index = 0; index < operands.size(); ++index) {
@@ -82,6 +82,7 @@ class Call {
     trueattn_context context{};
     context.struct_size = sizeof(context);
     context.stream = stream_;
+    context.flags = flags_;
     const trueattn_tensor* workspace = tensor("workspace");
     if (workspace != nullptr && workspace->ndim == 1) {
       context.workspace = workspace->data;
@@ -110,6 +111,7 @@ class Call {
   ffi::Dictionary attributes_;
   trueattn_device device_;
   void* stream_;
+  uint64_t flags_;
   std::vector<std::pair<std::string_view, trueattn_tensor>> tensors_;
 };
 

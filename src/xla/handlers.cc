@@ -122,28 +122,47 @@ ffi::Error guarded(Body body, const Arguments&... arguments) {
 template <Body kBody>
 ffi::Error on_cpu(ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
-  return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CPU, 0}, nullptr);
+  return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CPU, 0}, nullptr,
+                 0U);
 }
 
 template <Body kBody>
 ffi::Error on_cuda(ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes, int32_t device, void* stream) {
   return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CUDA, device},
-                 stream);
+                 stream, 0U);
 }
 
-auto cpu_binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
+// Loading a kernel while NCCL's kernels run can deadlock the GPUs of one process. XLA initializes
+// all of a program's calls before it starts any collective.
+template <Body kBody>
+ffi::Error load_on_cuda(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                        ffi::Dictionary attributes, int32_t device) {
+  return guarded(kBody, operands, results, attributes, trueattn_device{TRUEATTN_CUDA, device},
+                 nullptr, TRUEATTN_PREPARE_ONLY);
+}
+
+template <ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
+auto call_binding() {
+  return ffi::Ffi::Bind<kStage>().RemainingArgs().RemainingRets().Attrs();
+}
 
 auto cuda_binding() {
-  return cpu_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>();
+  return call_binding().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>();
+}
+
+auto loading_binding() {
+  return call_binding<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>();
 }
 
 }  // namespace
 
 // On CUDA a call only queues work on XLA's stream, so it may be captured.
-#define TRUEATTN_DEFINE_HANDLERS(body)                                                     \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cpu, on_cpu<body>, cpu_binding());   \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cuda, on_cuda<body>, cuda_binding(), \
+#define TRUEATTN_DEFINE_HANDLERS(body)                                                             \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cpu, on_cpu<body>, call_binding());          \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_cuda, on_cuda<body>, cuda_binding(),         \
+                                {ffi::Traits::kCmdBufferCompatible});                              \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(trueattn_xla_##body##_load, load_on_cuda<body>, loading_binding(), \
                                 {ffi::Traits::kCmdBufferCompatible})
 
 #pragma GCC visibility push(default)

@@ -55,6 +55,35 @@ TEST(CpuAttention, TakesMoreThan65535EntriesOrHeads) {
   }
 }
 
+TEST(CpuAttention, TakesTheWidestHeads) {
+  for (const DType type : {DType::kBFloat16, DType::kFloat32}) {
+    for (const Sizes& sizes :
+         {Sizes{{1}, 50, 130, 1, 1, 1024, 1031}, Sizes{{1}, 3, 5, 2, 1, 8192, 8192}}) {
+      const Case problem = plain_case(type, sizes, 0, Layout::kTransposed);
+      on_each_instruction_set([&] { expect_matches_reference(problem, run(problem)); });
+    }
+  }
+}
+
+TEST(CpuAttention, CountsItsPassesAndOnlyChecksWhenAskedToPrepare) {
+  const auto passes = [] {
+    uint64_t calls = 0;
+    EXPECT_STREQ(trueattn_call_count(0, &calls), "cpu/attention");
+    return calls;
+  };
+  const Case problem = plain_case(DType::kFloat32, {});
+  const uint64_t before = passes();
+  Device cpu;
+  Call call(problem, cpu);
+  call.tensor("q").data = nullptr;
+  call.context.flags = TRUEATTN_PREPARE_ONLY;
+  EXPECT_EQ(trueattn_attention_forward(&call.inputs, &call.outputs, &call.context), TRUEATTN_OK);
+  EXPECT_EQ(passes(), before);
+  run(problem);
+  EXPECT_EQ(passes(), before + 2);
+  EXPECT_EQ(trueattn_call_count(-1, nullptr), nullptr);
+}
+
 TEST(CpuAttention, GroupsThatStraddleRowTilesAddToASharedBiasInOrder) {
   Case problem = plain_case(DType::kFloat32, {{3}, 150, 300, 14, 2, 8, 8});
   problem.with("bias", Random(1).noise(DType::kFloat32, {150, 300})).dropout = 0.1;

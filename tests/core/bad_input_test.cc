@@ -45,6 +45,7 @@ TEST(BadInput, MalformedStructs) {
   expect_spoiled("gradients.struct_size", [](Call& c) { c.gradients.struct_size = ~size_t{0}; });
   expect_spoiled("context.struct_size", [](Call& c) { c.context.struct_size = 1; });
   expect_spoiled("threads is -1", [](Call& c) { c.context.threads = -1; });
+  expect_spoiled("context.flags is 2", [](Call& c) { c.context.flags = 2; });
   expect_spoiled("flags is 64", [](Call& c) { c.inputs.flags = 64; });
   expect_spoiled("k is missing", [](Call& c) { c.inputs.k = nullptr; });
   expect_spoiled("out is missing", [](Call& c) { c.outputs.out = nullptr; });
@@ -97,7 +98,7 @@ TEST(BadInput, MalformedTensors) {
 TEST(BadInput, ShapesAndTypes) {
   expect_array_refused("k has shape (2, 5, 2, 7)", "k", Array(kF32, {2, 5, 2, 7}));
   expect_array_refused("k has shape (3, 5, 2, 8)", "k", Array(kF32, {3, 5, 2, 8}));
-  expect_array_refused("head size is 577", "v", Array(kF32, {2, 5, 2, 577}));
+  expect_array_refused("head size is 8193", "v", Array(kF32, {2, 5, 2, 8193}));
   expect_array_refused("bias has shape (3, 6, 5)", "bias", Array(kF32, {3, 6, 5}));
   expect_array_refused("sinks has shape (1, 2, 4)", "sinks", Array(kF32, {1, 2, 4}));
   expect_array_refused("kv_segment_ids is missing", "q_segment_ids", Array(DType::kInt32, {6}));
@@ -134,6 +135,15 @@ TEST(Structs, ANewerCallerIsAcceptedWhileItsNewFieldsAreZero) {
   EXPECT_EQ(trueattn_attention_check(&newer.known), TRUEATTN_OK);
   newer.added = 1;
   expect_refusal(trueattn_attention_check(&newer.known), "fields past byte");
+}
+
+TEST(Structs, AnOlderCallersContextEndsBeforeItsFlags) {
+  Device cpu;
+  Call call(small_case(), cpu);
+  call.context.struct_size = offsetof(trueattn_context, flags);
+  call.context.flags = ~uint64_t{0};
+  ASSERT_EQ(call.forward(), TRUEATTN_OK) << trueattn_last_error();
+  EXPECT_EQ(call.results().at("out").storage, run(small_case()).at("out").storage);
 }
 
 TEST(Structs, WorkspaceIsLinearInTheLength) {

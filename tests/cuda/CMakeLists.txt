@@ -43,7 +43,7 @@ trueattn_add_cuda_test(ptx_test ptx_test.cc)
 trueattn_add_cuda_test(emulator_test emulator_test.cc EMULATOR_ONLY)
 trueattn_add_cuda_test(runtime_test runtime_test.cc)
 trueattn_add_cuda_test(mutation_test mutation_test.cc EMULATOR_ONLY)
-trueattn_add_cuda_test(loading_test loading_test.cc cache_test.cc EMULATOR_ONLY)
+trueattn_add_cuda_test(loading_test loading_test.cc cache_test.cc tuning_test.cc EMULATOR_ONLY)
 
 set(toolkits $ENV{CUDA_HOME} /usr/local/cuda)
 find_path(TRUEATTN_CUDA_HEADERS cuda.h HINTS ${toolkits} PATH_SUFFIXES include)

@@ -1,6 +1,7 @@
 // Finding the driver and NVRTC, and what users are told when that fails.
 #include <gmock/gmock.h>
 
+#include <clocale>
 #include <filesystem>
 #include <fstream>
 
@@ -84,6 +85,18 @@ TEST(Gpu, IsDescribed) {
   EXPECT_EQ(cuda::describe_device(3), plain + ", portable kernels forced");
 }
 
+TEST(Gpu, KeepsToThePortableKernelsWithAnOldCompiler) {
+  // The process has chosen each GPU's compiler already, so a new one must start.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const ScopedVariable old("TRUEATTN_EMULATOR_NVRTC_VERSION", "12030");
+  const auto describe_and_exit = [] {
+    std::cerr << cuda::describe_device(3);
+    _exit(cuda::uses_hopper_kernels(cuda::device_properties(3)) ? 1 : 0);
+  };
+  EXPECT_EXIT(describe_and_exit(), ::testing::ExitedWithCode(0), "need NVRTC 12.4 or later");
+  EXPECT_TRUE(cuda::uses_hopper_kernels(cuda::device_properties(3)));
+}
+
 TEST(Nvrtc, IsMissing) {
   EXPECT_THAT(unavailable([] { cuda::choose_nvrtc({"/nowhere/libnvrtc.so.12"}, 12040, 80); }),
               AllOf(HasSubstr("pip install --upgrade nvidia-cuda-nvrtc-cu12"),
@@ -104,12 +117,35 @@ TEST(Nvrtc, LaterCandidatesStandInForBrokenOnes) {
             TRUEATTN_STAND_IN);
 }
 
-TEST(Nvrtc, TargetsTheNewestArchitectureThatTheGpuRuns) {
+TEST(Nvrtc, TargetsTheExactArchitectureOrTheFirstOfItsFamily) {
   const cuda::Nvrtc nvrtc(TRUEATTN_STAND_IN);
   EXPECT_EQ(nvrtc.options(89)[0], "--gpu-architecture=sm_89");
   EXPECT_EQ(nvrtc.options(90)[0], "--gpu-architecture=sm_90a");
   EXPECT_EQ(nvrtc.options(121)[0], "--gpu-architecture=sm_120");
+  EXPECT_EQ(nvrtc.target_for(103), 100);
+  EXPECT_EQ(nvrtc.target_for(88), 80);
   EXPECT_EQ(nvrtc.target_for(110), 0);
+}
+
+TEST(Nvrtc, LeavesTheThreadsLocale) {
+  emulator::controls().nvrtc_version = 12040;
+  const cuda::Nvrtc nvrtc(TRUEATTN_STAND_IN);
+  const auto before = uselocale(nullptr);
+  nvrtc.compile({}, nvrtc.options(80));
+  EXPECT_EQ(uselocale(nullptr), before);
+}
+
+TEST(Nvrtc, IsTheNewestWhereOldOnesMayMiscompile) {
+  // Each opening reports the next version.
+  const auto chosen = [](const std::vector<int>& versions, int architecture) {
+    emulator::controls().next_nvrtc_versions = {versions.begin(), versions.end()};
+    const std::vector<std::string> candidates(versions.size(), TRUEATTN_STAND_IN);
+    return cuda::choose_nvrtc(candidates, 13000, architecture).version();
+  };
+  EXPECT_EQ(chosen({12080, 13020, 13000}, 90), 12080);
+  EXPECT_EQ(chosen({12080, 13020, 13000}, 100), 13020);
+  EXPECT_EQ(chosen({13000, 13030, 14000}, 120), 13030);
+  EXPECT_THAT(cuda::describe_device(*gpu_with(100)), HasSubstr("install a newer one"));
 }
 
 TEST(Nvrtc, IsSoughtBesideLoadedLibrariesThenInWheelsThenInToolkits) {

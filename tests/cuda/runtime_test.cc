@@ -149,6 +149,37 @@ TEST(Runtime, CompilesNothingForANewLength) {
   }
 }
 
+TEST(Runtime, APreparedCallLoadsNothingMore) {
+  if (!emulated()) GTEST_SKIP() << "needs the emulator to count compiles";
+  emulator::controls().dry_run = true;
+  int launches = 0;
+  emulator::controls().on_launch = [&](const auto&) { ++launches; };
+  Choices choices;
+  choices.layouts = {Layout::kDense};
+  choices.most_work = 1e6;
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    const Case problem = random_case(seed, choices);
+    SCOPED_TRACE(describe(problem));
+    CudaDevice device(seed % 2 == 0 ? *gpu_with(90) : gpu_for(seed));
+    Call call(problem, device);
+    const trueattn_context preparing{sizeof(preparing), nullptr, 0,
+                                     nullptr,           0,       TRUEATTN_PREPARE_ONLY};
+    launches = 0;
+    ASSERT_EQ(trueattn_attention_forward(&call.inputs, &call.outputs, &preparing), TRUEATTN_OK);
+    const bool trains = !problem.gradients.empty();
+    if (trains) {
+      ASSERT_EQ(
+          trueattn_attention_backward(&call.inputs, &call.outputs, &call.gradients, &preparing),
+          TRUEATTN_OK);
+    }
+    EXPECT_EQ(launches, 0);
+    const int compiles = emulator::compile_count();
+    ASSERT_EQ(call.forward(), TRUEATTN_OK);
+    ASSERT_EQ(trains ? call.backward() : TRUEATTN_OK, TRUEATTN_OK);
+    EXPECT_EQ(emulator::compile_count(), compiles);
+  }
+}
+
 // Exits with the number of compiles that a call takes in a new process.
 void count_compiles_in_a_child() {
   emulator::controls().dry_run = true;

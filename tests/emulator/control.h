@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <functional>
 #include <string>
 
@@ -49,6 +50,9 @@ struct Schedule {
   static Schedule numbered(u64 n) { return {(n & 1) != 0, (n & 2) != 0, (n & 4) != 0}; }
 };
 
+// 13000, or what TRUEATTN_EMULATOR_NVRTC_VERSION says.
+int default_nvrtc_version();
+
 struct Controls {
   Schedule schedule;
   std::function<void(const Launch&)> on_launch;
@@ -59,7 +63,8 @@ struct Controls {
 
   int driver_version = 13000;
   int init_result = 0;
-  int nvrtc_version = 13000;
+  int nvrtc_version = default_nvrtc_version();
+  std::deque<int> next_nvrtc_versions;  // Each query takes one, while there are any.
 };
 
 Controls& controls();

@@ -21,9 +21,13 @@ _GRADIENTS = ("d_out", "d_lse", *(f"d_{name}" for name in TRAINABLE))
 def _register_handlers() -> None:
     library = ctypes.CDLL(_native.__file__)
     for kernel in ("forward", "backward", "dropout_words"):
-        for platform, xla_name in zip(PLATFORMS, ("cpu", "CUDA"), strict=True):
-            handler = jax.ffi.pycapsule(library[f"trueattn_xla_{kernel}_{platform}"])
-            jax.ffi.register_ffi_target(f"trueattn_{kernel}", handler, platform=xla_name)
+        cpu, cuda, load = (
+            jax.ffi.pycapsule(library[f"trueattn_xla_{kernel}_{handler}"])
+            for handler in ("cpu", "cuda", "load")
+        )
+        stages = {"initialize": load, "execute": cuda}
+        jax.ffi.register_ffi_target(f"trueattn_{kernel}", cpu, platform="cpu")
+        jax.ffi.register_ffi_target(f"trueattn_{kernel}", stages, platform="CUDA")
 
 
 _register_handlers()

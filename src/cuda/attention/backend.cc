@@ -80,13 +80,16 @@ size_t forward_workspace(const Problem& problem, const Outputs& outputs, const C
   return bytes;
 }
 
-void forward(const Problem& p, const Outputs& outputs, const Context& context) {
+KernelFamily forward(const Problem& p, const Outputs& outputs, const Context& context) {
   const Stream stream(context);
-  if (!has_queries(p)) return;
+  if (!has_queries(p)) return KernelFamily::kCudaPortable;
+  std::unique_ptr<ForwardKernel> kernel = choose_forward(p, outputs, stream.device());
+  const KernelFamily family = kernel->family();
   Workspace workspace(context);
-  const ForwardPlan plan(p, choose_forward(p, outputs, stream.device()), workspace);
+  const ForwardPlan plan(p, std::move(kernel), workspace);
   workspace.check_fits();
   plan.run(stream, outputs);
+  return family;
 }
 
 size_t backward_workspace(const Problem& problem, const Outputs& outputs,
@@ -105,21 +108,24 @@ size_t backward_workspace(const Problem& problem, const Outputs& outputs,
   return bytes;
 }
 
-void backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
-              const Context& context) {
+KernelFamily backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+                      const Context& context) {
   const Stream stream(context);
   if (!has_queries(p)) {
     fill_zeros(stream, gradients.d_k, p.batch, {p.kv_len, p.kv_heads, p.dim});
     fill_zeros(stream, gradients.d_v, p.batch, {p.kv_len, p.kv_heads, p.v_dim});
     fill_zeros(stream, gradients.d_bias, p.batch, score_extents(p));
     fill_zeros(stream, gradients.d_sinks, p.batch, {p.heads, 1, 1});
-    return;
+    return KernelFamily::kCudaPortable;
   }
+  std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
+  const KernelFamily family = kernel->family();
   Workspace workspace(context);
-  const BackwardPlan plan(p, outputs, gradients, choose_backward(p, gradients, stream.device()),
-                          stream.device(), scratch_limit(), workspace);
+  const BackwardPlan plan(p, outputs, gradients, std::move(kernel), stream.device(),
+                          scratch_limit(), workspace);
   workspace.check_fits();
   plan.run(stream);
+  return family;
 }
 
 void dropout_words(const DropoutProblem& p, const Context& context) {

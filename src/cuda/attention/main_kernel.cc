@@ -6,13 +6,13 @@ namespace trueattn::cuda {
 
 std::unique_ptr<ForwardKernel> choose_forward(const Problem& p, const Outputs& outputs,
                                               const DeviceProperties& device) {
-  auto kernel = portable_kernels_forced() ? nullptr : hopper_forward(p, device);
+  auto kernel = uses_hopper_kernels(device) ? hopper_forward(p, device) : nullptr;
   return kernel ? std::move(kernel) : portable_forward(p, outputs, device);
 }
 
 std::unique_ptr<BackwardKernel> choose_backward(const Problem& p, const Gradients& gradients,
                                                 const DeviceProperties& device) {
-  auto kernel = portable_kernels_forced() ? nullptr : hopper_backward(p, gradients, device);
+  auto kernel = uses_hopper_kernels(device) ? hopper_backward(p, gradients, device) : nullptr;
   return kernel ? std::move(kernel) : portable_backward(p, gradients, device);
 }
 

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "core/call_counts.h"
 #include "cuda/kernels/attention/arguments.h"
 #include "cuda/stream.h"
 
@@ -14,6 +15,8 @@ namespace trueattn::cuda {
 class MainKernel {
  public:
   virtual ~MainKernel() = default;
+
+  virtual KernelFamily family() const = 0;
 
   // The shape for which tiles are classified and QueryFacts laid out. Keys are a multiple of 32.
   virtual TileShape tile() const = 0;

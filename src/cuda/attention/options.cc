@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "core/error.h"
+#include "cuda/tuning.h"
 
 namespace trueattn::cuda {
 namespace {
@@ -67,7 +68,9 @@ WorkOrder work_order(const Problem& p, const Chunk& chunk, int heads_per_unit, i
                " tiles; expected fewer than 2^31 tiles in all on a GPU");
   }
   const i64 fitting = l2_bytes / 2 / greater<i64>(unit_bytes, 1);
-  const i64 interleaved = lesser(greater(fitting, kFewestInterleaved), entries * units);
+  const std::optional<int> chosen = tuned("interleaved");
+  const i64 interleaved =
+      lesser(chosen ? *chosen : greater(fitting, kFewestInterleaved), entries * units);
   return {static_cast<int>(entries), units, static_cast<int>(tiles), static_cast<int>(interleaved),
           entries_share_bias(p, chunk)};
 }

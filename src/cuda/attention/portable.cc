@@ -27,6 +27,7 @@ class PortableForward : public ForwardKernel {
   PortableForward(const Problem& p, const DeviceProperties& device)
       : p_(p), decoding_(is_decoding(p)), choice_(choose_forward_shape(p, decoding_, device)) {}
 
+  KernelFamily family() const override { return KernelFamily::kCudaPortable; }
   TileShape tile() const override {
     return {decoding_ ? kMostDecodingQueries : choice_.shape.queries, choice_.shape.keys};
   }
@@ -93,6 +94,7 @@ class PortableBackward : public BackwardKernel {
         stores_scores_(gradients.d_bias.present),
         choice_(choose_backward_shape(p, device)) {}
 
+  KernelFamily family() const override { return KernelFamily::kCudaPortable; }
   TileShape tile() const override { return {choice_.shape.queries, choice_.shape.keys}; }
   bool copies_bias_tiles() const override { return true; }
   bool makes_d_q() const override { return makes_d_q_; }

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "cuda/attention/options.h"
+#include "cuda/tuning.h"
 
 namespace trueattn::cuda {
 namespace {
@@ -17,6 +18,8 @@ constexpr int kMostScalarAccumulatorRegisters = 128;
 constexpr int kColumnMultiple = 32;
 constexpr int kMostSlices = kMaxHeadSize / kColumnMultiple;
 
+constexpr const char* kForward = "portable_forward";
+
 struct Tile {
   int queries, keys, warps, stages = 1;
 };
@@ -27,6 +30,13 @@ constexpr Tile kForwardTiles[] = {
 constexpr Tile kBackwardTiles[] = {{128, 128, 8, 2}, {64, 128, 8, 2}, {64, 128, 8, 1},
                                    {64, 64, 8, 2},   {64, 64, 8, 1},  {32, 32, 4, 2},
                                    {32, 32, 4, 1}};
+
+bool admit(const TileOverrides& overrides, const Tile& tile) {
+  return overrides.admit({{"queries", tile.queries},
+                          {"keys", tile.keys},
+                          {"warps", tile.warps},
+                          {"stages", tile.stages}});
+}
 
 int slice_columns(int columns, int slices) {
   return static_cast<int>(round_up(ceil_div(columns, slices), kColumnMultiple));
@@ -72,9 +82,11 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
                                           const DeviceProperties& device) {
   const bool plain =
       is_narrow(p) && !p.bias.present && !p.q_words.present && !p.mask.present && p.softcap == 0;
+  const TileOverrides overrides(kForward);
   std::optional<PortableChoice> fallback;
   for (const Tile& tile : tiles) {
-    if (tile.keys > 64 && !plain) continue;
+    if (!decoding && !admit(overrides, tile)) continue;
+    if (tile.keys > 64 && !plain && !overrides.of("keys")) continue;
     if (tile.queries > 64 && !is_narrow(p) && !decoding) continue;
     const PortableChoice choice =
         describe(p, tile, dim_slices, v_slices, shared_options(p, decoding), false);
@@ -110,13 +122,16 @@ PortableChoice choose_forward_shape(const Problem& p, bool decoding,
         return *choice;
     }
   }
+  TileOverrides(kForward).fail_if_any();
   fail_to_fit(device);
 }
 
 PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& device) {
+  const TileOverrides overrides("portable_backward");
   const int score_fragments = p.softcap != 0 ? 3 : 2;
   for (int slices = 1; slices <= kMostSlices; ++slices) {
     for (const Tile& tile : kBackwardTiles) {
+      if (!admit(overrides, tile)) continue;
       if ((tile.stages > 1 && slices > 1) || (tile.keys > 64 && !is_narrow(p))) continue;
       const PortableChoice choice =
           describe(p, tile, slices, slices, shared_options(p, false), true);
@@ -126,6 +141,7 @@ PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& d
         return choice;
     }
   }
+  overrides.fail_if_any();
   fail_to_fit(device);
 }
 

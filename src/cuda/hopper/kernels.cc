@@ -30,15 +30,15 @@ bool can_map_scores(const Operand& operand, const Problem& p) {
   return !operand.present || !has_vector_strides(operand) || map_scores(operand, p);
 }
 
-bool serves(const Problem& p, const DeviceProperties& device) {
+bool serves(const Problem& p) {
   // So that the tickets drawn past the last item still fit an int.
   constexpr i64 kMostTiles = i64{1} << 30;
   const i64 tiles = ceil_div(greater(p.q_len, p.kv_len), kGroupRows) * p.heads;
   const bool bias_has_rows = !p.bias.present || p.bias.stride[2] != 0 || p.kv_len == 1;
-  return device.architecture == 90 && size_of(p.q.type) == 2 && p.kv_len > 0 &&
-         greater(p.dim, p.v_dim) <= kWidestHead && p.batch.count() <= kMostTiles / tiles &&
-         map_queries(p.q, p, p.dim) && map_keys(p.k, p, p.dim) && map_keys(p.v, p, p.v_dim) &&
-         bias_has_rows && can_map_scores(p.bias, p);
+  return size_of(p.q.type) == 2 && p.kv_len > 0 && greater(p.dim, p.v_dim) <= kWidestHead &&
+         p.batch.count() <= kMostTiles / tiles && map_queries(p.q, p, p.dim) &&
+         map_keys(p.k, p, p.dim) && map_keys(p.v, p, p.v_dim) && bias_has_rows &&
+         can_map_scores(p.bias, p);
 }
 
 // Fills in an operand's part of a launch's parameters.
@@ -89,6 +89,7 @@ class Forward : public ForwardKernel {
     needs_tickets_ = order_.count() > device.multiprocessors;
   }
 
+  KernelFamily family() const override { return KernelFamily::kCudaHopper; }
   TileShape tile() const override { return {shape_.queries, shape_.keys}; }
   bool copies_bias_tiles() const override { return true; }
 
@@ -123,6 +124,7 @@ class Backward : public BackwardKernel {
   Backward(const Problem& p, const BackwardShape& choice)
       : p_(p), shape_(choice.shape), uses_(choice.uses) {}
 
+  KernelFamily family() const override { return KernelFamily::kCudaHopper; }
   TileShape tile() const override { return {shape_.queries, shape_.keys}; }
   bool copies_bias_tiles() const override { return true; }
   bool makes_d_q() const override { return uses_.d_q; }
@@ -192,14 +194,14 @@ bool can_store_in(Operand d_bias, const Problem& p) {
 }  // namespace hopper
 
 std::unique_ptr<ForwardKernel> hopper_forward(const Problem& p, const DeviceProperties& device) {
-  if (is_decoding(p) || !hopper::serves(p, device)) return nullptr;
+  if (is_decoding(p) || !hopper::serves(p)) return nullptr;
   const auto shape = hopper::choose_forward_shape(p, device.shared_bytes_per_block);
   return shape ? std::make_unique<hopper::Forward>(p, *shape, device) : nullptr;
 }
 
 std::unique_ptr<BackwardKernel> hopper_backward(const Problem& p, const Gradients& gradients,
                                                 const DeviceProperties& device) {
-  if (!hopper::serves(p, device) || !hopper::map_queries(gradients.d_out, p, p.v_dim) ||
+  if (!hopper::serves(p) || !hopper::map_queries(gradients.d_out, p, p.v_dim) ||
       !hopper::can_store_in(gradients.d_bias, p)) {
     return nullptr;
   }

@@ -4,9 +4,12 @@
 #include <utility>
 
 #include "cuda/attention/options.h"
+#include "cuda/tuning.h"
 
 namespace trueattn::cuda::hopper {
 namespace {
+
+constexpr const char* kBackward = "hopper_backward";
 
 struct Buffering {
   int own_stages, stages;
@@ -32,9 +35,17 @@ Shape make_shape(const Problem& p, int queries, int keys, Buffering buffering, b
           query_facts_layout(p, queries, backward).bytes};
 }
 
+bool admit(const TileOverrides& overrides, const Shape& s) {
+  return overrides.admit({{"queries", s.queries},
+                          {"keys", s.keys},
+                          {"stages", s.stages},
+                          {"own_stages", s.own_stages}});
+}
+
 // The best shape that treats dS in this way and has at least that many stages.
 std::optional<BackwardShape> fit_backward(const Problem& p, ScoreUses uses, int fewest_stages,
                                           int shared_bytes) {
+  const TileOverrides overrides(kBackward);
   constexpr std::array<Buffering, 5> kBestFirst = {{{2, 3}, {2, 2}, {1, 3}, {1, 2}, {1, 1}}};
   const int dim = tile_width(p.dim);
   const int v_dim = tile_width(p.v_dim);
@@ -45,6 +56,7 @@ std::optional<BackwardShape> fit_backward(const Problem& p, ScoreUses uses, int 
     for (const Buffering buffering : kBestFirst) {
       if (buffering.stages < fewest_stages || (uses.d_q && buffering.stages > 2)) continue;
       Shape shape = make_shape(p, queries, keys, buffering, true);
+      if (!admit(overrides, shape)) continue;
       // Each consumer makes at least 32 columns of dQ.
       if (uses.d_q && d_q_block_columns(shape) < 32) shape.dim *= 2;
       if (BackwardLayout(shape, uses).control.end() <= shared_bytes) return {{shape, uses}};
@@ -56,19 +68,23 @@ std::optional<BackwardShape> fit_backward(const Problem& p, ScoreUses uses, int 
 }  // namespace
 
 std::optional<ForwardShape> choose_forward_shape(const Problem& p, int shared_bytes) {
+  const TileOverrides overrides("hopper_forward");
   // Small heads leave so little matrix work beside each softmax that it takes three consumers to
   // keep the matrix units busy.
-  const int queries = greater(p.dim, p.v_dim) <= 64 ? 192 : 128;
+  const int queries = overrides.of("queries").value_or(greater(p.dim, p.v_dim) <= 64 ? 192 : 128);
   for (const auto& [stages, value_stages] : {std::pair{2, 2}, {1, 2}, {1, 1}}) {
     for (int keys = p.v_dim <= 128 ? 128 : 64; keys >= 64; keys /= 2) {
       for (const int own_stages : {2, 1}) {
         const Shape shape = make_shape(p, queries, keys, {own_stages, stages}, false);
+        // Three consumers have too few registers for wider values.
+        if (!admit(overrides, shape) || (queries == 192 && shape.v_dim > 64)) continue;
         if (ForwardLayout(shape, value_stages).control.end() <= shared_bytes) {
           return {{shape, value_stages}};
         }
       }
     }
   }
+  overrides.fail_if_any();
   return std::nullopt;
 }
 
@@ -86,7 +102,9 @@ std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradi
   }
   const ScoreUses uses = d_q && before_slope ? with_d_q : without;
   if (const auto shape = fit_backward(p, uses, 2, shared_bytes)) return shape;
-  return fit_backward(p, uses, 1, shared_bytes);
+  if (const auto shape = fit_backward(p, uses, 1, shared_bytes)) return shape;
+  TileOverrides(kBackward).fail_if_any();
+  return std::nullopt;
 }
 
 }  // namespace trueattn::cuda::hopper

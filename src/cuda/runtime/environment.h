@@ -12,4 +12,9 @@ inline std::string_view environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+inline bool is_switched_on(const char* name) {
+  const std::string_view value = environment(name);
+  return !value.empty() && value != "0";
+}
+
 }  // namespace trueattn::cuda

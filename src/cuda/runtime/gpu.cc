@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/driver.h"
+#include "cuda/runtime/kernel_sources.h"
 #include "cuda/runtime/nvrtc_search.h"
 
 namespace trueattn::cuda {
@@ -60,6 +61,7 @@ Gpu::Gpu(int device_id) {
   std::array<char, 256> name{};
   cuda.check(cuda.device_name(name.data(), name.size() - 1, handle_), "read the GPU's name");
   properties_ = {
+      .id = device_id,
       .name = name.data(),
       .architecture = attribute(cu::kCapabilityMajor) * 10 + attribute(cu::kCapabilityMinor),
       .multiprocessors = attribute(cu::kMultiprocessors),
@@ -119,11 +121,12 @@ Gpu::Variant& Gpu::variant_of(const Kernel& kernel) {
 
 std::string Gpu::build(const Kernel& kernel, size_t parameter_bytes) {
   const Nvrtc& nvrtc = compiler();
-  const Program program = with_headers(kernel.source(parameter_bytes));
+  const Program program = with_headers(kernel.source(parameter_bytes), kernel_sources());
   const std::vector<std::string> options = nvrtc.options(properties_.architecture);
   const std::string key = nvrtc.cache_key(program, options);
   const DiskCache cache(default_cache_folder());
   if (std::optional<std::string> cubin = cache.find(key)) return *std::move(cubin);
+  log_kernel("compiling", kernel);
   std::string cubin = nvrtc.compile(program, options).cubin;
   cache.store(key, cubin);
   return cubin;

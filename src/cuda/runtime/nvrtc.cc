@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cfenv>
+#include <clocale>
 #include <filesystem>
 #include <memory>
 
@@ -19,6 +21,27 @@ void open_builtins(const std::filesystem::path& nvrtc_path, int version) {
       nvrtc_path.parent_path() / ("libnvrtc-builtins.so." + cuda_version_text(version));
   dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
 }
+
+// Keeps the calling thread's state and the compiler's apart.
+class CompilerThreadState {
+ public:
+  CompilerThreadState() {
+    // XLA's threads flush subnormals, which must not reach constants that are folded and cached.
+    std::fegetenv(&floating_point_mode_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~CompilerThreadState() {
+    std::fesetenv(&floating_point_mode_);
+    // NVRTC before 12.6.2 leaves the thread in the C locale, where Python cannot read UTF-8.
+    uselocale(locale_);
+  }
+  CompilerThreadState(const CompilerThreadState&) = delete;
+  CompilerThreadState& operator=(const CompilerThreadState&) = delete;
+
+ private:
+  std::fenv_t floating_point_mode_{};
+  locale_t locale_ = uselocale(nullptr);
+};
 
 }  // namespace
 
@@ -38,11 +61,10 @@ Nvrtc::Nvrtc(const std::string& name) : library_(name), path_(library_.path()) {
 }
 
 int Nvrtc::target_for(int architecture) const {
-  int best = 0;
-  for (const int known : architectures_) {
-    if (known / 10 == architecture / 10 && known <= architecture) best = greater(best, known);
+  for (const int target : {architecture, architecture / 10 * 10}) {
+    if (std::ranges::find(architectures_, target) != architectures_.end()) return target;
   }
-  return best;
+  return 0;
 }
 
 std::vector<std::string> Nvrtc::options(int architecture) const {
@@ -74,6 +96,7 @@ Nvrtc::Output Nvrtc::compile(const Program& program,
   int (*run)(void*, int, const char* const*) = library_.symbol("nvrtcCompileProgram");
   int (*destroy)(void**) = library_.symbol("nvrtcDestroyProgram");
 
+  const CompilerThreadState isolated;
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const auto& [name, text] : program.headers) {
@@ -89,12 +112,7 @@ Nvrtc::Output Nvrtc::compile(const Program& program,
   std::vector<const char*> arguments;
   arguments.reserve(options.size());
   for (const std::string& option : options) arguments.push_back(option.c_str());
-  // XLA's threads flush subnormals, which must not reach constants that are folded and then cached.
-  std::fenv_t callers_mode;
-  std::fegetenv(&callers_mode);
-  std::fesetenv(FE_DFL_ENV);
   const int result = run(handle, static_cast<int>(arguments.size()), arguments.data());
-  std::fesetenv(&callers_mode);
 
   std::string log = read(handle, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   if (!log.empty()) log.pop_back();  // The terminating zero.

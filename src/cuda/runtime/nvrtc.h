@@ -17,7 +17,8 @@ class Nvrtc {
   const std::string& path() const { return path_; }
   int version() const { return version_; }  // 12080 for 12.8.
 
-  // The newest architecture known here whose binaries run on `architecture`, or 0.
+  // `architecture` if it is known here, else the first of its major version, else 0. Those between
+  // may be Tegra parts, such as sm_87 and sm_101, whose binaries run on no other GPU.
   int target_for(int architecture) const;
 
   std::vector<std::string> options(int architecture) const;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 
 #include "core/error.h"
 #include "cuda/runtime/driver.h"
@@ -14,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The first with vector reductions (PTX 8.1).
+// The oldest that the kernels have been compiled with.
 constexpr int kOldestNvrtc = 12010;
 constexpr std::array kLibraryNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
@@ -101,20 +102,31 @@ std::vector<std::string> nvrtc_candidates(const std::vector<std::string>& loaded
   return candidates;
 }
 
+bool may_miscompile(int nvrtc_version, int architecture) {
+  return architecture >= 100 && nvrtc_version <= 13020;
+}
+
 Nvrtc choose_nvrtc(const std::vector<std::string>& candidates, int driver_version,
                    int architecture) {
   std::string findings;
+  std::optional<Nvrtc> newest;
   for (const std::string& candidate : candidates) {
     try {
       Nvrtc nvrtc(candidate);
       const std::string objection = objection_to(nvrtc, driver_version, architecture);
-      if (objection.empty()) return nvrtc;
-      findings += concat("\n  ", nvrtc.path(), ": NVRTC ", cuda_version_text(nvrtc.version()), " ",
-                         objection);
+      if (!objection.empty()) {
+        findings += concat("\n  ", nvrtc.path(), ": NVRTC ", cuda_version_text(nvrtc.version()),
+                           " ", objection);
+      } else if (!may_miscompile(nvrtc.version(), architecture)) {
+        return nvrtc;
+      } else if (!newest || nvrtc.version() > newest->version()) {
+        newest = nvrtc;
+      }
     } catch (const Error& error) {
       findings += concat("\n  ", error.what());
     }
   }
+  if (newest) return *newest;
   fail(TRUEATTN_UNAVAILABLE, "found no NVRTC that can compile kernels for this sm_", architecture,
        " GPU. Run `pip install --upgrade ",
        driver_version >= 13000 ? "'nvidia-cuda-nvrtc>=13,<14'" : "nvidia-cuda-nvrtc-cu12",

@@ -20,7 +20,7 @@ class Device {
   virtual void download(void* host, const void* device, size_t bytes);
   virtual void release() { copies_.clear(); }
   virtual trueattn_context context() const {
-    return {sizeof(trueattn_context), nullptr, 0, nullptr, threads_};
+    return {sizeof(trueattn_context), nullptr, 0, nullptr, threads_, 0};
   }
 
  private:

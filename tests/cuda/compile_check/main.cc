@@ -160,6 +160,8 @@ class Checker {
   void compile(const Variant& variant, size_t index) {
     std::vector<std::string> flags = nvrtc_.options(variant.architecture);
     flags.emplace_back("--ptxas-options=--verbose");
+    // It changes no instruction, and tells the machine-code check where each came from.
+    flags.emplace_back("--generate-line-info");
     // From 12.9 on, NVRTC may answer from the driver's cache, without a log.
     if (nvrtc_.version() >= 12090) flags.emplace_back("--no-cache");
     const double start = thread_seconds();
@@ -168,7 +170,7 @@ class Checker {
     if (!options_.keep.empty()) {
       const std::string stem =
           options_.keep / concat(index, "_", variant.entry, "_sm", variant.architecture);
-      std::ofstream(stem + ".cu") << variant.program.source;
+      std::ofstream(stem + ".cu") << "// " << variant.origin << "\n" << variant.program.source;
       std::ofstream(stem + ".cubin", std::ios::binary) << cubin;
     }
     check_register_trade(variant, log);

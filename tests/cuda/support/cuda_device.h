@@ -44,7 +44,7 @@ class CudaDevice : public Device {
   void download(void* host, const void* device, size_t bytes) override;
   void release() override;
   trueattn_context context() const override {
-    return {sizeof(trueattn_context), nullptr, 0, stream_, 0};
+    return {sizeof(trueattn_context), nullptr, 0, stream_, 0, 0};
   }
 
   int architecture() const { return cuda::device_properties(id_).architecture; }

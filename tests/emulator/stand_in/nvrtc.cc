@@ -1,5 +1,6 @@
 // Stands in for libnvrtc. It only packs the source: the host compiler runs at the first launch.
 #include <algorithm>
+#include <clocale>
 
 #include "control.h"
 #include "stand_in/image.h"
@@ -7,7 +8,7 @@
 namespace trueattn::emulator {
 namespace {
 
-constexpr std::array kArchitectures = {75, 80, 86, 89, 90, 100, 120};
+constexpr std::array kArchitectures = {75, 80, 86, 87, 89, 90, 100, 101, 120};
 
 Image& image_of(void* program) { return *static_cast<Image*>(program); }
 
@@ -17,6 +18,10 @@ Image& image_of(void* program) { return *static_cast<Image*>(program); }
 extern "C" {
 
 int nvrtcVersion(int* major, int* minor) {
+  if (std::deque<int>& next = controls().next_nvrtc_versions; !next.empty()) {
+    controls().nvrtc_version = next.front();
+    next.pop_front();
+  }
   *major = controls().nvrtc_version / 1000;
   *minor = controls().nvrtc_version % 1000 / 10;
   return 0;
@@ -52,6 +57,10 @@ int nvrtcCompileProgram(void* program, int count, const char* const* options) {
   for (const std::string_view option : std::span(options, count)) {
     if (!option.starts_with(kTarget)) continue;
     image_of(program).architecture = std::stoi(std::string(option.substr(kTarget.size())));
+  }
+  if (controls().nvrtc_version < 12060) {
+    static const auto kPlainLocale = newlocale(LC_ALL_MASK, "C", nullptr);
+    uselocale(kPlainLocale);
   }
   count_compile();
   return 0;
