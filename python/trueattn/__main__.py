@@ -1,126 +1,116 @@
-"""`python -m trueattn`: prints the version and the back ends, and checks a small problem on each.
+"""Prints trueattn's version and back ends, and checks each.
 
-It needs no framework.
+On each GPU every family of kernels runs forward and backward, against the CPU back end and twice
+for the same bits.
 """
 
-import contextlib
-import ctypes
+import argparse
 import itertools
-import math
 import sys
-from array import array
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 from trueattn import _native
-from trueattn._arguments import CPU, CUDA, Inputs, Layout, read_scalars
+from trueattn._arguments import CPU, CUDA
+from trueattn._selftest.arrays import Mismatch
+from trueattn._selftest.attention import check_cpu
+from trueattn._selftest.checks import CHECKS, Check
+from trueattn._selftest.supervisor import run_checks
 
-_LENGTH, _SIZE = 37, 16
-_TOLERANCE = 1e-5
-
-
-class _HostMemory:
-    device = (CPU, 0)
-
-    def __init__(self) -> None:
-        self._buffers: list[ctypes.Array[ctypes.c_char]] = []
-
-    def store(self, data: bytes) -> int:
-        self._buffers.append(ctypes.create_string_buffer(data))
-        return ctypes.addressof(self._buffers[-1])
-
-    def load(self, address: int, size: int) -> bytes:
-        return ctypes.string_at(address, size)
+_NO_SUCH_GPU = 2**31 - 1
 
 
-class _GpuMemory:
-    """Memory of a GPU's primary context, which `cleanup` frees."""
-
-    def __init__(self, index: int, cleanup: contextlib.ExitStack) -> None:
-        self.device = (CUDA, index)
-        self._driver, self._cleanup = ctypes.CDLL("libcuda.so.1"), cleanup
-        handle, context = ctypes.c_int(), ctypes.c_void_p()
-        self._call("cuDeviceGet", ctypes.byref(handle), index)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
-        cleanup.callback(self._driver.cuDevicePrimaryCtxRelease_v2, handle)
-        self._call("cuCtxPushCurrent_v2", context)
-        cleanup.callback(self._driver.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_void_p()))
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._driver, name)(*arguments):
-            raise RuntimeError(f"{name} failed with CUDA error {status}")
-
-    def store(self, data: bytes) -> int:
-        address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
-        self._call("cuMemAlloc_v2", ctypes.byref(address), size)
-        self._cleanup.callback(self._driver.cuMemFree_v2, address)
-        self._call("cuMemcpyHtoD_v2", address, data, size)
-        return address.value
-
-    def load(self, address: int, size: int) -> bytes:
-        data = ctypes.create_string_buffer(size)
-        self._call("cuMemcpyDtoH_v2", data, ctypes.c_uint64(address), ctypes.c_size_t(size))
-        return data.raw
-
-
-def _expected(q: list[float], k: list[float], v: list[float]) -> Iterator[float]:
-    rows = [slice(start, start + _SIZE) for start in range(0, len(q), _SIZE)]
-    for query, row in enumerate(rows):
-        scores = [sum(map(float.__mul__, q[row], k[key])) for key in rows[: query + 1]]
-        weights = [math.exp(score / math.sqrt(_SIZE)) for score in scores]
-        for column in range(_SIZE):
-            yield sum(map(float.__mul__, weights, v[column::_SIZE])) / sum(weights)
-
-
-def _check(memory: _HostMemory | _GpuMemory) -> None:
-    """Runs causal attention on one head, and raises unless the plain formula agrees."""
-
-    def place(values: list[float]) -> Layout:
-        address = memory.store(array("f", values).tobytes())
-        return Layout("float32", (_LENGTH, 1, _SIZE), None, memory.device, address)
-
-    def allocate(size: int) -> Layout:
-        return Layout("uint8", (size,), None, memory.device, memory.store(bytes(size)))
-
-    count = _LENGTH * _SIZE
-    q, k, v = ([math.sin(rate * at) for at in range(count)] for rate in (0.7, 1.3, 2.9))
-    out = place([math.nan] * count)
-    inputs, causal = (
-        Inputs(place(q), place(k), place(v)),
-        read_scalars(True, None, None, None, None, 0.0),
+def _read_options(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m trueattn", description=__doc__)
+    parser.add_argument("--gpu", type=int, help="check this GPU alone, and fail if it is unusable")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="run the GPU checks whose names contain this"
     )
-    _native.attention_forward(inputs, causal, (out, None, None, None), (0, 0, allocate))
-    results = array("f", memory.load(out.address, 4 * count))
-    for result, exact in zip(results, _expected(q, k, v), strict=True):
-        if not abs(result - exact) <= _TOLERANCE:
-            raise RuntimeError(f"got {result}; expected {exact}")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="a kernel that takes longer counts as hung (default: %(default)s)",
+    )
+    options = parser.parse_args(arguments)
+    if not any(options.only in name for name in CHECKS):
+        parser.error(f"--only is {options.only}; expected a part of one of {', '.join(CHECKS)}")
+    if not 0 < options.timeout < 1e6:
+        parser.error(f"--timeout is {options.timeout}; expected seconds between 0 and a million")
+    return options
 
 
-def _report(name: str, description: str, gpu: int | None) -> bool:
-    print(f"{name}: {description}")
+def _report_cpu() -> bool:
+    print(f"cpu: {_native.describe_device(CPU, 0)}")
     try:
-        with contextlib.ExitStack() as cleanup:
-            _check(_HostMemory() if gpu is None else _GpuMemory(gpu, cleanup))
-    except (RuntimeError, MemoryError, OSError) as error:
+        check_cpu()
+    except (Mismatch, RuntimeError, MemoryError) as error:
         print(f"  check FAILED: {error}")
         return False
     print("  check passed")
     return True
 
 
-def main() -> int:
+def _report_gpu(index: int, description: str, options: argparse.Namespace) -> bool:
+    print(f"cuda:{index}: {description}", flush=True)
+    has_hopper = "(sm_90)" in description and "portable kernels" not in description
+    checks = [
+        check
+        for name, check in CHECKS.items()
+        if options.only in name and (has_hopper or check.family != "hopper")
+    ]
+    start = time.monotonic()
+    failed: list[Check] = []
+    for check, failure in run_checks(index, checks, options.timeout):
+        print(
+            f"  {check.name}: {'passed' if failure is None else f'FAILED: {failure}'}", flush=True
+        )
+        failed += [] if failure is None else [check]
+    passed = len(checks) - len(failed)
+    print(f"  {passed} of {len(checks)} checks passed in {time.monotonic() - start:.0f} s")
+    if any(check.family == "hopper" for check in failed):
+        print(
+            "  The Hopper kernels are not safe on this GPU. Set TRUEATTN_CUDA_PORTABLE=1 to use "
+            "the portable kernels in their place, and run this command again."
+        )
+    return not failed
+
+
+def _report_gpus(options: argparse.Namespace) -> Iterator[bool]:
+    """A GPU that cannot be used fails only if it was asked for."""
+    any_gpu = options.gpu is None
+    # Only a working driver gets as far as refusing an id.
+    driver_error = _describe_gpu(_NO_SUCH_GPU)
+    if isinstance(driver_error, RuntimeError):
+        print(f"cuda: unavailable: {driver_error}")
+        yield any_gpu
+        return
+    for index in itertools.count() if any_gpu else [options.gpu]:
+        description = _describe_gpu(index)
+        if isinstance(description, str):
+            yield _report_gpu(index, description, options)
+        elif any_gpu and isinstance(description, ValueError):
+            return
+        else:
+            print(f"cuda:{index}: unavailable: {description}")
+            yield any_gpu
+
+
+def _describe_gpu(index: int) -> str | RuntimeError | ValueError:
+    try:
+        return _native.describe_device(CUDA, min(max(index, -1), _NO_SUCH_GPU))
+    except (RuntimeError, ValueError) as error:
+        return error
+
+
+def main(arguments: Sequence[str] = ()) -> int:
+    options = _read_options(arguments)
     print(f"trueattn {_native.version()}")
     print(f"instruction sets: {', '.join(_native.cpu_instruction_sets())}")
-    passed = _report("cpu", _native.describe_device(CPU, 0), None)
-    for index in itertools.count():
-        try:
-            description = _native.describe_device(CUDA, index)
-        except (RuntimeError, ValueError) as error:
-            if index == 0:
-                print(f"cuda: unavailable: {error}")
-            break
-        passed &= _report(f"cuda:{index}", description, index)
-    return 0 if passed else 1
+    verdicts = [_report_cpu(), *_report_gpus(options)]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

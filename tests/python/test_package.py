@@ -8,6 +8,9 @@ import pytest
 import trueattn
 from trueattn import __main__ as command
 from trueattn import _native
+from trueattn._selftest.attention import DECODING, TRAINING
+from trueattn._selftest.devices import Cpu
+from trueattn._selftest.layers import LAYERS
 
 
 def run_python(*arguments):
@@ -16,16 +19,26 @@ def run_python(*arguments):
     return done.stdout
 
 
-def test_the_command_reports_and_checks_each_back_end(device):
+def test_the_command_reports_the_back_ends_and_checks_the_cpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     lines = run_python("-m", "trueattn").splitlines()
     assert lines[0] == f"trueattn {trueattn.__version__}"
     assert _native.cpu_instruction_sets()[0] in lines[1]
-    assert any(line.startswith("cuda") for line in lines)
-    heading = next(at for at, line in enumerate(lines) if line.startswith(device))
-    assert lines[heading + 1] == "  check passed"
+    assert lines[2:4] == [f"cpu: {_native.cpu_instruction_sets()[0]}", "  check passed"]
+    assert lines[4].startswith("cuda: unavailable: ")
+
+
+def test_calls_are_counted_by_family():
+    before = trueattn.call_counts()
+    with Cpu() as cpu:
+        TRAINING["bias"]("float32", cpu)
+        LAYERS["gelu"]("float32", cpu)
+        DECODING("float32", cpu)
+    assert trueattn.call_counts() - before == {"cpu/attention": 3, "cpu/layers": 2}
 
 
 def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(command, "run_checks", lambda *_: [])
     monkeypatch.setattr(_native, "attention_forward", lambda *_: None)
     assert command.main() == 1
     assert "check FAILED: got nan" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""The checks behind `python -m trueattn`. They need no framework, and no NumPy."""

@@ -1,0 +1,118 @@
+"""The attention problems of the self-test. No length is a multiple of a tile."""
+
+import math
+from dataclasses import dataclass
+
+from trueattn import _native
+from trueattn._arguments import Inputs, Layout, read_scalars
+from trueattn._selftest.arrays import Array, array_of, expect_close, random_array
+from trueattn._selftest.devices import Cpu, Device
+
+_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Problem:
+    q_len: int
+    kv_len: int
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool = False
+    ragged: bool = False  # The batch's last entry ends in padding.
+    bias: bool = False
+    dropout: float = 0.0
+    masks: bool = False  # A boolean mask, segment ids and a window.
+    softcap: float | None = None
+    alibi_and_sinks: bool = False
+    trains: bool = True
+
+    def inputs(self, dtype: str) -> dict[str, Array]:
+        keys = (_BATCH, self.kv_len, self.kv_heads, self.dim)
+        shapes = {"q": (_BATCH, self.q_len, self.heads, self.dim), "k": keys, "v": keys}
+        if self.bias:
+            shapes["bias"] = (self.heads, self.q_len, self.kv_len)
+        arrays = {name: random_array(name, dtype, shape) for name, shape in shapes.items()}
+        for side, length in (("q", self.q_len), ("kv", self.kv_len)):
+            if self.ragged:
+                lengths = [length, math.ceil(0.7 * length)]
+                arrays[f"{side}_lengths"] = array_of("int32", (_BATCH,), lengths)
+            if self.masks:
+                ids = [token // 190 for token in range(length)]
+                arrays[f"{side}_segment_ids"] = array_of("int32", (length,), ids)
+        if self.masks:
+            arrays["mask"] = random_array("mask", "bool", (_BATCH, 1, self.q_len, self.kv_len))
+        if self.alibi_and_sinks:
+            slopes = [2.0 ** -(head + 4) for head in range(self.heads)]
+            arrays["alibi_slopes"] = array_of("float32", (self.heads,), slopes)
+            arrays["sinks"] = random_array("sinks", "float32", (self.heads,))
+        return arrays
+
+    def __call__(self, dtype: str, device: Device) -> dict[str, Layout]:
+        """Runs the passes, and returns the results that back ends must agree on."""
+        arrays = {name: device.put(array) for name, array in self.inputs(dtype).items()}
+        if self.dropout:
+            arrays |= self._dropout_words(device)
+        inputs = Inputs(**arrays)
+        window = (150, 90) if self.masks else None
+        scalars = read_scalars(
+            self.causal, window, self.kv_len - self.q_len, None, self.softcap, self.dropout
+        )
+        shape, rows = tuple(inputs.q.shape), (_BATCH, self.heads, self.q_len)
+        out, lse = device.empty(dtype, shape), device.empty("float32", rows)
+        residue = None if dtype == "float32" else device.empty(dtype, shape)
+        outputs = (out, residue, lse, device.empty("float32", (*rows, 2)))
+        _native.attention_forward(inputs, scalars, outputs, device.context)
+        if not self.trains:
+            return {"out": out, "lse": lse}
+
+        trainable = ("q", "k", "v", "bias", "sinks")
+        gradients = {
+            f"d_{name}": device.empty(arrays[name].dtype, tuple(arrays[name].shape))
+            for name in trainable
+            if name in arrays
+        }
+        d_out = device.put(random_array("d_out", dtype, shape))
+        fields = (d_out, None, *(gradients.get(f"d_{name}") for name in trainable))
+        _native.attention_backward(inputs, scalars, outputs, fields, device.context)
+        return {"out": out, "lse": lse} | gradients
+
+    def _dropout_words(self, device: Device) -> dict[str, Layout]:
+        words = {
+            f"{side}_dropout_words": device.empty("int32", (_BATCH, self.heads, length, 2))
+            for side, length in (("q", self.q_len), ("kv", self.kv_len))
+        }
+        _native.dropout_words((*words.values(), None, None), 7, (0, 0, 0, 0), 0, device.context)
+        return words
+
+
+TRAINING = {
+    # More tiles than an H100 has multiprocessors, so that a block goes on to a second one.
+    "causal": Problem(653, 653, 12, 4, 128, causal=True, ragged=True),
+    # Without dropout's words a bias tile is handed back sooner, so each has its own problem.
+    "bias": Problem(333, 517, 4, 4, 64, bias=True),
+    "bias-dropout": Problem(333, 517, 4, 2, 64, ragged=True, bias=True, dropout=0.2),
+    "masks": Problem(411, 411, 4, 1, 64, masks=True, softcap=5.0, alibi_and_sinks=True),
+}
+DECODING = Problem(1, 1500, 8, 2, 128, causal=True, ragged=True, trains=False)
+
+
+def check_cpu() -> None:
+    """Holds the CPU back end, which the GPUs are compared with, to the plain formula."""
+    problem = Problem(37, 37, 1, 1, 16, causal=True, trains=False)
+    q, k, v = (_rows(problem.inputs("float32")[name]) for name in "qkv")
+    exact = []
+    for query, row in enumerate(q):
+        seen = range(query - query % problem.q_len, query + 1)
+        scores = (sum(map(float.__mul__, row, k[key])) for key in seen)
+        weights = [math.exp(score / math.sqrt(problem.dim)) for score in scores]
+        for column in zip(*(v[key] for key in seen), strict=True):
+            exact.append(sum(map(float.__mul__, weights, column)) / sum(weights))
+    with Cpu() as cpu:
+        out = cpu.get(problem("float32", cpu)["out"])
+    expect_close("out", out, array_of("float32", out.shape, exact), "float32")
+
+
+def _rows(array: Array) -> list[list[float]]:
+    values, size = array.values(), array.shape[-1]
+    return [list(values[start : start + size]) for start in range(0, len(values), size)]
