@@ -164,6 +164,8 @@ void dropout_words(const nb::tuple& arrays, uint64_t seed, const nb::tuple& orig
 
 void bind_attention(nb::module_& module) {
   using Tuple = const nb::tuple&;
+  module.def("check_storage",
+             [](const char* name, nb::handle tensor) { Tensors().add(name, tensor); });
   module.def("attention_check", check);
   module.def("attention_forward", [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple context) {
     run(Forward(inputs, scalars, outputs), context);

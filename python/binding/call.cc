@@ -31,6 +31,36 @@ const ExchangeApi& find_exchange_api(const char* name, nb::handle array) {
   return *api;
 }
 
+// Calls `object.method()`. Unlike `attr`, this builds no bound method.
+nb::object call_method(nb::handle object, PyObject* method) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// PyTorch lets a storage shrink under its views, as FSDP does to free parameters.
+void expect_within_storage(const char* name, nb::handle array, const trueattn_tensor& tensor) {
+  static PyObject* const storage_offset = PyUnicode_InternFromString("storage_offset");
+  static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
+  int64_t last = 0;
+  int64_t dense = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 0) return;
+    last += (tensor.shape[axis] - 1) * (tensor.strides != nullptr ? tensor.strides[axis] : dense);
+    dense *= tensor.shape[axis];
+  }
+  last += nb::cast<int64_t>(call_method(array, storage_offset));
+  const size_t needed = static_cast<size_t>(last + 1) * (tensor.dtype.bits / 8);
+  const auto held = nb::cast<size_t>(call_method(call_method(array, untyped_storage), nbytes));
+  if (needed <= held) return;
+  PyErr_Format(PyExc_ValueError,
+               "%s has a storage of %zu bytes; expected the %zu that its view reaches. Was the "
+               "storage freed or resized?",
+               name, held, needed);
+  throw nb::python_error();
+}
+
 trueattn_dtype dtype_named(const char* argument, std::string_view name) {
   struct NamedType {
     std::string_view name;
@@ -87,6 +117,14 @@ void raise_on_failure(trueattn_status status) {
 }
 
 const trueattn_tensor* Tensors::add(const char* name, nb::handle array) {
+  const trueattn_tensor* tensor = add_new(name, array);
+  if (tensor != nullptr && !nb::isinstance<nb::tuple>(array)) {
+    expect_within_storage(name, array, *tensor);
+  }
+  return tensor;
+}
+
+const trueattn_tensor* Tensors::add_new(const char* name, nb::handle array) {
   if (array.is_none()) return nullptr;
   trueattn_tensor& tensor = tensors_.at(count_++);
   tensor = {};
@@ -137,7 +175,7 @@ Context::Context(const nb::tuple& context) {
 void Context::allocate_workspace(size_t bytes) {
   workspace_ = allocate_(bytes);
   Tensors tensors;
-  const trueattn_tensor* workspace = tensors.add("workspace", workspace_);
+  const trueattn_tensor* workspace = tensors.add_new("workspace", workspace_);
   if (workspace == nullptr) throw nb::type_error("allocate returned None");
   context_.workspace = static_cast<char*>(workspace->data) + workspace->byte_offset;
   context_.workspace_bytes = bytes;

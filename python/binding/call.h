@@ -21,8 +21,12 @@ void raise_on_failure(trueattn_status status);
 // Borrows the arrays of one call. They must outlive it, as a bound function's arguments do.
 class Tensors {
  public:
-  // Takes None (giving null), a PyTorch tensor, or a `trueattn._arguments.Layout`.
+  // Takes None (giving null), a PyTorch tensor, or a `trueattn._arguments.Layout`. Raises if a
+  // tensor reaches beyond its storage.
   const trueattn_tensor* add(const char* name, nb::handle array);
+
+  // The same for an array that was allocated for this call, whose storage needs no check.
+  const trueattn_tensor* add_new(const char* name, nb::handle array);
 
  private:
   const int64_t* keep(nb::handle integers);

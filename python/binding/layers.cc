@@ -2,6 +2,9 @@
 #include "trueattn/layers.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include <optional>
 
 #include "bindings.h"
 #include "call.h"
@@ -88,15 +91,20 @@ void read_fields(Keywords& from, trueattn_norm_arguments& to) {
 
 #undef TRUEATTN_READ
 
+// Without a context, only checks the arguments.
 template <class Arguments, auto kQuery, auto kCall>
-void run_layer(bool backward, const nb::tuple& context, const nb::kwargs& fields) {
+void run_layer(bool backward, const std::optional<nb::tuple>& context, const nb::kwargs& fields) {
   Keywords keywords(fields);
   Arguments arguments{};
   arguments.struct_size = sizeof(arguments);
   read_fields(keywords, arguments);
   keywords.expect_all_read();
   const trueattn_pass pass = backward ? TRUEATTN_BACKWARD : TRUEATTN_FORWARD;
-  Context(context).run(
+  if (!context) {
+    size_t bytes = 0;
+    return raise_on_failure(kQuery(&arguments, pass, nullptr, &bytes));
+  }
+  Context(*context).run(
       [&](const trueattn_context* c, size_t* bytes) { return kQuery(&arguments, pass, c, bytes); },
       [&](const trueattn_context* c) { return kCall(&arguments, pass, c); });
 }
