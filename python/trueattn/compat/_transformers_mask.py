@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,21 @@ Window = tuple[int | None, int | None]
 
 _PARTS = ("visible", "q_offset", "segment_ids", "dense")
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_CONFIGS_OF_READERS: set[type] = set()
+
+
+def expect_reading(config_types: Iterable[type]) -> None:
+    """Models with these configs have their own attention, so they get eager attention's mask."""
+    _CONFIGS_OF_READERS.update(config_types)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """As `tensor.to(device)`, but a small tensor leaves the host without waiting for the device."""
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    if tensor.ndim == 0:
+        return torch.zeros_like(tensor, device=device) + tensor
+    return tensor.to(device, non_blocking=True)
 
 
 class CompactMask(Tensor):
@@ -77,7 +92,7 @@ class CompactMask(Tensor):
             like = func(mask.like, **kwargs)
             if mask.dense is None and like.is_floating_point():
                 parts = [getattr(mask, name) for name in _PARTS]
-                moved = tree_map_only(Tensor, lambda part: part.to(like.device), parts)
+                moved = tree_map_only(Tensor, lambda part: move(part, like.device), parts)
                 return CompactMask(mask.shape, like, mask.causal, mask.window, *moved)
         args, kwargs = tree_map_only(cls, cls._spell_out, (args, kwargs))
         return func(*args, **kwargs)
@@ -86,8 +101,7 @@ class CompactMask(Tensor):
         if self.dense is not None:
             return self.dense
         warnings.warn(
-            "This model computes with its attention mask, so the whole mask is built. If it does "
-            "not use transformers' attention interface, trueattn is not running at all.",
+            "This model computes with its attention mask, so the whole mask is built.",
             stacklevel=2,
         )
         query, key = (torch.arange(size, device=self.device) for size in self.shape[2:])
@@ -178,9 +192,23 @@ def build_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
-    **_hints: Any,
-) -> Tensor:
+    config: object = None,
+    **hints: Any,
+) -> Tensor | None:
     """transformers' mask interface. The two offsets are the positions of query 0 and key 0."""
+    request: dict[str, Any] = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "use_vmap": use_vmap,
+        "device": device,
+    }
+    if type(config) in _CONFIGS_OF_READERS:
+        return masking_utils.eager_mask(**request, dtype=dtype, **hints)
     shape = (batch_size, 1, q_length, kv_length)
     like = torch.empty(0, dtype=dtype if dtype.is_floating_point else torch.float32, device=device)
     # The subtraction also copies a static cache's counter, which its layers advance in place.
@@ -188,18 +216,7 @@ def build_mask(
     is_aligned = not isinstance(offset, Tensor) and offset == 0 and q_length == kv_length
     rule = _recognize(mask_function, is_aligned and kv_offset == 0)
     if rule is None:
-        visible = masking_utils.sdpa_mask(
-            batch_size=batch_size,
-            q_length=q_length,
-            kv_length=kv_length,
-            q_offset=q_offset,  # type: ignore[arg-type]
-            kv_offset=kv_offset,
-            mask_function=mask_function,
-            attention_mask=attention_mask,
-            allow_is_causal_skip=False,
-            use_vmap=use_vmap,
-            device=device,
-        )
+        visible = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
         return CompactMask(shape, like, False, None, visible, None, None)
 
     visible = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)

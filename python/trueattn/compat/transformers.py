@@ -11,25 +11,21 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trueattn.compat import _packing
+from trueattn.compat import _transformers_models
 from trueattn.compat._transformers_mask import CompactMask, build_mask
+from trueattn.compat._transformers_packing import explicit_packing
+from trueattn.compat._transformers_watch import note_call
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
 __all__: list[str] = []
 
-_NAME = "trueattn"
-_REFUSED = {
-    "head_mask": "scales the weights",
-    "indices": "selects keys by index",
-    "block_indices": "selects blocks of keys by index",
-    "block_table": "reads a paged cache",
-    "sinks": "gives each query a sink of its own",
-}
+_ADVICE = 'use attn_implementation="eager"'
+_REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cache"}
 
 
-def _refuse_the_impossible(keywords: dict[str, Any]) -> None:
-    advice = 'which trueattn cannot do; use attn_implementation="eager"'
+def _refuse_the_impossible(keywords: dict[str, Any], mask: Tensor | None) -> None:
+    advice = f"which trueattn cannot do; {_ADVICE}"
     if keywords.get("output_attentions"):
         raise NotImplementedError(f"output_attentions returns the weights, {advice}")
     if type(keywords.get("cache")).__name__.startswith("Paged"):
@@ -37,6 +33,10 @@ def _refuse_the_impossible(keywords: dict[str, Any]) -> None:
     for name, meaning in _REFUSED.items():
         if keywords.get(name) is not None:
             raise NotImplementedError(f"{name} {meaning}, {advice}")
+    # The blocks' size is not passed. A model that builds its own mask has put them into it.
+    is_own_mask = mask is not None and not isinstance(mask, CompactMask)
+    if keywords.get("block_indices") is not None and not is_own_mask:
+        raise NotImplementedError(f"block_indices selects blocks without a mask, {advice}")
 
 
 def _from_compact_mask(mask: CompactMask, q_len: int, kv_len: int) -> dict[str, Any]:
@@ -56,33 +56,36 @@ def _from_compact_mask(mask: CompactMask, q_len: int, kv_len: int) -> dict[str, 
     }
 
 
-def _without_mask(causal: bool, width: int | None, q_len: int, kv_len: int) -> dict[str, Any]:
+def _without_mask(
+    causal: bool, window: int | tuple[int, int] | None, q_len: int, kv_len: int
+) -> dict[str, Any]:
     """As in transformers' own routes, a lone query is the newest token, and others start at 0."""
     options: dict[str, Any] = {"causal": causal, "q_offset": kv_len - 1 if q_len == 1 else 0}
-    if width is not None:
-        options["window"] = (width - 1, width - 1)
+    if isinstance(window, tuple):
+        # A pair is flash-attn's: keys to the left and right, where -1 is no bound.
+        options["window"] = tuple(None if side < 0 else side for side in window)
+    elif window is not None:
+        options["window"] = (window - 1, window - 1)
     return options
 
 
-def _explicit_packing(keywords: dict[str, Any], q: Tensor, kv_len: int) -> dict[str, Any]:
-    """Cumulative lengths count the tokens of the whole batch, row after row."""
-    starts: tuple[Any, Any] = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if starts[0] is None and starts[1] is None:
-        return {}
-    _packing.check_boundaries(("cu_seq_lens_q", "cu_seq_lens_k"), *starts)
-    batch, q_len = q.shape[:2]
-    q_ids, kv_ids, positions = _packing.unpack(
-        starts[0].to(q.device), starts[1].to(q.device), batch * q_len, batch * kv_len
-    )
-    if positions is not None:
-        first_keys = kv_len * torch.arange(batch, device=q.device)
-        positions = positions.view(batch, q_len) - first_keys[:, None]
-    return {
-        "q_segment_ids": q_ids.view(batch, q_len),
-        "kv_segment_ids": kv_ids.view(batch, kv_len),
-        "q_positions": positions,
-        "q_offset": None,
-    }
+def _selected_keys(indices: Any, q_len: int, kv_len: int) -> Tensor:
+    """`indices` as a mask. It lists the keys of each query, and fills up with invalid ones."""
+    is_integer = isinstance(indices, Tensor) and indices.dtype in (torch.int32, torch.int64)
+    if not is_integer or indices.ndim not in (3, 4) or indices.shape[-2] != q_len:
+        raise NotImplementedError(
+            f"indices is no integer tensor of shape (batch, [heads,] {q_len}, keys); {_ADVICE}"
+        )
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    slots = indices.long().where((indices >= 0) & (indices < kv_len), kv_len)
+    selected = slots.new_zeros(*slots.shape[:-1], kv_len + 1, dtype=torch.bool)
+    return selected.scatter(-1, slots, True)[..., :kv_len]
+
+
+def _with_sink_per_query(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """One more logit, of no value, leaves the keys this share of each row's weight."""
+    share = torch.sigmoid(lse - sinks.squeeze(-1))
+    return (out * share.mT[..., None]).to(out.dtype)
 
 
 def _attention_forward(
@@ -94,18 +97,22 @@ def _attention_forward(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: (B, H, L, D) in, (B, L, H, D) out.
 
     As in eager attention, a mask already holds causality and the window, so `is_causal` and
-    `sliding_window` count only without one.
+    `sliding_window` count only without one. `s_aux` is a sink for each head, and `sinks`, of shape
+    (B, H, L, 1), one for each query.
     """
-    _refuse_the_impossible(keywords)
+    note_call()
+    _refuse_the_impossible(keywords, attention_mask)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if q.shape[0] == 1 and k.shape[0] != 1:
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -125,13 +132,21 @@ def _attention_forward(
         options = {"mask": mask}
         if additive is not None:
             bias = additive if bias is None else bias + additive
-    options.update(_explicit_packing(keywords, q, kv_len))
+    options.update(explicit_packing(module, keywords, attention_mask, q, kv_len))
+    if indices is not None:
+        selected, visible = _selected_keys(indices, q_len, kv_len), options.get("mask")
+        options["mask"] = selected if visible is None else selected & visible
+    options.update(bias=bias, scale=scaling, softcap=softcap, sinks=s_aux)
 
-    out = attention(
-        q, k, v, bias=bias, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, **options
-    )
-    return out, None
+    if sinks is None:
+        return attention(q, k, v, dropout=dropout, **options), None
+    check_rank("sinks", sinks, "(batch, heads, queries, 1)", 4, 4)
+    if sinks.shape[-1] != 1:
+        raise ValueError(f"sinks has shape {tuple(sinks.shape)}; expected one for each query")
+    out, lse = attention(q, k, v, dropout=dropout, return_lse=True, **options)
+    return _with_sink_per_query(out, lse, sinks), None
 
 
-AttentionInterface.register(_NAME, _attention_forward)
-AttentionMaskInterface.register(_NAME, build_mask)
+AttentionInterface.register(_transformers_models.NAME, _attention_forward)
+AttentionMaskInterface.register(_transformers_models.NAME, build_mask)
+_transformers_models.install()

@@ -1,0 +1,107 @@
+"""Warns once about a model that was loaded for trueattn and does not call it."""
+
+import itertools
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from trueattn.compat import _transformers_mask
+
+_WATCH = "_trueattn_watch"
+_interface_calls = 0
+_serials = itertools.count()
+_warned: set[int] = set()
+
+
+def note_call() -> None:
+    """Counts also the calls on meta and fake tensors, which never reach a kernel."""
+    global _interface_calls
+    if not torch.compiler.is_compiling():
+        _interface_calls += 1
+
+
+def _calls() -> int:
+    return _interface_calls
+
+
+def _may_use_the_interface(model: Module) -> bool:
+    """False if no class in the model comes from a file that knows the attention interface."""
+    classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
+    files = {cls.__module__ for cls in classes} - {PreTrainedModel.__module__}
+    return any("ALL_ATTENTION_FUNCTIONS" in dir(sys.modules.get(name)) for name in files)
+
+
+# The compiler runs this while it traces, and leaves it out of the graph.
+@torch.compiler.assume_constant_result
+def _warn_once(serial: int, name: str) -> None:
+    if serial not in _warned:
+        _warned.add(serial)
+        warnings.warn(
+            f"trueattn is not running in {name}: no layer called transformers' attention "
+            "interface. The model keeps its own attention, if it has any.",
+            stacklevel=2,
+        )
+
+
+class _Watch:
+    """Hooks that judge a model by its first forward pass, and then remove themselves."""
+
+    def __init__(self, model: PreTrainedModel, parts: list[PreTrainedModel]) -> None:
+        self.name, self.serial = type(model).__name__, next(_serials)
+        self.may_call = _may_use_the_interface(model)
+        self.calls_before = _calls()
+        self.hooks: list[RemovableHandle] = []
+        # `generate` may run only parts. One part's silence counts only if all must be silent.
+        for part in [model] if self.may_call else parts:
+            self.hooks.append(part.register_forward_pre_hook(self._before))
+            self.hooks.append(part.register_forward_hook(self._after))
+
+    def _before(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.calls_before = _calls()
+
+    def _after(self, model: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            # Counting would put guards on the counters, so here the source decides.
+            if not self.may_call:
+                _warn_once(self.serial, self.name)
+            return
+        self.end()
+        if _calls() == self.calls_before and _asks_for_trueattn(model):
+            _warn_once(self.serial, self.name)
+
+    def end(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.hooks.clear()
+
+
+def _parts(model: Module) -> list[PreTrainedModel]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _asks_for_trueattn(model: Module) -> bool:
+    return any(part.config._attn_implementation == "trueattn" for part in _parts(model))
+
+
+def _owns_config(model: PreTrainedModel) -> bool:
+    """False for a model that borrows the config of another, whose masks must stay compact."""
+    packages = {type(x).__module__.rpartition(".")[0] for x in (model, model.config)}
+    return len(packages) == 1
+
+
+def watch(model: PreTrainedModel) -> None:
+    """Replaces the watches of the model's parts: a model is judged as a whole."""
+    parts = _parts(model)
+    for part in parts:
+        if earlier := vars(part).pop(_WATCH, None):
+            earlier.end()
+    if _asks_for_trueattn(model):
+        vars(model)[_WATCH] = new = _Watch(model, parts)
+        if not new.may_call:
+            _transformers_mask.expect_reading(type(x.config) for x in parts if _owns_config(x))
