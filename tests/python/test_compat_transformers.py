@@ -6,7 +6,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
-from compat_support import kernel_calls
+from compat_support import assert_twins, kernel_calls, normal
 from transformers_support import assert_generates_like_eager, assert_matches_eager, use
 
 LAYERS, LENGTH, TOLERANCE = 2, 23, 1e-4
@@ -149,6 +149,19 @@ def test_writing_to_the_mask_counts():
     torch.testing.assert_close(logits, expected, rtol=TOLERANCE, atol=TOLERANCE)
 
 
+def test_some_rows_of_the_mask_stay_compact():
+    create = masking_utils.create_sliding_window_causal_mask
+    ours, theirs = masks_of(create, build("mistral"), batch("right")["attention_mask"], None)
+    rows = ours[:, :, 5:][:, :, -9:-2]
+    q, k, v = (torch.randn(3, 2, length, 4) for length in (7, LENGTH, LENGTH))
+    out, _ = transformers.AttentionInterface()["trueattn"](torch.nn.Module(), q, k, v, rows)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, theirs[:, :, -9:-2] == 0)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+    with pytest.warns(UserWarning, match="whole mask is built"):
+        ours.detach()[:, :, -4:] = theirs[:, :, -4:] = 1
+    assert torch.equal(ours, theirs) and torch.equal(rows, theirs[:, :, -9:-2])
+
+
 def test_a_model_without_the_interface_stays_right_and_warns():
     model, inputs = build("bloom"), batch("right")
     with pytest.warns(UserWarning, match="trueattn is not running"):
@@ -220,7 +233,9 @@ def test_compiled_decoding_compiles_once():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_table"])
+@pytest.mark.parametrize(
+    "name", ["output_attentions", "head_mask", "indices", "block_indices", "block_table"]
+)
 def test_what_cannot_be_honoured_raises(name):
     with pytest.raises(NotImplementedError, match=name):
         build("llama")(**batch("none"), **{name: True})
@@ -236,3 +251,33 @@ def test_without_a_mask_the_keywords_count(q_len, causal):
     visible = (behind.abs() < 3) & ((behind >= 0) | (not causal))
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
     torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
+def test_a_pair_of_bounds_is_for_flash_attn_alone():
+    q, k, v = torch.randn(3, 2, 3, 6, 4)
+    function = transformers.AttentionInterface()["trueattn"]
+    out, _ = function(torch.nn.Module(), q, k, v, None, sliding_window=(1, 2))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
+def test_indices_select_keys():
+    q, k, v = torch.zeros(1, 1, 3, 1), torch.zeros(1, 1, 4, 1), torch.arange(4.0).view(1, 1, 4, 1)
+    indices = torch.tensor([[[1, -1, -1], [3, 0, 9], [2, 3, 2]]])
+    function = transformers.AttentionInterface()["trueattn"]
+    out, _ = function(torch.nn.Module(), q, k, v, None, indices=indices)
+    assert out.flatten().tolist() == [1, 1.5, 2.5]
+
+
+def test_a_sink_for_each_query():
+    q, k, v = (normal(2, 3, 5, 4) for _ in range(3))
+    sinks, mask = normal(2, 3, 5, 1), torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    function = transformers.AttentionInterface()["trueattn"]
+
+    def eager():
+        scores = (q @ k.mT / 2).masked_fill(~mask, -torch.inf)
+        return (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2)
+
+    assert_twins(
+        lambda: function(torch.nn.Module(), q, k, v, mask, sinks=sinks)[0], eager, [q, k, v, sinks]
+    )

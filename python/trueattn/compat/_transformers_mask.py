@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ class CompactMask(Tensor):
     """A (B, 1, T, S) mask that stores only its rule.
 
     It must be a tensor of four axes, because `generate` hands it back to the model, which passes
-    only such masks on unchanged. It stays compact when detached or moved to another device. A
+    only such masks on unchanged. It stays compact when detached, moved or cut to some queries. A
     model that computes with it gets what eager attention would have got: zeros and the type's
     minimum. From then on `dense` is the truth, since the model may write to it.
     """
@@ -68,6 +69,8 @@ class CompactMask(Tensor):
         self.like, self.causal, self.window = like, causal, window
         self.visible, self.q_offset, self.segment_ids = visible, q_offset, segment_ids
         self.dense = dense
+        self.viewed: CompactMask | None = None
+        self.views: list[tuple[weakref.ref[CompactMask], Callable[[Tensor], Tensor]]] = []
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask({tuple(self.shape)}, causal={self.causal}, window={self.window})"
@@ -87,19 +90,57 @@ class CompactMask(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _ALIASES or func is torch.ops.aten._to_copy.default:
-            mask = args[0]
-            like = func(mask.like, **kwargs)
-            if mask.dense is None and like.is_floating_point():
-                parts = [getattr(mask, name) for name in _PARTS]
-                moved = tree_map_only(Tensor, lambda part: move(part, like.device), parts)
-                return CompactMask(mask.shape, like, mask.causal, mask.window, *moved)
+        mask, *cut = args or [None]
+        if isinstance(mask, cls) and mask.dense is None:
+            if func is torch.ops.aten._to_copy.default:
+                like = func(mask.like, **kwargs)
+                if like.is_floating_point():
+                    return mask._like(like)
+            elif func in _ALIASES:
+                return mask._link(mask._like(mask.like), func)
+            elif func is torch.ops.aten.slice.Tensor and (rows := mask._rows(*cut)) is not None:
+                return mask._link(rows, lambda dense: func(dense, *cut))
         args, kwargs = tree_map_only(cls, cls._spell_out, (args, kwargs))
         return func(*args, **kwargs)
 
+    def _like(self, like: Tensor) -> "CompactMask":
+        parts = [getattr(self, name) for name in _PARTS]
+        moved = tree_map_only(Tensor, lambda part: move(part, like.device), parts)
+        return CompactMask(self.shape, like, self.causal, self.window, *moved)
+
+    def _rows(self, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+        """A run of queries, as Gemma 4 takes for its last layers. None for any other slice."""
+        rows = torch.arange(self.shape[2], device=self.device)[start:end]
+        if axis != 2 or step != 1 or self.segment_ids is not None or rows.shape[0] == 0:
+            return None
+        visible = self.visible
+        if visible is not None and visible.shape[2] != 1:
+            visible = visible[:, :, start:end]
+        offset = rows[0] + (0 if self.q_offset is None else self.q_offset)
+        shape = (*self.shape[:2], rows.shape[0], self.shape[3])
+        return CompactMask(shape, self.like, self.causal, self.window, visible, offset, None)
+
+    def _link(self, view: "CompactMask", take: Callable[[Tensor], Tensor]) -> "CompactMask":
+        """Once either is spelled out, the two share memory, so that a write reaches both."""
+        view.viewed = self
+        self.views.append((weakref.ref(view), take))
+        return view
+
+    def _become(self, dense: Tensor) -> None:
+        self.dense = dense
+        for reference, take in self.views:
+            if (view := reference()) is not None:
+                view._become(take(dense))
+
     def _spell_out(self) -> Tensor:
-        if self.dense is not None:
-            return self.dense
+        if self.dense is None and self.viewed is not None:
+            self.viewed._spell_out()
+        if self.dense is None:
+            self._become(self._compute_dense())
+        assert self.dense is not None
+        return self.dense
+
+    def _compute_dense(self) -> Tensor:
         warnings.warn(
             "This model computes with its attention mask, so the whole mask is built.",
             stacklevel=2,
@@ -118,8 +159,7 @@ class CompactMask(Tensor):
             ids = self.segment_ids[:, None, None]
             visible = visible & (ids == ids.mT)
         dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        self.dense = dense.masked_fill(~visible, torch.finfo(self.dtype).min)
-        return self.dense
+        return dense.masked_fill(~visible, torch.finfo(self.dtype).min)
 
 
 @dataclasses.dataclass

@@ -13,12 +13,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from trueattn.compat._transformers_packing import assign_roles
-from trueattn.compat._transformers_watch import watch
-
-NAME = "trueattn"
+from trueattn.compat._transformers_watch import NAME, watch
 
 
-def _extend_tables(model: PreTrainedModel) -> None:
+def _extend_tables(model: PreTrainedModel, *_: Any, **__: Any) -> None:
     """Older models look a layer's class up by the implementation's name. Ours gets eager's."""
     for file in {cls.__module__ for cls in type(model).__mro__} & sys.modules.keys():
         for name, table in vars(sys.modules[file]).items():
@@ -46,22 +44,25 @@ class _AsIfEager:
         setattr(self.config, name, value)
 
 
-def _prepare(model: PreTrainedModel) -> None:
+def _prepare(
+    model: PreTrainedModel, attn_implementation: object = None, *_: Any, **__: Any
+) -> None:
     assign_roles(model)
     module: Any
     for module in model.modules():
         if type(module).__name__ == "MiniMaxM3VLIndexer" and type(module.config) is not _AsIfEager:
             module.config = _AsIfEager(module.config)
-    watch(model)
+    watch(model, attn_implementation)
 
 
-def _follow(method_name: str, action: Callable[[PreTrainedModel], None]) -> None:
+def _follow(method_name: str, action: Callable[..., None]) -> None:
+    """After each call of the method, `action` gets the same arguments."""
     method = getattr(PreTrainedModel, method_name)
 
     @functools.wraps(method)
     def followed(model: PreTrainedModel, *args: Any, **keywords: Any) -> Any:
         result = method(model, *args, **keywords)
-        action(model)
+        action(model, *args, **keywords)
         return result
 
     setattr(PreTrainedModel, method_name, followed)

@@ -125,6 +125,12 @@ def _keys_in_use(mask: Tensor | None, batch: int, q_len: int, kv_len: int) -> in
     return batch * kv_len
 
 
+def _before_compressed_keys(starts: Tensor, batch: int, q_len: int, kv_len: int) -> dict[str, Any]:
+    """DeepSeek-V4 appends summaries to the tokens' keys, and separates those itself."""
+    ids = _packing.sequence_of_each_token(starts, batch * q_len, -1).view(batch, 1, q_len, 1)
+    return {"mask": torch.nn.functional.pad(ids == ids.mT, (0, kv_len - q_len), value=True)}
+
+
 def explicit_packing(
     module: Module, keywords: dict[str, Any], mask: Tensor | None, q: Tensor, kv_len: int
 ) -> dict[str, Any]:
@@ -142,6 +148,9 @@ def explicit_packing(
     assert q_starts is not None and kv_starts is not None
     batch, q_len = q.shape[:2]
     _check_total(_NAMES[0], q_starts, batch * q_len, module)
+    if type(module).__name__ == "DeepseekV4Attention" and module.compressor is not None:
+        _check_total(_NAMES[1], kv_starts, batch * q_len, module)
+        return _before_compressed_keys(move(q_starts, q.device), batch, q_len, kv_len)
     _check_total(_NAMES[1], kv_starts, _keys_in_use(mask, batch, q_len, kv_len), module)
 
     q_ids, kv_ids, positions = _packing.unpack(

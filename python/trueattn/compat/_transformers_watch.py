@@ -10,12 +10,14 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+import trueattn
 from trueattn.compat import _transformers_mask
 
+NAME = "trueattn"
 _WATCH = "_trueattn_watch"
 _interface_calls = 0
 _serials = itertools.count()
-_warned: set[int] = set()
+_warned: set[tuple[str, str]] = set()
 
 
 def note_call() -> None:
@@ -26,7 +28,11 @@ def note_call() -> None:
 
 
 def _calls() -> int:
-    return _interface_calls
+    """The library's own counts show the calls of compiled layers."""
+    return (
+        _interface_calls
+        + getattr(trueattn, "call_counts", __import__("collections").Counter)().total()
+    )
 
 
 def _may_use_the_interface(model: Module) -> bool:
@@ -36,23 +42,28 @@ def _may_use_the_interface(model: Module) -> bool:
     return any("ALL_ATTENTION_FUNCTIONS" in dir(sys.modules.get(name)) for name in files)
 
 
+def _warn(name: str) -> None:
+    warnings.warn(
+        f"trueattn is not running in {name}: no layer called transformers' attention interface. "
+        "The model keeps its own attention, if it has any.",
+        stacklevel=2,
+    )
+
+
 # The compiler runs this while it traces, and leaves it out of the graph.
 @torch.compiler.assume_constant_result
-def _warn_once(serial: int, name: str) -> None:
-    if serial not in _warned:
-        _warned.add(serial)
-        warnings.warn(
-            f"trueattn is not running in {name}: no layer called transformers' attention "
-            "interface. The model keeps its own attention, if it has any.",
-            stacklevel=2,
-        )
+def _warn_once(name_and_serial: tuple[str, str]) -> None:
+    if name_and_serial not in _warned:
+        _warned.add(name_and_serial)
+        _warn(name_and_serial[0])
 
 
 class _Watch:
     """Hooks that judge a model by its first forward pass, and then remove themselves."""
 
     def __init__(self, model: PreTrainedModel, parts: list[PreTrainedModel]) -> None:
-        self.name, self.serial = type(model).__name__, next(_serials)
+        # The compiler would make an integer symbolic, and `_warn_once` needs constants.
+        self.name_and_serial = (type(model).__name__, str(next(_serials)))
         self.may_call = _may_use_the_interface(model)
         self.calls_before = _calls()
         self.hooks: list[RemovableHandle] = []
@@ -69,11 +80,11 @@ class _Watch:
         if torch.compiler.is_compiling():
             # Counting would put guards on the counters, so here the source decides.
             if not self.may_call:
-                _warn_once(self.serial, self.name)
+                _warn_once(self.name_and_serial)
             return
         self.end()
         if _calls() == self.calls_before and _asks_for_trueattn(model):
-            _warn_once(self.serial, self.name)
+            _warn_once(self.name_and_serial)
 
     def end(self) -> None:
         for hook in self.hooks:
@@ -86,7 +97,7 @@ def _parts(model: Module) -> list[PreTrainedModel]:
 
 
 def _asks_for_trueattn(model: Module) -> bool:
-    return any(part.config._attn_implementation == "trueattn" for part in _parts(model))
+    return any(part.config._attn_implementation == NAME for part in _parts(model))
 
 
 def _owns_config(model: PreTrainedModel) -> bool:
@@ -95,7 +106,7 @@ def _owns_config(model: PreTrainedModel) -> bool:
     return len(packages) == 1
 
 
-def watch(model: PreTrainedModel) -> None:
+def watch(model: PreTrainedModel, requested: object = None) -> None:
     """Replaces the watches of the model's parts: a model is judged as a whole."""
     parts = _parts(model)
     for part in parts:
@@ -105,3 +116,6 @@ def watch(model: PreTrainedModel) -> None:
         vars(model)[_WATCH] = new = _Watch(model, parts)
         if not new.may_call:
             _transformers_mask.expect_reading(type(x.config) for x in parts if _owns_config(x))
+    elif requested == NAME:
+        # transformers has declined to switch.
+        _warn(type(model).__name__)

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from trueattn.compat import _transformers_models
 from trueattn.compat._transformers_mask import CompactMask, build_mask
 from trueattn.compat._transformers_packing import explicit_packing
-from trueattn.compat._transformers_watch import note_call
+from trueattn.compat._transformers_watch import NAME, note_call
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
@@ -61,10 +61,8 @@ def _without_mask(
 ) -> dict[str, Any]:
     """As in transformers' own routes, a lone query is the newest token, and others start at 0."""
     options: dict[str, Any] = {"causal": causal, "q_offset": kv_len - 1 if q_len == 1 else 0}
-    if isinstance(window, tuple):
-        # A pair is flash-attn's: keys to the left and right, where -1 is no bound.
-        options["window"] = tuple(None if side < 0 else side for side in window)
-    elif window is not None:
+    # A pair is meant for flash-attn alone: Moonshine's eager and sdpa routes have no window here.
+    if window is not None and not isinstance(window, tuple):
         options["window"] = (window - 1, window - 1)
     return options
 
@@ -147,6 +145,6 @@ def _attention_forward(
     return _with_sink_per_query(out, lse, sinks), None
 
 
-AttentionInterface.register(_transformers_models.NAME, _attention_forward)
-AttentionMaskInterface.register(_transformers_models.NAME, build_mask)
+AttentionInterface.register(NAME, _attention_forward)
+AttentionMaskInterface.register(NAME, build_mask)
 _transformers_models.install()
