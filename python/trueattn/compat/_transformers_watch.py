@@ -29,10 +29,7 @@ def note_call() -> None:
 
 def _calls() -> int:
     """The library's own counts show the calls of compiled layers."""
-    return (
-        _interface_calls
-        + getattr(trueattn, "call_counts", __import__("collections").Counter)().total()
-    )
+    return _interface_calls + trueattn.call_counts().total()
 
 
 def _may_use_the_interface(model: Module) -> bool:

@@ -41,8 +41,8 @@ _CEILINGS = {
     r"index_(topk_blocks|block_size|kpool)|linear_num_.*heads|sliding_window_pattern": 2,
     r"linear_.*head_dim|mamba_d_state|(ssm_)?state_size|mamba_chunk_size": 16,
     r"max_position_embeddings|n_positions|max_seq_len|n_ctx": 512,
-    r"num_(queries|query_tokens|frames|codebooks)|mm_tokens_per_image|resampler_n_latents": 4,
-    r"max_source_positions": 32,
+    r"num_filters|num_(queries|query_tokens|frames|codebooks)|mm_tokens_per_image|resampler_n_latents": 4,
+    r"max_source_positions|num_latents|d_latents|lru_width": 32,
     _INNER_WIDTH: 32,
     r"depths|mamba_(n|num)_heads": 2,
 }
@@ -63,8 +63,10 @@ def _shrink_number(name, value, size, fields):
         if re.fullmatch(pattern, name):
             return min(value, ceiling)
     if re.fullmatch(_DEPTH, name):
-        return value if size.keeps_layers else min(value, 2)
+        return value if size.keeps_layers or "depths" in fields else min(value, 2)
     if name == "image_size":
+        if "depths" in fields and "window_size" in fields:
+            return min(value, 224)
         patch = fields.get("patch_size")
         return min(value, 4 * patch if _is_count(patch) and patch > 8 else 64)
     width = size.width
@@ -150,7 +152,7 @@ def _shrink(config, size, tokens, changes):
     if "stage_names" in fields and "depths" not in fields and "num_hidden_layers" in fields:
         # A backbone's outputs name its layers, so they all stay.
         fields["num_hidden_layers"] = original["num_hidden_layers"]
-    elif not size.keeps_layers:
+    elif not size.keeps_layers and "depths" not in fields:
         _cut_layers(fields, original)
     _fit_rope_sections(fields, size.width, config)
     _fit_mamba(fields)

@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-LENGTHS = (11, 7)
+LENGTHS = (13, 10)
 _FIRST_WORD, _LAST_WORD = 110, 190
 _STATES = ("inputs_embeds", "hidden_states", "query_embeds")
 _MOST_PIXELS = 2_000_000
@@ -139,7 +139,7 @@ def _images(model, names):
 
 def _sounds(model, names):
     config = model.config
-    if "input_values" in names:
+    if "input_values" in names and "input_features" not in names:
         bins = _field(config, "num_mel_bins", default=80)
         shapes = [(2, 3840), (2, 1, 7680), (2, _field(config, "max_length", default=64), bins)]
         yield from ({"input_values": torch.randn(shape)} for shape in shapes)
@@ -164,8 +164,18 @@ def _series(model, names):
         shapes = {"past_values": (length,), "future_values": (4,), **times}
         inputs = {name: torch.randn(2, *shape) for name, shape in shapes.items()}
         yield inputs | {"past_observed_mask": torch.ones(2, length)}
+    if "freq" in names:
+        padding = {"past_values_padding": 0 * _ones(2, length), "freq": _ones(2, 1)}
+        yield {"past_values": torch.randn(2, length)} | padding
     channels = _field(model.config, "num_input_channels", default=1)
     yield from ({"past_values": torch.randn(2, length, *rest)} for rest in ((channels,), ()))
+
+
+def _patches(model, names):
+    """Each patch starts with its row and column."""
+    places = torch.cartesian_prod(torch.arange(1, 5), torch.arange(1, 5)).expand(2, -1, -1)
+    for width in (32, *_input_widths(model)):
+        yield {"flattened_patches": torch.cat([places, torch.randn(2, 16, width)], -1)}
 
 
 def _states(model, names):
@@ -216,6 +226,7 @@ def candidates(model):
     finders = {
         "image": (_images, {"pixel_values", "pixel_values_videos", "grid_thw"}),
         "audio": (_sounds, {"input_features", "input_values"}),
+        "patches": (_patches, {"flattened_patches"}),
         "series": (_series, {"past_values"}),
     }
     modalities = [name for name, (_, wanted) in finders.items() if wanted & names]
@@ -227,7 +238,10 @@ def candidates(model):
         placeholder = _field(model.config, *ids)
         if "image_embeds_position_mask" in names:
             placeholder = _LAST_WORD
-        start, end = (_field(model.config, f"{modality}_{x}_token_id") for x in ("start", "end"))
+        start, end = (
+            _field(model.config, f"{modality}_{x}_token_id", f"vision_{x}_token_id")
+            for x in ("start", "end")
+        )
         for media in finders[modality][0](model, names):
             if "input_ids" not in names:
                 yield Samples(None, media, extras), None

@@ -11,7 +11,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from . import configs, exceptions, inputs
 
-_MOST_PARAMETERS = 30_000_000
+_MOST_PARAMETERS = 20_000_000
 _HEADS = (
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT",
     "MODEL_FOR_MULTIMODAL_LM",
@@ -74,10 +74,9 @@ def twin(eager, attention):
 
 def _eager_model(cls, kind, size):
     config = configs.tiny_config(kind, size, exceptions.changes)
-    if size.width is None or size.keeps_layers:
-        with torch.device("meta"):
-            if build(cls, config, "eager").num_parameters() > _MOST_PARAMETERS:
-                raise MemoryError("it is too large")
+    with torch.device("meta"):
+        if build(cls, config, "eager").num_parameters() > _MOST_PARAMETERS:
+            raise MemoryError("it is too large")
     model = build(cls, config, "eager")
     model.tiny_config = config
     _liven(model)
@@ -106,7 +105,7 @@ def first_that_runs(cls, kind, run):
                         f"{left_out}: {describe(errors[tried])}",
                     )
                 if len(errors) == tried:
-                    errors.insert(0, LookupError("no inputs are known for its signature"))
+                    errors.append(LookupError("no inputs are known for its signature"))
                     break
         except Exception as error:
             errors.append(error)
