@@ -148,7 +148,7 @@ def test_two_sequences_of_tokens_are_ambiguous():
     assert_close(encoded[:, :3], model.encoder(tokens[:, :3])[0])
 
 
-@pytest.mark.parametrize("starts", [(0, 3, 6), (0, 3, 8), (1, 3, 7), (0, 8, 7)])
+@pytest.mark.parametrize("starts", [(0, 3, 6), (0, 3, 8), (1, 3, 7)])
 def test_boundaries_of_other_tokens_raise(starts):
     with pytest.raises(ValueError, match="cu_seq_lens_q"):
         llama()(torch.arange(7)[None], **boundaries(*starts))

@@ -106,7 +106,7 @@ def _role_of(module: Module) -> str:
 
 
 def _check_total(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
-    """A model that adds or drops tokens, as prompt tuning does, would be cut in the wrong places."""
+    """A model that adds or drops tokens, as prompt tuning does, would be cut at wrong places."""
     advice = 'Leave it out and pack by position_ids, as for attn_implementation="eager"'
     is_right = (starts[0] == 0) & (starts[-1] == total)
     if not starts.is_cpu or torch.compiler.is_compiling():

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from . import checks
 
@@ -54,6 +56,10 @@ def _summarize(results):
     for verdict, kinds in sorted(by_verdict.items()):
         listed = " ".join(kinds) if verdict in (*checks.FAILURES, "refuses") else ""
         print(f"{len(kinds):5} {verdict} {listed}")
+    tried = {*by_verdict["matches"], *by_verdict["own attention"]}
+    tried = {kind.replace("-", "_") for kind in tried}
+    parts = [x for x in by_verdict["untried"] if model_type_to_module_name(x) in tried]
+    print(f"{len(parts)} of the untried share their code with a type that ran, as its parts")
     ran = [result for result in results.values() if result["verdict"] in ("matches", "refuses")]
     counts = collections.Counter(
         f"{name}{' with images or sounds' * result.get('media', False)}: {outcome}"
@@ -87,6 +93,8 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     # Whatever loads on first use should load once, before the forks.
     checks.examine("llava")
+    # A collection in a fork would touch, and so copy, every page of the heap.
+    gc.freeze()
     for kind in arguments.kinds or due:
         results[kind] = result = _isolated(kind)
         print(f"{kind}: {result['verdict']}", *result.get("notes", ()), sep="\n    ", flush=True)

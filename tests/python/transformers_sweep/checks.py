@@ -152,8 +152,8 @@ def _checks(eager, samples):
     return checks
 
 
-def _compare(check, ours, eager):
-    """(whose result ours equals, that result), or Nones if the check fails under eager attention."""
+def _compare(check, ours, eager, is_packed):
+    """(whose result ours equals, that result), or Nones if eager attention fails the check."""
     try:
         expected = _under_eager(check, eager)
     except Exception:
@@ -171,7 +171,7 @@ def _compare(check, ours, eager):
             return "eager in float64", result
     # Eager attention averages in rows that see no key, and adds a boolean mask as 0 and 1.
     with contextlib.suppress(Exception):
-        if _distance(result, _under_sdpa(check, eager)) <= TOLERANCE:
+        if not is_packed and _distance(result, _under_sdpa(check, eager)) <= TOLERANCE:
             return "sdpa", result
     raise MismatchError(f"off by {distance:.2g}")
 
@@ -203,7 +203,7 @@ def _judge(eager, samples):
             if name == "inference" and "training" in outcomes:
                 continue
             try:
-                outcome, result = _compare(check, ours, eager)
+                outcome, result = _compare(check, ours, eager, name.startswith("pack"))
                 if name == "packing" and outcome and _equals_samples_alone(result, eager, samples):
                     outcome = "each sample alone"
                 if outcome:

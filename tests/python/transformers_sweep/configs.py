@@ -35,13 +35,15 @@ _CEILINGS = {
     r"(?!type_).*vocab_size.*": VOCABULARY,
     r".*(experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|moe_top_k)": 2,
     r".*num_experts|num_local_experts|n_routed_experts|zero_expert_num": 4,
-    r"n_groups?|num_expert_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"n_groups?|num_expert_groups?|topk_group|mamba_n_groups": 1,
+    r"first_k_dense_replace|num_dense_layers": 1,
     r"sliding_window(_size)?|attention_window_size|index_topk|attention_chunk_size": 4,
     r"local_attention|indexer_budget": 8,
     r"index_(topk_blocks|block_size|kpool)|linear_num_.*heads|sliding_window_pattern": 2,
     r"linear_.*head_dim|mamba_d_state|(ssm_)?state_size|mamba_chunk_size": 16,
     r"max_position_embeddings|n_positions|max_seq_len|n_ctx": 512,
-    r"num_filters|num_(queries|query_tokens|frames|codebooks)|mm_tokens_per_image|resampler_n_latents": 4,
+    r"num_filters|num_(queries|query_tokens|frames|codebooks)": 4,
+    r"mm_tokens_per_image|resampler_n_latents": 4,
     r"max_source_positions|num_latents|d_latents|lru_width": 32,
     _INNER_WIDTH: 32,
     r"depths|mamba_(n|num)_heads": 2,
@@ -105,7 +107,7 @@ def _cut_layers(fields, original):
 
 
 def _fit_rope_sections(fields, width, config):
-    """The pairs of a head are shared out among time, height and width, often by a default in code."""
+    """A head's pairs are shared out among time, height and width, often by a default in code."""
     rope = fields.get("rope_parameters") or {}
     file = Path(inspect.getfile(type(config)).replace("configuration_", "modeling_"))
     if not (width and "rope_type" in rope and "vocab_size" in fields and file.exists()):

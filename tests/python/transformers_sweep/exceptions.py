@@ -5,6 +5,7 @@ _SERIES |= {"num_time_features": 1, "feature_size": 4}
 _TILES = {"image_grid_pinpoints": [[56, 56]]}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_VQGAN = {"base_channels": 32, "channel_multiplier": [1, 1], "num_embeddings": 16}
 _SAM = {"num_pos_feats": 16, "output_channels": 32}
 _BOTH_KINDS = ["conv", "full_attention"]
 
@@ -13,7 +14,10 @@ _CHANGES = {
     "align_vision_model": {"width_coefficient": 0.2, "depth_coefficient": 0.2},
     "aria": {"projector_patch_to_query_dict": {16: 4}},
     "autoformer": _SERIES,
+    "bamba": {"attn_layer_indices": [1]},
     "blip-2": {"image_token_index": 300},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "num_hidden_layers": 2},
+    "chameleon_vqgan": _VQGAN,
     "chameleon": {"vocabulary_map": {"<image>": 300, "IMGIMGA": 301}},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}
@@ -22,6 +26,7 @@ _CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 1}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "efficientnet": {"width_coefficient": 0.2, "depth_coefficient": 0.2, "hidden_dim": 256},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 16},
     "fun_asr_nano_adaptor": {"intermediate_size": 8},
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_unified": {"vision_config": {}},
@@ -29,6 +34,7 @@ _CHANGES = {
     "informer": _SERIES,
     "instructblip": {"image_token_index": 300},
     "instructblipvideo": {"video_token_index": 300},
+    "janus_vqgan": _VQGAN,
     "kosmos-2": {"latent_query_num": 4},
     "kosmos-2.5": {"latent_query_num": 4},
     "lfm2_moe": {"layer_types": _BOTH_KINDS},
