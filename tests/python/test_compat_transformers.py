@@ -253,10 +253,12 @@ def test_without_a_mask_the_keywords_count(q_len, causal):
     torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
-def test_a_pair_of_bounds_is_for_flash_attn_alone():
+@pytest.mark.parametrize("window", [2, (1, 2)])
+def test_a_models_layer_without_a_mask_has_no_window(window):
     q, k, v = torch.randn(3, 2, 3, 6, 4)
     function = transformers.AttentionInterface()["trueattn"]
-    out, _ = function(torch.nn.Module(), q, k, v, None, sliding_window=(1, 2))
+    layer = build("mistral").model.layers[0].self_attn
+    out, _ = function(layer, q, k, v, None, is_causal=False, sliding_window=window)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
     torch.testing.assert_close(out, expected.transpose(1, 2))
 

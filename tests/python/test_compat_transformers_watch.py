@@ -80,6 +80,20 @@ def test_a_composite_of_a_silent_and_a_calling_model():
         model(TOKENS, decoder_input_ids=TOKENS)
 
 
+def test_an_encoders_calls_count_in_generation():
+    config = transformers.VisionEncoderDecoderConfig(
+        encoder=transformers.ViTConfig(image_size=16, **SMALL).to_dict(),
+        decoder=transformers.XGLMConfig(add_cross_attention=True, ffn_dim=16, **SMALL).to_dict(),
+    )
+    model = transformers.VisionEncoderDecoderModel._from_config(
+        config, attn_implementation="trueattn"
+    )
+    for layer in model.decoder.model.layers:
+        layer.forward = lambda hidden_states, *_, **__: hidden_states
+    with warns(0):
+        model.generate(torch.randn(1, 3, 16, 16), max_new_tokens=1, decoder_start_token_id=1)
+
+
 def run_compiled(model):
     torch.compile(model, backend="eager", fullgraph=True)(TOKENS, use_cache=False)
     model(TOKENS)

@@ -247,7 +247,8 @@ def build_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
-    if type(config) in _CONFIGS_OF_READERS:
+    # Informer's encoder halves its input from layer to layer, and needs None for "hide nothing".
+    if type(config) in _CONFIGS_OF_READERS or getattr(config, "model_type", None) == "informer":
         return masking_utils.eager_mask(**request, dtype=dtype, **hints)
     shape = (batch_size, 1, q_length, kv_length)
     like = torch.empty(0, dtype=dtype if dtype.is_floating_point else torch.float32, device=device)

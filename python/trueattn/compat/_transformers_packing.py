@@ -63,7 +63,7 @@ def _reads_tokens(stack: PreTrainedModel) -> bool:
 def _text_config(model: PreTrainedModel) -> PreTrainedConfig | None:
     try:
         return model.config.get_text_config()
-    except ValueError:
+    except (AttributeError, ValueError):
         return None
 
 
@@ -101,8 +101,12 @@ def assign_roles(model: PreTrainedModel) -> None:
 
 
 def _role_of(module: Module) -> str:
-    """A layer outside any model has its boundaries straight from the caller."""
-    return getattr(module, _ROLE, _Role.TOKENS.value)
+    """A layer outside any model has its boundaries straight from the caller.
+
+    So it seems, too, in a model that is older than our import, hence the look at the config.
+    """
+    is_for_text = not hasattr(module, "config") or hasattr(module.config, "vocab_size")
+    return getattr(module, _ROLE, (_Role.TOKENS if is_for_text else _Role.UNKNOWN).value)
 
 
 def _check_total(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
@@ -140,9 +144,9 @@ def explicit_packing(
         return {}
     if _role_of(module) == _Role.UNKNOWN.value:
         raise ValueError(
-            "cu_seq_lens_q is ambiguous in a model that reads two sequences of tokens, as an "
-            'encoder and a decoder do. Leave it out, as attn_implementation="eager" ignores it, '
-            "and give one sample in each row"
+            f"cu_seq_lens_q is ambiguous: it may count other tokens than {type(module).__name__} "
+            "attends over, such as an encoder's. Leave it out and give one sample in each row, as "
+            'for attn_implementation="eager"'
         )
     _packing.check_boundaries(_NAMES, *given)
     assert q_starts is not None and kv_starts is not None

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 import trueattn
@@ -62,16 +61,16 @@ class _Watch:
         # The compiler would make an integer symbolic, and `_warn_once` needs constants.
         self.name_and_serial = (type(model).__name__, str(next(_serials)))
         self.may_call = _may_use_the_interface(model)
-        self.calls_before = _calls()
-        self.hooks: list[RemovableHandle] = []
-        # `generate` may run only parts. One part's silence counts only if all must be silent.
+        self.has_started, self.calls_before = False, _calls()
+        # `generate` runs an encoder before the whole, and may run nothing but parts. One part's
+        # silence counts only if all must be silent.
+        self.hooks = [part.register_forward_pre_hook(self._before) for part in parts]
         for part in [model] if self.may_call else parts:
-            self.hooks.append(part.register_forward_pre_hook(self._before))
             self.hooks.append(part.register_forward_hook(self._after))
 
     def _before(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.calls_before = _calls()
+        if not torch.compiler.is_compiling() and not self.has_started:
+            self.has_started, self.calls_before = True, _calls()
 
     def _after(self, model: Any, *_: Any) -> None:
         if torch.compiler.is_compiling():

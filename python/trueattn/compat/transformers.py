@@ -57,13 +57,14 @@ def _from_compact_mask(mask: CompactMask, q_len: int, kv_len: int) -> dict[str, 
 
 
 def _without_mask(
-    causal: bool, window: int | tuple[int, int] | None, q_len: int, kv_len: int
+    module: torch.nn.Module, is_causal: bool | None, width: int | None, q_len: int, kv_len: int
 ) -> dict[str, Any]:
     """As in transformers' own routes, a lone query is the newest token, and others start at 0."""
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     options: dict[str, Any] = {"causal": causal, "q_offset": kv_len - 1 if q_len == 1 else 0}
-    # A pair is meant for flash-attn alone: Moonshine's eager and sdpa routes have no window here.
-    if window is not None and not isinstance(window, tuple):
-        options["window"] = (window - 1, window - 1)
+    # A model puts its window into the mask. DiffusionGemma names one and means every key.
+    if width is not None and not hasattr(module, "config"):
+        options["window"] = (width - 1, width - 1)
     return options
 
 
@@ -95,7 +96,7 @@ def _attention_forward(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | tuple[int, int] | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
@@ -115,6 +116,7 @@ def _attention_forward(
     if q.shape[0] == 1 and k.shape[0] != 1:
         q = q.expand(k.shape[0], -1, -1, -1)
     q_len, kv_len = q.shape[1], k.shape[1]
+    dropout = dropout if getattr(module, "training", True) else 0.0
     _, bias = mask_or_bias("position_bias", position_bias, q)
 
     if isinstance(attention_mask, CompactMask) and attention_mask.dense is not None:
@@ -122,8 +124,7 @@ def _attention_forward(
     if isinstance(attention_mask, CompactMask):
         options = _from_compact_mask(attention_mask, q_len, kv_len)
     elif attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _without_mask(bool(causal), sliding_window, q_len, kv_len)
+        options = _without_mask(module, is_causal, sliding_window, q_len, kv_len)
     else:
         check_rank("attention_mask", attention_mask, "(batch, heads, queries, keys)", 0, 4)
         mask, additive = mask_or_bias("attention_mask", attention_mask, q)

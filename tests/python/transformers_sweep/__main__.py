@@ -101,6 +101,7 @@ def main():
         if arguments.results:
             with arguments.results.open("a") as file:
                 print(json.dumps({kind: result}), file=file)
+    gc.unfreeze()
     _summarize(results)
     return any(result["verdict"] in checks.FAILURES for result in results.values())
 

@@ -111,9 +111,17 @@ def _cut_at_boundaries(attend, module, query, key, value, attention_mask=None, *
     return attend(module, query, key, value, attention_mask, **keywords)
 
 
-def _under_eager(check, eager):
+def _zero_empty_rows(attend, module, query, key, value, attention_mask=None, **keywords):
+    """Where eager attention averages the values, which some models let reach their outputs."""
+    out, weights = attend(module, query, key, value, attention_mask, **keywords)
+    if attention_mask is not None:
+        out = out * (attention_mask.amax(-1, keepdim=True) > -1e30).transpose(1, 2)
+    return out, weights
+
+
+def _under_eager(check, eager, adjust=_cut_at_boundaries):
     def get_interface(_, name, default):
-        return functools.partial(_cut_at_boundaries, default)
+        return functools.partial(adjust, default)
 
     with mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface):
         return check(eager)
@@ -133,6 +141,10 @@ def _checks(eager, samples):
     checks["inference"] = functools.partial(_forward, inputs=samples.padded("right"))
     if samples.tokens is not None:
         checks["left padding"] = functools.partial(_forward, inputs=samples.padded("left"))
+        unmasked = {
+            name: x for name, x in samples.padded("right").items() if name != "attention_mask"
+        }
+        checks["no mask"] = functools.partial(_forward, inputs=unmasked)
     if eager.can_generate():
         for name, cache in (("generation", None), ("static cache", "static")):
             checks[name] = functools.partial(
@@ -169,7 +181,11 @@ def _compare(check, ours, eager, is_packed):
         precise = [copy.deepcopy(model).double() for model in (ours, eager)]
         if _distance(check(precise[0]), _under_eager(check, precise[1])) <= TOLERANCE:
             return "eager in float64", result
-    # Eager attention averages in rows that see no key, and adds a boolean mask as 0 and 1.
+    with contextlib.suppress(Exception):
+        zeroed = _under_eager(check, eager, _zero_empty_rows)
+        if not is_packed and _distance(result, zeroed) <= TOLERANCE:
+            return "eager with zeros in empty rows", result
+    # Eager attention adds a boolean mask as 0 and 1, and ignores `is_causal`.
     with contextlib.suppress(Exception):
         if not is_packed and _distance(result, _under_sdpa(check, eager)) <= TOLERANCE:
             return "sdpa", result

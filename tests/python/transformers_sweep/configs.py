@@ -22,7 +22,7 @@ _DEPTH = r"(?!num_feat_extract)(.*_)?(layers|n_layer|depth|num_blocks)"
 _HEADS = r"(?!.*(mamba|ngram|linear)).*(_heads?|^heads)"
 _HEAD_SIZE = r"(?!.*(mamba|linear|index))(.*head_dim|d_kv|kv_channels)"
 _WIDTH = (
-    r".*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|projection_dim|output_dim)"
+    r"(?!image_embedding_size).*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|projection_dim|output_dim)"
     r"|d_model|n_embd|emb_dim|dim|projector_input_dim|vision_dim|codebook_dim|adapter_input_size|adapter_(in|out)_dim"
 )
 _INNER_WIDTH = (

@@ -6,6 +6,8 @@ import itertools
 
 import torch
 
+from . import exceptions
+
 LENGTHS = (13, 10)
 _FIRST_WORD, _LAST_WORD = 110, 190
 _STATES = ("inputs_embeds", "hidden_states", "query_embeds")
@@ -40,9 +42,14 @@ class Samples:
         if self.tokens is None:
             return self.media | self.extras
         rows = [torch.tensor(row) for row in self.tokens]
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, _FIRST_WORD - 1, side)
-        mask = {"attention_mask": (tokens != _FIRST_WORD - 1).long()}
-        return self._text(tokens) | mask | self.media | self.extras
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1, side)
+        mask = {"attention_mask": (tokens >= 0).long()}
+        return (
+            self._text(tokens.where(tokens >= 0, self.tokens[0][0]))
+            | mask
+            | self.media
+            | self.extras
+        )
 
     def alone(self, sample):
         media = {name: x.chunk(2)[sample] for name, x in self.media.items()}
@@ -99,6 +106,7 @@ def _images(model, names):
     companions = {
         "image_grid_thw": _twice(1, 4, 4),
         "image_grid_hw": _twice(4, 4),
+        "merge_sizes": torch.tensor([2, 2]),
         "image_merge_sizes": torch.tensor([2, 2]),
         "image_sizes": _twice(size, size),
         "spatial_shapes": _twice(4, 4),
@@ -114,12 +122,17 @@ def _images(model, names):
     image = (channels, size, size)
     shapes = [(2, *image), (2, 1, *image), (2, 2, *image), (2, 4, *image), (2, 1, 4, *image)]
     shapes += [(2, length, width) for width in widths for length in (16, 4)]
-    shapes += [(2, channels, 4, size, size), (2, channels, 224, 224), (2, channels, 64, 64)]
+    shapes += [
+        (2, 2, patch, patch, channels),
+        (2, channels, 4, size, size),
+        (2, channels, 224, 224),
+        (2, channels, 64, 64),
+    ]
     if "spatial_shapes" in names:
         companions["pixel_attention_mask"] = _ones(2, 16)
         shapes = [(2, 16, area)]
     elif any(name.endswith("position_ids") for name in companions):
-        shapes = [(2, 36, area), (2, 36, 9 * area)]
+        shapes = [(2, 36, width) for width in (area, *widths)]
     elif "target_sizes" in names:
         shapes = [(1, channels, patch, 32 * patch)]
     elif any("grid" in name for name in companions) or "grid_thw" in names:
@@ -220,7 +233,11 @@ def candidates(model):
     """Those with images or sounds come first. Each comes with the input that it leaves out."""
     names = set(inspect.signature(model.forward).parameters)
     extras = _extras(model, names)
-    vocabulary = _field(model.config.get_text_config(), "vocab_size", default=_LAST_WORD)
+    if model.config.model_type in exceptions.INPUTS:
+        yield Samples(None, exceptions.INPUTS[model.config.model_type](), {}), None
+    vocabulary = _field(
+        model.config.get_text_config(decoder=True), "vocab_size", default=_LAST_WORD
+    )
     span = (_FIRST_WORD, _LAST_WORD) if vocabulary >= _LAST_WORD else (vocabulary // 2, vocabulary)
     words = [torch.randint(*span, (length,)).tolist() for length in LENGTHS]
     finders = {

@@ -11,7 +11,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from . import configs, exceptions, inputs
 
-_MOST_PARAMETERS = 20_000_000
+_MOST_PARAMETERS = 40_000_000
 _HEADS = (
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT",
     "MODEL_FOR_MULTIMODAL_LM",
@@ -28,6 +28,8 @@ class UntriedError(Exception):
 
 
 def model_class(kind):
+    if kind in exceptions.CLASSES:
+        return getattr(transformers, exceptions.CLASSES[kind])
     for head in _HEADS:
         if kind in getattr(modeling_auto, f"{head}_MAPPING_NAMES", ()):
             found = getattr(modeling_auto, f"{head}_MAPPING")[transformers.CONFIG_MAPPING[kind]]
