@@ -69,7 +69,7 @@ def switched(model):
 
 def compiled(model):
     torch.compiler.reset()
-    model.compile(backend="aot_eager")
+    model.compile(backend="eager")
     return model
 
 
@@ -174,3 +174,19 @@ def test_position_ids_and_boundaries_both_separate():
     logits = model(tokens, position_ids=positions, use_cache=False, **boundaries(0, 5, 7)).logits
     alone = [model(part).logits for part in tokens.split([2, 3, 2], 1)]
     assert_close(logits, torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("how", ["compiled", "exported"])
+def test_traced_boundaries_are_read_at_each_call(how):
+    model, tokens = llama(), torch.arange(7)[None]
+    torch.compiler.reset()
+    if how == "compiled":
+        traced = torch.compile(model, backend="aot_eager", fullgraph=True)
+    else:
+        example = {name: x.clone() for name, x in boundaries(0, 3, 7).items()}
+        traced = torch.export.export(model, (tokens,), example | {"use_cache": False}).module()
+    with torch.no_grad():
+        logits = traced(tokens, **boundaries(0, 5, 7), use_cache=False).logits
+        assert_close(logits, torch.cat([model(part).logits for part in tokens.split(5, 1)], 1))
+        with pytest.raises(RuntimeError, match="cu_seq_lens_q does not count"):
+            traced(tokens, **boundaries(0, 5, 6), use_cache=False)
