@@ -25,7 +25,7 @@ const std::vector<Mutation> kMutations = {
     {"BarrierBetweenProducts", "portable_backward", "attention/portable/backward.cuh",
      "differentiate_scores(step);", "ptx::sync_block();", "", "race in"},
     {"BarrierBeforeTheLastHandOver", "portable_backward", "attention/portable/backward.cuh",
-     "step = following;", "finish_copies();", "", "race in global memory"},
+     "previous = step;", "finish_copies();", "", "race in global memory"},
     {"WaitForCopies", "portable_forward", "attention/shared_tile.cuh", "void finish_copies",
      "ptx::wait_for_copies<0>();", "", "has not been waited for"},
     {"WaitForTheTurn", "portable_backward", "attention/turns.cuh", "void wait_for_turn", "!= turn",
@@ -37,7 +37,7 @@ const std::vector<Mutation> kMutations = {
     {"WriteOfOneRowTooMany", "portable_backward", "attention/turns.cuh", "void store_key_gradient",
      "key < p.kv_len ?", "key <= p.kv_len ?", "global access is out of bounds"},
     {"FenceAfterReadsOfTheBias", "hopper_forward", "hopper/forward.cuh", "void release_extras",
-     "ptx::fence_async_shared();", "{}", "read with no proxy fence"},
+     "ptx::fence_async_shared();", "", "read with no proxy fence"},
     {"FenceAfterReadsOfTheStatistics", "hopper_backward", "hopper/backward.cuh", "void work(",
      "ptx::fence_async_shared();", "", "read with no proxy fence"},
 };

@@ -82,12 +82,27 @@ TRUEATTN_DEVICE void hide_other_segments(F& logits, const Problem& p, const Batc
   const char* const ids = p.kv_segment_ids.address(b);
   const bool wide = p.kv_segment_ids.type == DType::kInt64;
   const i64 stride = p.kv_segment_ids.stride[0] * (wide ? 8 : 4);
-  i64 of_query[F::kQuerySlots];
-  repeat<F::kQuerySlots>([&](int q) { of_query[q] = query_segment(q); });
-  repeat<F::kKeySlots>([&](int k) {
+  const auto key_segment = [&](int k) -> i64 {
     const char* id = ids + lesser(first_key + F::key(k), p.kv_len - 1) * stride;
-    const i64 of_key = wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
-    repeat<F::kQuerySlots>([&](int q) { hide_unless(of_query[q] == of_key, logits, q, k); });
+    return wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
+  };
+  // The ids of a thread's many columns would spill if they were loaded together, so a loop reduces
+  // them to a bit for each pair.
+  constexpr bool kRowsAreQueries = F::kQuerySlots <= F::kKeySlots;
+  constexpr int kRows = kRowsAreQueries ? F::kQuerySlots : F::kKeySlots;
+  constexpr int kColumns = F::kQuerySlots + F::kKeySlots - kRows;
+  static_assert(kColumns <= 32);
+  i64 of_row[kRows];
+  u32 equal[kRows] = {};
+  repeat<kRows>([&](int i) { of_row[i] = kRowsAreQueries ? query_segment(i) : key_segment(i); });
+#pragma unroll 2
+  for (int j = 0; j < kColumns; ++j) {
+    const i64 of_column = kRowsAreQueries ? key_segment(j) : query_segment(j);
+    repeat<kRows>([&](int i) { equal[i] |= (of_row[i] == of_column ? 1U : 0U) << j; });
+  }
+  F::for_pairs([&](int q, int k) {
+    const u32 bit = kRowsAreQueries ? equal[q] >> k : equal[k] >> q;
+    hide_unless((bit & 1) != 0, logits, q, k);
   });
 }
 

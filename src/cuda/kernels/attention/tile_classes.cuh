@@ -159,25 +159,40 @@ class TileWalk {
  public:
   TRUEATTN_DEVICE TileWalk(int begin, int end) : unseen_(begin), end_(end) {}
 
-  // `describe(n)` gives a candidate's Step, with no detail if it is hidden.
+  // `describe(n)` gives a candidate's detail, which is zero if it is hidden. A Step's tile is its
+  // n.
   template <class Describe>
   TRUEATTN_DEVICE Step next(Describe describe) {
-    while (waiting_ == 0) {
-      if (unseen_ >= end_) return {0, 0};
+    seek(describe);
+    return pop();
+  }
+
+  // The parts of `next`. After `seek`, looking at the front again spares holding it in registers.
+  template <class Describe>
+  TRUEATTN_DEVICE void seek(Describe describe) {
+    while (unseen_ < end_ && ptx::ballot(mine_ != 0) == 0) {
       const int candidate = unseen_ + ptx::lane_index();
-      mine_ = candidate < end_ ? describe(candidate) : Step{0, 0};
-      waiting_ = ptx::ballot(mine_.exists());
+      mine_ = candidate < end_ ? describe(candidate) : 0;
       unseen_ += kWarpSize;
     }
-    const int lane = ptx::count_ones(~waiting_ & (waiting_ - 1));
-    waiting_ &= waiting_ - 1;
-    return {ptx::shuffle(mine_.tile, lane), ptx::shuffle(mine_.detail, lane)};
+  }
+
+  TRUEATTN_DEVICE Step front() const {
+    const u32 waiting = ptx::ballot(mine_ != 0);
+    const int lane = ptx::count_ones(~waiting & (waiting - 1)) % kWarpSize;
+    return {unseen_ - kWarpSize + lane, ptx::shuffle(mine_, lane)};
+  }
+
+  TRUEATTN_DEVICE Step pop() {
+    const Step step = front();
+    if (step.tile == unseen_ - kWarpSize + ptx::lane_index()) mine_ = 0;
+    return step;
   }
 
  private:
+  // A main loop has few registers to spare, so this is all that is kept.
   int unseen_, end_;
-  u32 waiting_ = 0;
-  Step mine_{0, 0};
+  u32 mine_ = 0;  // The detail of this lane's candidate, until it has been yielded.
 };
 
 }  // namespace trueattn::cuda

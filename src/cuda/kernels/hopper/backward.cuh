@@ -144,14 +144,10 @@ class BackwardConsumer {
     });
     // With these branches after them, ptxas cannot put the exponentials off until the next wait.
     if (Settings::kSegments && step.step.tile_class().bits == TileClass::kVisible) return;
-    // There are registers for the segment ids of only so many queries.
-    constexpr int kPart = Settings::kSegments ? 16 : F::kColumns;
-    repeat<F::kColumns / kPart>([&](int i) {
-      Weights<Scores<kPart>> part{columns_of<kPart>(scores, i * kPart)};
-      hide(part, step.step.tile_class(), p_, Shared::facts(n), Shared::words(n), agenda_,
-           place(first + i * kPart));
-      set_columns(scores, i * kPart, part);
-    });
+    Weights<F> weights{scores};
+    hide(weights, step.step.tile_class(), p_, Shared::facts(n), Shared::words(n), agenda_,
+         place(first));
+    scores = weights;
   }
 
   // Applies dropout to the weights, and turns their gradient into that of the logits.
@@ -272,13 +268,12 @@ class BackwardConsumer {
   WarpFragment<Settings::kValueDim> d_v_;
 };
 
-// A consumer's share, chosen for the fewest spills. Segments and masks need more in the planner.
+// A consumer's share, chosen for the fewest spills. A mask needs more in the planner.
 template <class Settings>
 TRUEATTN_DEVICE constexpr int backward_registers() {
   constexpr int kColumns = Settings::kDim + Settings::kValueDim;
   if (kColumns == 64) return 224;
-  const bool plans_cheaply = !Settings::kSegments && !Settings::kMask;
-  return kColumns == 256 && Settings::kMakesDq && plans_cheaply ? 240 : 232;
+  return kColumns == 256 && Settings::kMakesDq && !Settings::kMask ? 240 : 232;
 }
 
 }  // namespace hopper

@@ -66,7 +66,7 @@ class BackwardProducer {
         if (Settings::kMakesDq && detail != 0) {
           detail |= (classes.visible_before(key_tile) + 1) << TileClass::kBits;
         }
-        return Step{n, detail};
+        return detail;
       };
       planner.post({{}, head, key_tile, ranges.kv_len}, TileWalk(0, candidates), describe,
                    [&](Step step) {

@@ -89,9 +89,7 @@ class ForwardProducer {
       planner.post(
           {{}, work.unit, tile, EntryRanges(p_, b).kv_len},
           TileWalk(classes.first_tile(), classes.end_tile()),
-          [&](int key_tile) {
-            return Step{key_tile, classes.of(key_tile).bits};
-          },
+          [&](int key_tile) { return classes.of(key_tile).bits; },
           [](Step step) {
             return AgendaStep{step, 0, 0};
           });
@@ -310,9 +308,8 @@ class ForwardConsumer {
     if (step.last != 0) Shared::QRing::release(visible_items_);
   }
 
-  // Of the extras, only the bias comes by TMA.
   TRUEATTN_DEVICE static void release_extras(u32 n) {
-    if constexpr (Settings::kBias) ptx::fence_async_shared();
+    ptx::fence_async_shared();
     Shared::ExtrasRing::release(n);
   }
 

@@ -42,7 +42,7 @@ TRUEATTN_DEVICE void zero_hidden_scores(const StoredScoresParameters& parameters
   const int rows = lesser(tile.queries, a.problem.q_len - job.first_query);
   const int across = tile.keys / kPiece;
   const int thread = ptx::thread_index();
-  const auto if_hidden = [&](int n) { return Step{n, classes.of(n).hidden() ? 1U : 0U}; };
+  const auto if_hidden = [&](int n) { return classes.of(n).hidden() ? 1U : 0U; };
   TileWalk walk(job.first_tile, job.end_tile);
   for (Step step = walk.next(if_hidden); step.exists(); step = walk.next(if_hidden)) {
     const int key = (step.tile - job.first_tile) * tile.keys + thread % across * kPiece;
@@ -78,7 +78,7 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   TileWalk walk(greater(job.first_tile, classes.first_tile()),
                 lesser(job.end_tile, classes.end_tile()));
   const auto copy_next = [&](int stage) {
-    const Step step = walk.next([&](int n) { return Step{n, classes.of(n).bits}; });
+    const Step step = walk.next([&](int n) { return classes.of(n).bits; });
     if (!step.exists()) return false;
     const u32 to = ptx::shared_base() + stage * kStageBytes;
     ScoreTile{to}.template copy<kThreads, true>(

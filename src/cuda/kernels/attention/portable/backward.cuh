@@ -64,14 +64,14 @@ class PortableBackward {
     d_k_.clear();
     d_v_.clear();
     TileWalk walk(0, job().query_tiles * parameters_.heads_per_block);
-    Step step = next(walk);
-    if (kSlices == 1 && step.exists()) prefetch(tiles_, step);
+    seek(walk);
+    if constexpr (kSlices == 1) prefetch_front(tiles_, walk);
     Step previous{0, 0};
-    while (step.exists()) {
+    for (Step step = located(walk.pop()); step.exists(); step = located(walk.pop())) {
       finish_copies();
       pass_turn(previous);
-      const Step following = next(walk);
-      if (Settings::kStages == 2 && following.exists()) prefetch({1 - tiles_.stage}, following);
+      seek(walk);
+      if constexpr (Settings::kStages == 2) prefetch_front({1 - tiles_.stage}, walk);
       // An early look, whose round trip the other warps cover, nearly always settles it.
       const bool waits = must_wait(step) && ptx::load_acquire(counter(step)) != turn_of(step);
       differentiate_scores(step);
@@ -81,10 +81,9 @@ class PortableBackward {
       } else {
         finish_copies();
       }
-      add_gradients(step, following);
+      add_gradients(step, walk);
       if constexpr (Settings::kStages == 2) tiles_.stage = 1 - tiles_.stage;
       previous = step;
-      step = following;
     }
     finish_copies();
     pass_turn(previous);
@@ -117,18 +116,27 @@ class PortableBackward {
             (ranges.q_len + kQueries - 1) / kQueries};
   }
 
-  TRUEATTN_DEVICE Step next(TileWalk& walk) const {
-    return walk.next([&](int n) -> Step {
+  TRUEATTN_DEVICE void seek(TileWalk& walk) const {
+    walk.seek([&](int n) -> u32 {
       const Job job = this->job();
       const int head = n / job.query_tiles;
       const int tile = job.query_tiles - 1 - n % job.query_tiles;
       const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
           p_, a_.summaries, job.b, job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
-      if (tile_class.hidden()) return {0, 0};
+      if (tile_class.hidden()) return 0;
       const u32 turn = kMakesDQ ? classes.visible_before(job.key_tile) + 1 : 0;
-      return {tile, (turn << kHeadBits | head) << TileClass::kBits | tile_class.bits};
+      return (turn << kHeadBits | head) << TileClass::kBits | tile_class.bits;
     });
+  }
+
+  // The walk counts through all heads' tiles; this gives the step its tile of queries.
+  TRUEATTN_DEVICE Step located(Step step) const {
+    return {(head_of(step) + 1) * job().query_tiles - 1 - step.tile, step.detail};
+  }
+
+  TRUEATTN_DEVICE void prefetch_front(Tiles to, const TileWalk& walk) const {
+    if (const Step step = walk.front(); step.exists()) prefetch(to, located(step));
   }
 
   TRUEATTN_DEVICE void copy_keys(int slice) const {
@@ -304,15 +312,15 @@ class PortableBackward {
 
   // dV's product covers the load of dQ's earlier sum. With two stages dK's covers its store; with
   // one, dQ's own covers the next step's copies.
-  TRUEATTN_DEVICE void add_gradients(Step step, Step following) {
+  TRUEATTN_DEVICE void add_gradients(Step step, const TileWalk& walk) {
     typename DQGrid::Part d_q;
     if constexpr (kMakesDQ) d_q = d_q_sums(step).load_if(turn_of(step) != 0);
     add_product(d_v_, columns_of(tiles_.weights(), DVGrid::first_row()),
                 columns_of(tiles_.d_out(), DVGrid::first_column()));
     if constexpr (Settings::kStages == 1) add_d_k();
-    if (Settings::kStages == 1 && kSlices == 1 && following.exists()) {
+    if constexpr (Settings::kStages == 1 && kSlices == 1) {
       ptx::sync_block();
-      prefetch(tiles_, following);
+      prefetch_front(tiles_, walk);
     }
     if constexpr (kMakesDQ) {
       add_product(d_q, rows_of(tiles_.d_logits(), DQGrid::first_row()),

@@ -54,14 +54,13 @@ class PortableForward {
     Output output;
     output.clear();
     Softmax softmax;
-    Step step = next(walk);
-    if (step.exists()) {
-      prefetch(step);
+    seek(walk);
+    if (const Step first = walk.front(); first.exists()) {
+      prefetch(first);
       if constexpr (Settings::kDimSlices == 1) copy_queries(0);
     }
-    while (step.exists()) {
-      const Step current = step;
-      step = next(walk);
+    for (Step current = walk.pop(); current.exists(); current = walk.pop()) {
+      seek(walk);
       finish_copies();
       copy_values(current.tile * kKeys);
       Scores scores = dot_products(current.tile * kKeys);
@@ -70,7 +69,7 @@ class PortableForward {
       }
 
       finish_copies();
-      if (step.exists()) prefetch(step);
+      if (const Step following = walk.front(); following.exists()) prefetch(following);
       finish_logits(scores, current);
       softmax.advance(scores, factors_);
       // The branch also keeps the assembler from delaying the row sums, which would spill.
@@ -150,8 +149,8 @@ class PortableForward {
     return {greater(visible.first_tile(), first), lesser(visible.end_tile(), first + tiles)};
   }
 
-  TRUEATTN_DEVICE Step next(TileWalk& walk) const {
-    return walk.next([&](int tile) { return Step{tile, classes(job()).of(tile).bits}; });
+  TRUEATTN_DEVICE void seek(TileWalk& walk) const {
+    walk.seek([&](int tile) { return classes(job()).of(tile).bits; });
   }
 
   TRUEATTN_DEVICE void copy_queries(int column) const {

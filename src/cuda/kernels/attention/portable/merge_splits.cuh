@@ -50,11 +50,13 @@ TRUEATTN_DEVICE void merge_splits(const PortableForwardParameters& parameters) {
     Real sum = 0;
     repeat<kRounds>([&](int i) {
       if (i * kWarpSize >= splits.count) return;
-      repeat<kWarpSize>([&](int lane) {
+        // With all 32 loads in flight, their addresses would spill.
+#pragma unroll 16
+      for (int lane = 0; lane < kWarpSize; ++lane) {
         const Real weight = ptx::shuffle(weights[i], lane);
         const Real* part = parts + (i * kWarpSize + lane) * splits.pitch + column;
         sum = ptx::fma(weight, weight < 0 || column >= p.v_dim ? 0 : *part, sum);
-      });
+      }
     });
     if (column >= p.v_dim) continue;
     const auto store = [&](const Operand& to, Real x) {
