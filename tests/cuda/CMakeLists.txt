@@ -11,6 +11,9 @@ add_dependencies(trueattn_cuda_test_support trueattn_stand_in)
 add_library(trueattn_cuda_test_main STATIC support/main.cc)
 target_link_libraries(trueattn_cuda_test_main PUBLIC trueattn_cuda_test_support GTest::gmock)
 
+# The programs that can run on a real GPU, which go into gpu-tests.
+add_custom_target(gpu_tests)
+
 # trueattn_add_cuda_test(NAME SOURCES... [SHARDS n] [EMULATOR_ONLY]) registers NAME, which runs on the
 # emulator, and NAME.gpu, which has the label gpu and skips if there is none.
 function(trueattn_add_cuda_test name)
@@ -29,13 +32,16 @@ function(trueattn_add_cuda_test name)
     set_tests_properties(${name} PROPERTIES LABELS emulator)
   endif()
   if(NOT arg_EMULATOR_ONLY)
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/gpu-tests)
+    add_dependencies(gpu_tests ${name})
     add_test(NAME ${name}.gpu COMMAND ${name} --on-gpu)
     set_tests_properties(${name}.gpu PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
   endif()
 endfunction()
 
-add_executable(compile_check compile_check/main.cc compile_check/variants.cc
-                             compile_check/workloads.cc)
+add_executable(compile_check compile_check/demands.cc compile_check/main.cc
+                             compile_check/variants.cc compile_check/workloads.cc)
+target_compile_definitions(compile_check PRIVATE TRUEATTN_CUDA_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(compile_check PRIVATE trueattn_cuda_test_support)
 target_compile_options(compile_check PRIVATE -O1)
 

@@ -15,6 +15,7 @@ add_library(trueattn_emulator SHARED
   math.cc
   matrix.cc
   shared_memory.cc
+  shell.cc
   signals.cc
   warp.cc
 )

@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <array>
-#include <cstdio>
 #include <filesystem>
 #include <fstream>
 
@@ -11,6 +9,7 @@
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/environment.h"
 #include "cuda/runtime/shared_library.h"
+#include "shell.h"
 
 namespace trueattn::emulator {
 namespace {
@@ -26,26 +25,6 @@ constexpr const char* kFlags =
     " -fsanitize-undefined-trap-on-error -fPIC -fvisibility=hidden -shared -nostdlib -pipe -w"
     " '-D__global__=[[gnu::visibility(\"default\")]]' '-D__launch_bounds__(...)='"
     " '-D__grid_constant__=&' -I. kernel.cc -o kernel.so";
-
-struct CommandResult {
-  bool succeeded;
-  std::string output;
-};
-
-CommandResult run_command(const std::string& command) {
-  FILE* pipe = popen((command + " 2>&1").c_str(), "re");  // NOLINT(cert-env33-c)
-  if (pipe == nullptr) return {false, "cannot start a shell"};
-  std::string output;
-  std::array<char, 4096> line{};
-  while (std::fgets(line.data(), line.size(), pipe) != nullptr) output += line.data();
-  return {pclose(pipe) == 0, output};
-}
-
-std::string shell_word(const std::string& word) {
-  std::string result = "'";
-  for (const char c : word) result += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return result + "'";
-}
 
 // By the names under which they are included.
 std::map<std::string, std::string> read_emulator_headers() {

@@ -1,4 +1,4 @@
-// Compiles the kernels that launch plans ask for with the real NVRTC, and reports their resources.
+// Compiles the kernels that launch plans ask for with the real NVRTC, and checks what results.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -10,10 +10,12 @@
 #include <sstream>
 #include <thread>
 
+#include "compile_check/demands.h"
 #include "compile_check/workloads.h"
 #include "core/error.h"
 #include "cuda/runtime/nvrtc_search.h"
 #include "support/cuda_device.h"
+#include "support/temporary_folder.h"
 
 namespace trueattn::testing {
 namespace {
@@ -88,13 +90,6 @@ std::vector<Variant> choose_variants(const Options& options) {
   return chosen;
 }
 
-// The number just before `unit` in ptxas's log.
-int number_before(const std::string& log, const std::string& unit) {
-  const size_t end = log.find(" " + unit);
-  if (end == std::string::npos) fail(TRUEATTN_INTERNAL_ERROR, "no", unit, " in the log:\n", log);
-  return std::stoi(log.substr(log.rfind(' ', end - 1)));
-}
-
 // The lines in which the compiler warns, or says that it gave up on speed.
 std::string remarks_in(const std::string& log) {
   std::string remarks;
@@ -105,19 +100,6 @@ std::string remarks_in(const std::string& log) {
     remarks += concat("    ", line, "\n");
   }
   return remarks;
-}
-
-// Warps trade registers on the premise that the block starts with all that it may have. With fewer,
-// those that wait for more would hang.
-void check_register_trade(const Variant& variant, const std::string& log) {
-  const auto trades = [](const auto& header) {
-    return header.second.find("setmaxnreg") != std::string::npos;
-  };
-  if (std::ranges::none_of(variant.program.headers, trades)) return;
-  const int share = 65536 / variant.threads / 8 * 8;
-  if (number_before(log, "registers") != share || log.find("setmaxnreg") != std::string::npos) {
-    fail(TRUEATTN_INTERNAL_ERROR, "setmaxnreg needs ", share, " registers at the start:\n", log);
-  }
 }
 
 std::string describe(const Variant& variant) {
@@ -161,34 +143,30 @@ class Checker {
     std::vector<std::string> flags = nvrtc_.options(variant.architecture);
     flags.emplace_back("--ptxas-options=--verbose");
     // It changes no instruction, and tells the machine-code check where each came from.
-    flags.emplace_back("--generate-line-info");
+    if (variant.entry.starts_with("hopper")) flags.emplace_back("--generate-line-info");
     // From 12.9 on, NVRTC may answer from the driver's cache, without a log.
     if (nvrtc_.version() >= 12090) flags.emplace_back("--no-cache");
     const double start = thread_seconds();
     const auto [cubin, log] = nvrtc_.compile(variant.program, flags);
     const double seconds = thread_seconds() - start;
-    if (!options_.keep.empty()) {
-      const std::string stem =
-          options_.keep / concat(index, "_", variant.entry, "_sm", variant.architecture);
-      std::ofstream(stem + ".cu") << "// " << variant.origin << "\n" << variant.program.source;
-      std::ofstream(stem + ".cubin", std::ios::binary) << cubin;
-    }
-    check_register_trade(variant, log);
-    if (log.find("serialized") != std::string::npos) {
-      fail(TRUEATTN_INTERNAL_ERROR, "products no longer run asynchronously:\n", log);
-    }
-    const int spilled = number_before(log, "bytes spill stores");
+    const std::string stem = (options_.keep.empty() ? scratch_.path() : options_.keep) /
+                             concat(index, "_", variant.entry, "_sm", variant.architecture);
+    std::ofstream(stem + ".cu") << variant.program.source;
+    std::ofstream(stem + ".cubin", std::ios::binary) << cubin;
+    const Resources used = check_demands(variant, log, stem + ".cubin");
+    const std::string tile = used.tile_instructions ? concat(*used.tile_instructions) : "-";
     const std::lock_guard lock(mutex_);
-    spilling_ += spilled > 0 ? 1 : 0;
+    spilling_ += used.spilled_bytes > 0 ? 1 : 0;
     slowest_ = std::max(slowest_, seconds);
-    std::printf("%3zu %4d %9d %7d %5d %6d %7.1f  %s\n%s", index, variant.architecture,
-                number_before(log, "registers"), spilled, number_before(log, "bytes stack frame"),
-                variant.shared_bytes, seconds, describe(variant).c_str(), remarks_in(log).c_str());
+    std::printf("%3zu %4d %9d %7d %5d %6d %4s %7.1f  %s\n%s", index, variant.architecture,
+                used.registers, used.spilled_bytes, used.stack_bytes, variant.shared_bytes,
+                tile.c_str(), seconds, describe(variant).c_str(), remarks_in(log).c_str());
     std::fflush(stdout);
   }
 
   const cuda::Nvrtc& nvrtc_;
   const Options& options_;
+  TemporaryFolder scratch_;
   std::mutex mutex_;
   int failures_ = 0;
   int spilling_ = 0;
@@ -207,8 +185,8 @@ int run_check(const Options& options) {
   }
   if (!options.keep.empty()) std::filesystem::create_directories(options.keep);
   std::cout << "NVRTC " << cuda::cuda_version_text(nvrtc.version())
-            << "; spills, stack and shared memory are in bytes\n"
-            << "  #   sm registers spilled stack shared seconds  kernel [problem] settings"
+            << "; spills, stack and shared memory are in bytes; tile is instructions for each\n"
+            << "  #   sm registers spilled stack shared tile seconds  kernel [problem] settings"
             << std::endl;
   Checker checker(nvrtc, options);
   std::atomic<size_t> next = 0;

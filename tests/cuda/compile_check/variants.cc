@@ -59,7 +59,8 @@ void collect(const Workload& workload, int device_id, std::vector<Variant>& vari
     if (known != variants.end()) return;
     variants.push_back({*launch.program, launch.symbol.substr(launch.symbol.find('_') + 1),
                         settings_in(launch.program->source), device.architecture(), launch.threads,
-                        launch.shared_bytes, workload.name});
+                        launch.shared_bytes, workload.name, workload.common,
+                        workload.reference_cost});
   };
   try {
     workload.call(device);

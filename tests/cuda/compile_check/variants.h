@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,11 @@
 #include "support/run.h"
 
 namespace trueattn::testing {
+
+// The instructions that a consumer warp of a Hopper kernel issues for one full tile.
+struct TileCost {
+  int forward, backward;
+};
 
 struct Variant {
   cuda::Program program;
@@ -18,12 +24,16 @@ struct Variant {
   int threads;
   int shared_bytes;
   std::string origin;  // The problem that first needed it.
+  bool common;
+  std::optional<TileCost> reference_cost;
 };
 
 // Calls through the C ABI. Nothing runs, so it must not look at results.
 struct Workload {
   std::string name;
   std::function<void(Device&)> call;
+  bool common = false;  // Its main kernels must not spill.
+  std::optional<TileCost> reference_cost{};
 };
 
 // Adds the variants that the workload launches on an emulated GPU, unless they are there already.

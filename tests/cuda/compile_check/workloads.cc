@@ -118,19 +118,47 @@ Workload workload_of(std::string name, Case problem) {
           [problem = std::move(problem)](Device& device) { run(problem, device); }};
 }
 
+struct CommonProblem {
+  const char* line;
+  bool hopper_only;
+  std::optional<TileCost> reference_cost{};  // With NVRTC 13.0.
+};
+
+const std::vector<CommonProblem> kCommonProblems = {
+    {"dim=128,causal", false, TileCost{523, 487}},
+    {"dim=64,bias=1hts,dropout", false, TileCost{933, 1089}},
+    {"dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,forward", false},
+    {"dim=64", true, TileCost{502, 719}},
+    {"dim=64,bias=1hts", true, TileCost{650, 744}},
+    {"dim=64,dropout", true, TileCost{791, 1075}},
+    {"dim=64,segments", true},
+    {"dim=128,segments", true},
+    {"dim=128,bias=11ts", true},
+    {"dim=32,bias=1hts,mask=b11s", true},
+    {"dim=256", true}};
+
+std::vector<Workload> common_workloads_for(bool hopper_only) {
+  std::vector<Workload> workloads;
+  for (const CommonProblem& problem : kCommonProblems) {
+    if (problem.hopper_only == hopper_only) workloads.push_back(attention_workload(problem.line));
+  }
+  return workloads;
+}
+
 }  // namespace
 
-Workload attention_workload(const std::string& line) { return workload_of(line, case_from(line)); }
-
-std::vector<Workload> common_workloads() {
-  return {attention_workload("dim=128,causal"), attention_workload("dim=64,bias=1hts,dropout"),
-          attention_workload("dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,forward")};
+Workload attention_workload(const std::string& line) {
+  Workload workload = workload_of(line, case_from(line));
+  for (const CommonProblem& problem : kCommonProblems) {
+    if (line != problem.line) continue;
+    workload.common = true;
+    workload.reference_cost = problem.reference_cost;
+  }
+  return workload;
 }
 
-std::vector<Workload> hopper_workloads() {
-  return {attention_workload("dim=32,bias=1hts,mask=b11s"), attention_workload("dim=64"),
-          attention_workload("dim=128,bias=11ts"), attention_workload("dim=256")};
-}
+std::vector<Workload> common_workloads() { return common_workloads_for(false); }
+std::vector<Workload> hopper_workloads() { return common_workloads_for(true); }
 
 std::vector<Workload> rare_workloads() {
   Choices choices;

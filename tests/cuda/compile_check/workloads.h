@@ -13,7 +13,7 @@ Workload attention_workload(const std::string& line);
 // What speed is claimed for: all of their kernels are compiled, for every architecture.
 std::vector<Workload> common_workloads();
 
-// The other rows of the Hopper kernels' tile table, for sm_90 alone.
+// Likewise, for the Hopper kernels alone: their other tile shapes, and the options one by one.
 std::vector<Workload> hopper_workloads();
 
 // A wide draw, from whose kernels a cover is chosen.

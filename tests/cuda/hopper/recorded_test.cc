@@ -1,5 +1,6 @@
 // recorded.json holds the addresses that an H200's products and tensor copies touched. On a GPU
 // these tests check the PTX layer against it; on the emulator, its stand-in.
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 
@@ -32,7 +33,9 @@ class Record {
 };
 
 std::vector<Record> records_with(const std::string& key) {
-  std::ifstream file(TRUEATTN_RECORDED);
+  // Beside the program, so that the two can be carried to another machine.
+  std::ifstream file(
+      std::filesystem::canonical("/proc/self/exe").replace_filename("recorded.json"));
   std::vector<Record> records;
   for (std::string text; std::getline(file, text, '{');) {
     if (Record record(text); record.has(key)) records.push_back(std::move(record));

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "cuda/runtime/environment.h"
 #include "cuda/runtime/gpu.h"
+#include "cuda/runtime/kernel_sources.h"
 
 namespace trueattn::testing {
 
@@ -106,7 +107,7 @@ void CudaDevice::run_source(const std::string& source, Shape shape, const void* 
                             size_t bytes) {
   const cuda::Kernel kernel("test.cuh", "test", shape.threads);
   std::vector<cuda::EmbeddedFile> files = {{kernel.file(), source.c_str()}};
-  files.insert(files.end(), cuda::embedded_files().begin(), cuda::embedded_files().end());
+  files.insert(files.end(), cuda::kernel_sources().begin(), cuda::kernel_sources().end());
   cuda::Gpu& gpu = cuda::Gpu::with_id(id_);
   const cuda::Nvrtc& nvrtc = gpu.compiler();
   const cuda::Program program = cuda::with_headers(kernel.source(bytes), files);
