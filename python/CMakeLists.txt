@@ -15,8 +15,8 @@ target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})
 add_subdirectory(../src/xla xla)
 
 if(NOT SKBUILD)
-  set_target_properties(_native PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/trueattn")
+  set(TRUEATTN_MODULE_FOLDER "${CMAKE_CURRENT_SOURCE_DIR}/trueattn" CACHE PATH "Where _native goes")
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${TRUEATTN_MODULE_FOLDER}")
   return()
 endif()
 

@@ -38,3 +38,6 @@ end
         end
     end
 end
+
+# A test that was asked for by name must not seem to have passed.
+isdisjoint(ARGS, SKIPPED) || exit(77)

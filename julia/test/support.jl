@@ -5,9 +5,12 @@ using TrueAttn: vjp
 const NARROW = (BFloat16, Float16, Float32)
 const RNG = Xoshiro(1)
 
+const SKIPPED = String[]
+
 "Reports a skipped test, which the summary counts under Broken."
 function skip(name, reason)
     println("SKIPPED $name: $reason")
+    push!(SKIPPED, name)
     @test_skip false
 end
 

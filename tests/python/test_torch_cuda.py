@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import problems
+import trueattn
 from torch_support import assert_same_bits, check, differentiate, to_torch
 from trueattn.torch import attention
 
@@ -125,6 +126,18 @@ def test_bits_repeat_while_other_work_competes_for_the_gpu():
     stream.synchronize()
 
 
+def families_of_a_step():
+    before = trueattn.call_counts()
+    check(attention, make_problem(), "cuda")
+    return set(trueattn.call_counts() - before)
+
+
 def test_the_portable_kernels_can_be_forced(monkeypatch):
     monkeypatch.setenv("TRUEATTN_CUDA_PORTABLE", "1")
-    check(attention, make_problem(), "cuda")
+    assert families_of_a_step() == {"cuda/portable"}
+
+
+def test_a_hopper_gpu_takes_its_own_kernels(monkeypatch):
+    monkeypatch.delenv("TRUEATTN_CUDA_PORTABLE", raising=False)
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert families_of_a_step() == {"cuda/hopper" if is_hopper else "cuda/portable"}
