@@ -7,28 +7,33 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Scalars
-from trueattn._ring.layout import FARTHEST, PAIRWISE, Order, token_axis
-from trueattn.torch import _dropout, _operators, _ring_operators
-from trueattn.torch._agreement import check_ranks_agree, describe_call
+from trueattn._ring.layout import FARTHEST, PAIRWISE, Order, Ring, token_axis
+from trueattn.torch import _comparison, _dropout, _operators, _ring_operators
+from trueattn.torch._comparison import Dropout
 from trueattn.torch._kernels import Tensors
-from trueattn.torch._partition import Partition
+from trueattn.torch._partition import Partition, describe_placements
 
 
 def attend(tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool) -> list[Tensor]:
     """The output and, on request, the LSE."""
-    partition = Partition(tensors[0], tensors[1], ring=False)
-    inputs = _local_inputs(partition, tensors, scalars)
+    try:
+        partition, dropout = _read(tensors, scalars, seed, origin, None)
+    except Exception as error:
+        return fail(error, *tensors[:3])
+    inputs = _local_inputs(partition, tensors, scalars, dropout, None)
     first = partition.start("T")
     if "T" in partition.splits:
         inputs, scalars = _from_query(first, inputs, scalars)
     words: Sequence[Tensor | None] = (None, None)
-    if scalars.dropout > 0:
-        seed = _common_seed(partition, seed, inputs.q.device)
-        origin = _local_origin(partition, origin, inputs.q, first)
+    if dropout is not None:
+        seed = _common_seed(partition, dropout.seed, inputs.q.device)
+        origin = _local_origin(partition, dropout.origin, inputs.q, first)
         words = _dropout.words(inputs.q, inputs.k.shape[-3], seed, origin)
     return _join(partition, _operators.attend((*inputs[:-2], *words), scalars, lse), lse)
 
@@ -37,34 +42,90 @@ def attend_in_ring(
     tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool, order: Order
 ) -> list[Tensor]:
     """The same, with the keys going around the mesh dimension that splits the queries."""
-    q, k = tensors[:2]
-    partition = Partition(q, k, ring=True)
-    if partition.splits.count("T") != 1:
-        raise ValueError(
-            f"q is placed as {q.placements}; expected one mesh dimension to shard its tokens"
-        )
-    inputs = _local_inputs(partition, tensors, scalars)
+    try:
+        Ring(1, order)
+        partition, dropout = _read(tensors, scalars, seed, origin, order)
+    except Exception as error:
+        return fail(error, *tensors[:3])
+    inputs = _local_inputs(partition, tensors, scalars, dropout, order)
     real_queries = inputs.q.shape[-3]
     if order == "contiguous":
         inputs = _pad_shards(inputs, Inputs(*tensors), partition.ranks("T"))
         inputs, scalars = _from_query(0, inputs, scalars)
-    if scalars.dropout > 0:
-        seed = _common_seed(partition, seed, q.device)
-        origin = _local_origin(partition, origin, inputs.q, 0)
+    if dropout is not None:
+        seed = _common_seed(partition, dropout.seed, inputs.q.device)
+        origin = _local_origin(partition, dropout.origin, inputs.q, 0)
     group = partition.mesh.get_group(partition.splits.index("T"))
     out, log_sums = _ring_operators.attend(inputs[:-2], scalars, seed, origin, group, order)
     return _join(partition, [out[..., :real_queries, :, :], log_sums[..., :real_queries]], lse)
 
 
-def _local_inputs(partition: Partition, tensors: Tensors, scalars: Scalars) -> Inputs[Any]:
-    if not torch.compiler.is_compiling():
-        _check_mesh(partition, tensors, scalars)
-    _check_whole(tensors, scalars)
+def fail(error: Exception, q: Any, k: Any, v: Any) -> list[Tensor]:
+    """`_comparison.fail` for the ranks of the mesh of q, or else of k or v."""
+    meshes = [x.device_mesh for x in (q, k, v) if isinstance(x, DTensor)]
+    if not meshes or meshes[0].get_coordinate() is None:
+        raise error
+    return _comparison.fail(error, groups_of(meshes[0]), q, v)
+
+
+def groups_of(mesh: DeviceMesh) -> list["dist.ProcessGroup"]:
+    return [mesh.get_group(dim) for dim in range(mesh.ndim)]
+
+
+def _read(
+    tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, order: Order | None
+) -> tuple[Partition, Dropout | None]:
+    """Makes the checks that need no other rank. `order` is None outside a ring."""
+    q, k = tensors[:2]
+    partition = Partition(q, k, ring=order is not None)
+    if order is not None and partition.splits.count("T") != 1:
+        raise ValueError(
+            f"q is placed as {q.placements}; expected one mesh dimension to shard its tokens"
+        )
+    for name, tensor in zip(Inputs._fields, tensors, strict=False):
+        if tensor is None:
+            continue
+        if isinstance(tensor, DTensor) and tensor.device_mesh != partition.mesh:
+            raise ValueError(f"{name} is on {tensor.device_mesh}; expected q's {partition.mesh}")
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+        # A plain tensor on another kind of device is moved to the mesh's.
+        if tensor.device != q.device and (tensor.device.type in (q.device.type, "meta")):
+            raise ValueError(f"{name} is on {tensor.device}; expected q's {q.device}")
+    if not scalars.dropout > 0:
+        return partition, None
+    return partition, _comparison.read_dropout(scalars, _whole(seed), _whole(origin), q.device)
+
+
+def _local_inputs(
+    partition: Partition,
+    tensors: Tensors,
+    scalars: Scalars,
+    dropout: Dropout | None,
+    order: Order | None,
+) -> Inputs[Any]:
+    """This rank's part of each input, once all ranks are known to make the same valid call."""
+    problem = {n: x for n, x in zip(Inputs._fields, tensors, strict=False) if x is not None}
+    notes, values = {"order": str(order)}, {}
+    for name, tensor in problem.items():
+        is_replicated = True
+        if isinstance(tensor, DTensor):
+            notes[f"the placement of {name}"] = describe_placements(tensor)
+            is_replicated = all(placement.is_replicate() for placement in tensor.placements)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            notes[f"the need for a gradient of {name}"] = "True"
+        # Those with more axes would take as long to compare as to use.
+        if is_replicated and len(getattr(AXES, name)) <= 1:
+            values[name] = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    agreed = _comparison.compare(
+        groups_of(partition.mesh), tensors[0].device, scalars, dropout, problem, values, notes
+    )
     local = [
         None if tensor is None else partition.local(tensor, axes or "")
         for tensor, axes in zip(tensors, AXES, strict=False)
     ]
-    return Inputs(*local)
+    inputs = Inputs(*local)
+    return inputs._replace(q=inputs.q * agreed) if torch.compiler.is_compiling() else inputs
 
 
 def _join(partition: Partition, results: Sequence[Tensor], lse: bool) -> list[Tensor]:
@@ -104,32 +165,6 @@ def _pad_shards(inputs: Inputs[Any], whole: Inputs[Any], ranks: int) -> Inputs[A
     return Inputs(*padded)
 
 
-def _check_mesh(partition: Partition, tensors: Tensors, scalars: Scalars) -> None:
-    """If any input must travel, first makes sure that the ranks agree on what they hold."""
-    facts, travels = describe_call(tensors, scalars), False
-    for name, axes, tensor in zip(Inputs._fields, AXES, tensors, strict=False):
-        if isinstance(tensor, DTensor):
-            if tensor.device_mesh != partition.mesh:
-                raise ValueError(
-                    f"{name} is on {tensor.device_mesh}; expected q's {partition.mesh}"
-                )
-            facts[name] += f" placed as {tensor.placements}"
-            pairs = zip(
-                tensor.placements, partition.placements(tensor.shape, axes or ""), strict=True
-            )
-            travels |= any(not have.is_replicate() and have != need for have, need in pairs)
-    if travels:
-        check_ranks_agree(facts, partition.mesh.get_all_groups())
-
-
-def _check_whole(tensors: Tensors, scalars: Scalars) -> None:
-    """Validates the whole problem: a part can be right where the whole is wrong."""
-    shapes = [
-        None if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors
-    ]
-    _operators.attend((*shapes, None, None), scalars._replace(dropout=0.0), False)
-
-
 def _from_query(first: int, inputs: Inputs[Any], scalars: Scalars) -> tuple[Inputs[Any], Scalars]:
     """The arguments of a call whose query 0 is the whole problem's query `first`."""
     if inputs.q_lengths is not None:
@@ -149,10 +184,10 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
-def _common_seed(partition: Partition, seed: Any, device: torch.device) -> Any:
-    own: Any = _dropout.check_seed(_whole(seed), device)
+def _common_seed(partition: Partition, seed: int | Tensor | None, device: torch.device) -> Any:
     if seed is not None:
-        return own
+        return seed
+    own: Any = _dropout.check_seed(None, device)
     # Every rank draws, so that equal generators stay equal, and the first one's draw counts.
     share = own * int(sum(partition.coordinate) == 0)
     return DTensor.from_local(
@@ -175,5 +210,4 @@ def _local_origin(
             shift = shift + index * (whole_stride - local_stride)
         local_stride *= q.shape[dim]
         whole_stride *= partition.sizes[axis]
-    origin = _dropout.check_origin(_whole(origin), q.device)
     return _dropout.shift_origin(origin, (shift, partition.start("H"), first_query, 0), q.device)

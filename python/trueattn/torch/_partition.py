@@ -21,6 +21,16 @@ def _split_axis(placement: Placement, names: str) -> str:
     return ""
 
 
+def describe_placements(tensor: DTensor) -> str:
+    """Like `str(tensor.placements)`, which a compiler cannot trace."""
+    axes = "0123456789"[: tensor.ndim]
+    words = []
+    for placement in tensor.placements:
+        axis = _split_axis(placement, axes)
+        words.append(f"Shard({axis})" if axis else type(placement).__name__)
+    return ", ".join(words)
+
+
 class Partition:
     """Which axis of the problem each dimension of the mesh splits, if any.
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from trueattn._arguments import Scalars, read_flag
 from trueattn._ring import layout, merge
 from trueattn._ring.layout import Order, Ring
-from trueattn.torch import _dropout, _ring_operators
+from trueattn.torch import _comparison, _dropout, _ring_operators
 from trueattn.torch._attention import Options
 from trueattn.torch._inputs import is_dtensor, read_call, refuse_dtensors
 from trueattn.torch._kernels import Tensors
-from trueattn.torch._ring_operators import ARRAY_OPS, share_error
+from trueattn.torch._ring_operators import ARRAY_OPS
 
 _KEYWORDS = tuple(Options.__annotations__)
 
@@ -90,14 +90,8 @@ def ring_attention(
     Raises:
         TypeError, ValueError: On all ranks, if any has a wrong argument or they disagree.
     """
-    if is_dtensor(q):
-        from trueattn.torch import _dtensor
-
-        if group is not None:
-            raise ValueError("group is given with DTensors; expected None, as q's mesh is the ring")
-        results = _dtensor.attend_in_ring(*_read_options(q, k, v, return_lse, dict(options)), order)
-    else:
-        results = _attend_shards(q, k, v, _read_group(group), order, return_lse, dict(options))
+    attend = _attend_whole if is_dtensor(q) else _attend_shards
+    results = attend(q, k, v, group, order, return_lse, dict(options))
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -121,28 +115,38 @@ def _read_options(
     return *read_call(q, k, v, **options), seed, origin, read_flag("return_lse", lse)
 
 
-def _attend_shards(
-    q: Any,
-    k: Any,
-    v: Any,
-    group: "dist.ProcessGroup",
-    order: Order,
-    lse: Any,
-    options: dict[str, Any],
+def _attend_whole(
+    q: Any, k: Any, v: Any, group: Any, order: Order, lse: Any, options: dict[str, Any]
 ) -> list[Tensor]:
+    from trueattn.torch import _dtensor
+
+    try:
+        if group is not None:
+            raise ValueError("group is given with DTensors; expected None, as q's mesh is the ring")
+        call = _read_options(q, k, v, lse, options)
+    except Exception as error:
+        return _dtensor.fail(error, q, k, v)
+    return _dtensor.attend_in_ring(*call, order)
+
+
+def _attend_shards(
+    q: Any, k: Any, v: Any, group: Any, order: Order, lse: Any, options: dict[str, Any]
+) -> list[Tensor]:
+    group = _read_group(group)
     try:
         tensors, scalars, seed, origin, _ = _read_options(q, k, v, lse, options)
         refuse_dtensors(tensors)
         Ring(dist.get_world_size(group), order)
-        if scalars.dropout > 0:
-            seed, origin = (
-                _dropout.check_seed(seed, q.device),
-                _dropout.check_origin(origin, q.device),
-            )
-    except (TypeError, ValueError) as error:
-        if not torch.compiler.is_compiling():
-            share_error(error, group)
-        raise
+        dropout = _comparison.read_dropout(scalars, seed, origin, q.device)
+    except Exception as error:
+        return _comparison.fail(error, [group], q, v)
+    if dropout is not None:
+        # The ring's operator compares all else, but it sees the dropout words and not their seed.
+        agreed = _comparison.compare([group], q.device, scalars, dropout)
+        seed = _dropout.check_seed(dropout.seed, q.device)
+        origin = dropout.origin
+        if torch.compiler.is_compiling():
+            origin = _dropout.shift_origin(origin, ((~agreed).long(), 0, 0, 0), q.device)
     return list(_ring_operators.attend(tensors, scalars, seed, origin, group, order))
 
 

@@ -1,6 +1,5 @@
 """Runs the ring's passes over `torch.distributed`, inside operators that a compiler sees whole."""
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -11,9 +10,9 @@ from torch import Tensor
 from trueattn._arguments import Inputs, Scalars
 from trueattn._ring import schedule
 from trueattn._ring.arrays import ArrayOps, Arrays
-from trueattn._ring.layout import Order, Ring
-from trueattn.torch import _dropout, _kernels
-from trueattn.torch._agreement import check_ranks_agree, describe_call
+from trueattn._ring.layout import Order, Ring, token_axis
+from trueattn.torch import _dropout, _groups, _kernels
+from trueattn.torch._agreement import check_ranks_agree, describe_call, share_error
 from trueattn.torch._kernels import TRAINABLE, Tensors
 from trueattn.torch._operators import Operators
 
@@ -29,6 +28,8 @@ ARRAY_OPS = ArrayOps(
 _OUTPUTS = ("out", "out_residue", "lse", "row_stats")
 _ROWS = ("d_out", "d_lse", "out", "row_stats", "out_residue")
 _GRADIENTS = tuple(f"d_{Inputs._fields[at]}" for at in TRAINABLE)
+# These speak of the whole sequence, so all ranks must hold the same values.
+_COMMON = tuple(name for name in Inputs._fields if token_axis(name) is None)
 
 
 class _Rank:
@@ -37,7 +38,7 @@ class _Rank:
     ops = ARRAY_OPS
 
     def __init__(self, group_name: Any, order: Order) -> None:
-        self.group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[attr-defined]
+        self.group = _groups.by_name(group_name)
         self.ring, self.rank = Ring(self.group.size(), order), self.group.rank()
 
     def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
@@ -104,36 +105,40 @@ def _pick(names: Sequence[str], arrays: Arrays) -> Tensors:
     return tuple(arrays.get(name) for name in names)
 
 
-def share_error(error: Exception, group: "dist.ProcessGroup") -> None:
-    """Stands in for this rank's call, so that the others raise too instead of waiting for it."""
-    with contextlib.suppress(ValueError):
-        check_ranks_agree({}, [group], f"on rank {dist.get_rank()}, {error}")
-
-
 def _check(
     inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None], *settings: Any
 ) -> None:
     rank = _Rank(*settings)
     try:
         _kernels.check(inputs, scalars, mapped_dims, rank.validate)
-        _check_backend(inputs[0].device, rank.group)
-    except (TypeError, ValueError) as error:
+        _check_dense(inputs)
+        _groups.check_can_send(rank.group, inputs[0].device)
+    except Exception as error:
         if not torch.compiler.is_compiling():
-            share_error(error, rank.group)
+            share_error(error, [rank.group], inputs[0].device)
         raise
 
 
-def _check_backend(device: torch.device, group: "dist.ProcessGroup") -> None:
-    if device.type == "cuda" and group._get_backend(device).name() == "gloo":
-        raise ValueError("group uses gloo, which cannot send CUDA tensors; expected an NCCL group")
+def _check_dense(inputs: Tensors) -> None:
+    """The kernels would refuse these too, but only once the other ranks wait for a block."""
+    for name, tensor in _named(Inputs._fields, inputs).items():
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
 
 
 def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any) -> Tensors:
     rank, arrays = _Rank(*settings), _named(Inputs._fields, inputs)
     _check(inputs, scalars, (), *settings)
-    facts = {"order": rank.ring.order, "the need for gradients": str(saved)}
-    check_ranks_agree(describe_call(inputs, scalars) | facts, [rank.group])
-    outputs = schedule.forward(rank, arrays, scalars)
+    device = arrays["q"].device
+    facts = describe_call(inputs, scalars) | {
+        "order": rank.ring.order,
+        "the need for gradients": str(saved),
+        "q's kind of device": device.type,
+    }
+    common = {name: arrays[name] for name in _COMMON if name in arrays}
+    check_ranks_agree([rank.group], device, facts, common)
+    with _groups.made_current(device):
+        outputs = schedule.forward(rank, arrays, scalars)
     names = _OUTPUTS if saved else ("out", "lse")
     return _pick(_OUTPUTS, {name: x.contiguous() for name, x in outputs.items() if name in names})
 
@@ -143,9 +148,10 @@ def _backward(
 ) -> list[Tensor]:
     rank = _Rank(*settings)
     names = [name for name, on in zip(_GRADIENTS, wanted, strict=True) if on]
-    check_ranks_agree({"the list of gradients": str(names)}, [rank.group])
     arrays = _named(Inputs._fields, inputs) | _named(_ROWS, rows)
-    sums = schedule.backward(rank, arrays, scalars, names)
+    check_ranks_agree([rank.group], arrays["q"].device, {"the list of gradients": str(names)})
+    with _groups.made_current(arrays["q"].device):
+        sums = schedule.backward(rank, arrays, scalars, names)
     # A compiler counts on the strides that the shape rule gives.
     return [
         torch.empty_like(arrays[name.removeprefix("d_")]).copy_(sums.pop(name)) for name in names
