@@ -21,13 +21,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+# By default OpenMP's threads spin while they wait, which slows training many times over as soon as
+# another process takes one of their cores. libgomp reads this when PyTorch loads it.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 import torch.distributed as dist
 import transformers
 from tqdm import trange  # type: ignore[import-untyped, unused-ignore]
 
 import trueattn.compat.transformers  # noqa: F401 (registers attn_implementation="trueattn")
-from text_pairs import Pair, read_pairs
+from text_pairs import Pair, add_reading_options, read_pairs
 
 DEFAULT_MODEL = "google-t5/t5-small"
 IGNORED_LABEL = -100
@@ -53,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("file", nargs="?", type=Path, help="pairs as TSV, CSV or JSON")
-    parser.add_argument("--encoding", help="of the file, if it is not Unicode")
+    add_reading_options(parser)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on Hugging Face or a folder")
     parser.add_argument(
         "--random-weights", action="store_true", help="an untrained t5-small; downloads nothing"
@@ -113,7 +117,10 @@ def load_pairs(args: argparse.Namespace) -> tuple[list[Pair], list[Pair]]:
     """The training pairs and the held-out ones."""
     rng = random.Random(args.seed)
     try:
-        pairs = read_pairs(args.file, args.encoding) if args.file else date_pairs(4000, rng)
+        if args.file:
+            pairs = read_pairs(args.file, args.encoding, args.quotes)
+        else:
+            pairs = date_pairs(4000, rng)
     except (OSError, ValueError) as error:
         sys.exit(f"{args.file}: {error}")
     rng.shuffle(pairs)

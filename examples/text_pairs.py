@@ -5,10 +5,12 @@ A header that names the columns "source" and "target" (or "input" and "output") 
 one, they may stand among other columns in any order. JSON and JSON Lines use the same names.
 """
 
+import argparse
 import codecs
 import csv
 import io
 import json
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -74,16 +76,47 @@ def _json_records(text: str) -> Iterator[Line]:
         yield number, cells
 
 
-def _split(text: str, separator: str) -> list[Line]:
-    """The lines that are not empty, with their numbers."""
+def _hides_rows(lines: list[str], cells: list[str], separator: str) -> bool:
+    """Whether one quoted row could as well be several, with a stray quote in the first and last."""
+    if len(lines) == 1:
+        return False
+    if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        return True
+    # A comma in prose has a space after it. That tells it apart if the separating ones have none.
+    unspaced = re.compile(re.escape(separator) + r"\S")
+    if unspaced.search("\n".join(lines)) and not any(map(unspaced.search, cells)):
+        return False
+    rows = [[cell.strip(' "') for cell in line.split(separator)] for line in lines if line.strip()]
+    return all(len(row) >= len(cells) and sum(map(bool, row)) > 1 for row in rows)
+
+
+def _quoted_rows(text: str, separator: str, is_sure: bool) -> Iterator[Line]:
+    """The rows as spreadsheets write them, each with the number of its first line."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    lines, first = text.split("\n"), 1
     try:
-        lines = [(reader.line_num, cells) for cells in reader]
+        for cells in reader:
+            if not is_sure and _hides_rows(lines[first - 1 : reader.line_num], cells, separator):
+                raise ValueError(
+                    f"line {first} opens a quotation that closes on line {reader.line_num}; pass "
+                    "--quotes text if each line is a pair, or --quotes cells if they are one"
+                )
+            yield first, cells
+            first = reader.line_num + 1
     except csv.Error as error:
-        if separator != "\t":
-            raise ValueError(f"line {reader.line_num} is not valid CSV: {error}") from None
-        # Quotes that no spreadsheet would write belong to the text.
-        lines = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+        raise csv.Error(f"line {first} is not valid CSV: {error}") from None
+
+
+def _split(text: str, separator: str, quotes: str | None) -> list[Line]:
+    """The lines that are not empty, with their numbers."""
+    lines = [(number, line.split(separator)) for number, line in enumerate(text.split("\n"), 1)]
+    if quotes != "text":
+        try:
+            lines = list(_quoted_rows(text, separator, is_sure=quotes == "cells"))
+        except csv.Error as error:
+            # Between tabs, quotes that no spreadsheet would write belong to the text.
+            if separator != "\t" or quotes == "cells":
+                raise ValueError(f"{error}; if quotes are part of it, pass --quotes text") from None
     stripped = ((number, [cell.strip() for cell in cells]) for number, cells in lines)
     return [(number, cells) for number, cells in stripped if any(cells)]
 
@@ -107,8 +140,8 @@ def _under_header(lines: list[Line], columns: tuple[int, int], separator: str) -
             yield number, [cells[at] if at < len(cells) else "" for at in columns]
 
 
-def _table_lines(text: str, separator: str) -> list[Line]:
-    lines = _split(text, separator)
+def _table_lines(text: str, separator: str, quotes: str | None) -> list[Line]:
+    lines = _split(text, separator, quotes)
     for at, (_, cells) in enumerate(lines):
         if columns := _named_columns(cells):
             return list(_under_header(lines[at:], columns, separator))
@@ -123,7 +156,7 @@ def _table_lines(text: str, separator: str) -> list[Line]:
     return [(number, cells[:2]) for number, cells in lines]
 
 
-def _separator(text: str) -> str:
+def _separator(text: str, quotes: str | None) -> str:
     """The one that a header shows, else a tab, else the only one that gives two columns."""
     for line in text.split("\n"):
         for separator in SEPARATORS:
@@ -131,26 +164,27 @@ def _separator(text: str) -> str:
                 return separator
     if any("\t" in line.strip() for line in text.split("\n")):
         return "\t"
-    fitting = [separator for separator in SEPARATORS if _gives_two_columns(text, separator)]
+    fitting = [mark for mark in SEPARATORS if _gives_two_columns(text, mark, quotes)]
     if len(fitting) > 1:
         names = " or the ".join(SEPARATORS[separator] for separator in fitting)
         raise ValueError(f"the {names} could separate the columns; use tabs, or add a header")
     return fitting[0] if fitting else max(SEPARATORS, key=text.count)
 
 
-def _gives_two_columns(text: str, separator: str) -> bool:
+def _gives_two_columns(text: str, separator: str, quotes: str | None) -> bool:
     try:
-        return bool(_table_lines(text, separator))
+        return bool(_table_lines(text, separator, quotes))
     except ValueError:
         return False
 
 
-def read_pairs(path: Path, encoding: str | None = None) -> list[Pair]:
+def read_pairs(path: Path, encoding: str | None = None, quotes: str | None = None) -> list[Pair]:
     """Raises ValueError, naming the line, for anything that it would have to guess."""
     text = _decode(path.read_bytes(), encoding)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     pairs, unit = [], "record" if is_json else "line"
-    for number, cells in _json_records(text) if is_json else _table_lines(text, _separator(text)):
+    lines = _json_records(text) if is_json else _table_lines(text, _separator(text, quotes), quotes)
+    for number, cells in lines:
         source, target = map(_tidy, cells)
         if not source or not target:
             raise ValueError(f"{unit} {number} has no {'target' if source else 'source'}")
@@ -160,12 +194,27 @@ def read_pairs(path: Path, encoding: str | None = None) -> list[Pair]:
     return pairs
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(f"usage: {sys.argv[0]} FILE")
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="of the file, if it is not Unicode")
+    parser.add_argument(
+        "--quotes",
+        choices=("text", "cells"),
+        help="whether double quotes in the file are part of the text or enclose cells, if in doubt",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    add_reading_options(parser)
+    args = parser.parse_args()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        print(*read_pairs(Path(sys.argv[1])), sep="\n")
+        print(*read_pairs(args.file, args.encoding, args.quotes), sep="\n")
     except (OSError, ValueError) as problem:
-        sys.exit(f"{sys.argv[1]}: {problem}")
+        sys.exit(f"{args.file}: {problem}")
+
+
+if __name__ == "__main__":
+    main()

@@ -63,11 +63,15 @@ def test_two_processes_train_on_a_file_and_save(tmp_path):
     assert (tmp_path / "end" / "model.safetensors").exists()
 
 
-def test_the_demonstration_goes_on_without_the_real_weights(tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+def test_the_demonstration_goes_on_without_the_real_weights_and_waits_passively(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path), "OMP_DISPLAY_ENV": "verbose"}
     output = run_example("--steps=1", "--batch-size=2", "--max-length=8", environment=offline)
     assert "Fine-tuning t5-small with random weights" in output
     assert "cut to --max-length" in output
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", output)) == {"0"}
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +112,33 @@ def test_quotes_in_typed_text_and_a_named_encoding(read_pairs, tmp_path):
     assert read_pairs(tmp_path / "f", "cp1252") == [('"Hé," he said', '"Salut')]
 
 
+@pytest.mark.parametrize("separator", "\t,;|")
+@pytest.mark.parametrize("header", [[], [("source", "target")]], ids=["bare", "header"])
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [('"Come in', "Herein"), ("Sit down", "Setz dich"), ('Please"', "Bitte")],
+        [("Come in", '"Herein'), ("Sit down", "Setz dich"), ("Please", 'Bitte"')],
+    ],
+    ids=["in sources", "in targets"],
+)
+def test_a_quotation_over_three_lines_merges_nothing(
+    separator, header, pairs, read_pairs, tmp_path
+):
+    path, first = tmp_path / "f", len(header) + 2
+    path.write_text("\n".join(map(separator.join, [*header, ("a", "b"), *pairs])))
+    with pytest.raises(ValueError, match=f"line {first} opens .* closes on line {first + 2}"):
+        read_pairs(path)
+    assert read_pairs(path, quotes="text") == [("a", "b"), *pairs]
+    assert len(read_pairs(path, quotes="cells")) == 2
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_a_spreadsheets_cell_may_hold_line_breaks(separator, read_pairs, tmp_path):
+    (tmp_path / "f").write_text(f'"Yes, Bob,\nhello"{separator}"Ja, Bob,\n\nnun, hallo"\n')
+    assert read_pairs(tmp_path / "f") == [("Yes, Bob, hello", "Ja, Bob, nun, hallo")]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -117,6 +148,10 @@ def test_quotes_in_typed_text_and_a_named_encoding(read_pairs, tmp_path):
         ("f.tsv", b"a\tb\n\n\td\n", "line 3 has no source"),
         ("f.tsv", b"a\tb\nZo\xeb\td\n", "line 2 is not utf-8 text.*--encoding"),
         ("f.tsv", "a\tb".encode("utf-16-le"), "NUL.*--encoding"),
+        ("f.tsv", b'"a\tb\nnote\nc"\td\n', "line 1 opens a quotation"),
+        ("f.csv", b'"Well, a,b\nc, d\ne",f\n', "line 1 opens a quotation"),
+        ("f.csv", b'"a, b\nc, d\ne", f\n', "line 1 opens a quotation"),
+        ("f.csv", b'a,b\n"c,d\ne,f\n', "line 2 is not valid CSV"),
         ("f.csv", b"a,b;c\nd;e,f\n", "comma or the semicolon"),
         ("f.csv", b"source,target\nwell, yes,ja\n", "line 2 has more columns"),
         ("f.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2 is not valid JSON"),
