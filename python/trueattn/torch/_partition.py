@@ -1,11 +1,13 @@
 """How q's placements cut an attention problem, and what each rank needs of the other inputs."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from trueattn._arguments import AXES
 
@@ -29,6 +31,16 @@ def describe_placements(tensor: DTensor) -> str:
         axis = _split_axis(placement, axes)
         words.append(f"Shard({axis})" if axis else type(placement).__name__)
     return ", ".join(words)
+
+
+def _fix_sizes_of_static_shards(tensor: DTensor) -> None:
+    """Makes a whole size static for the compiler wherever it takes the shard's size as static.
+
+    AOTAutograd would fix such a size only after counting it among the symbolic results, and fail.
+    """
+    for whole, own in zip(tensor.shape, tensor.to_local().shape, strict=True):
+        if has_static_value(own):
+            operator.index(whole)
 
 
 class Partition:
@@ -96,6 +108,8 @@ class Partition:
     def local(self, tensor: Tensor, axes: str) -> Tensor:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        elif torch.compiler.is_compiling():
+            _fix_sizes_of_static_shards(tensor)
         placements = self.placements(tensor.shape, axes)
         # Ranks that share an array but split the work each hold a part of its gradient.
         of_gradient = [
