@@ -1,5 +1,6 @@
 """Runs the problems of `problems` through a JAX function, forward and backward."""
 
+import math
 import re
 
 import jax
@@ -75,9 +76,20 @@ def assert_same_bits(results, expected, names):
         assert np.asarray(results[name]).tobytes() == np.asarray(expected[name]).tobytes(), name
 
 
-def make_mesh(kind="auto", **sizes):
-    types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+class Meshes:
+    """Makes a mesh with axes of the given sizes, as far as its devices reach."""
+
+    def __init__(self, devices, last_axis_first=False):
+        self.devices, self._step = devices, -1 if last_axis_first else 1
+
+    def __call__(self, kind="auto", **sizes):
+        left = len(self.devices)
+        for axis in list(sizes)[:: self._step]:
+            sizes[axis] = min(sizes[axis], left)
+            left //= sizes[axis]
+        types = (AxisType.Auto if kind == "auto" else AxisType.Explicit,) * len(sizes)
+        shape = tuple(sizes.values())
+        return jax.make_mesh(shape, tuple(sizes), types, devices=self.devices[: math.prod(shape)])
 
 
 def axis_letters(name, ndim):
@@ -116,3 +128,15 @@ def collectives(program):
             shape = tuple(int(size) for size in sizes.split(",") if size not in ("", "1"))
             found.setdefault(kind, []).append(shape)
     return {kind: sorted(shapes) for kind, shapes in found.items()}
+
+
+def assert_collectives(found, mesh, expected):
+    """`expected` is what four CPUs need: for each kind of collective its shapes, or None for any.
+
+    Two devices need less, and XLA reshapes and splits sums on GPUs. No other kind may appear there.
+    """
+    if mesh.size == 4 and mesh.devices.flat[0].platform == "cpu":
+        assert found.keys() == expected.keys()
+        assert all(shapes in (None, found[kind]) for kind, shapes in expected.items()), found
+    else:
+        assert {kind.replace("reduce-scatter", "all-reduce") for kind in found} <= expected.keys()

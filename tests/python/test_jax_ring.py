@@ -1,4 +1,4 @@
-"""ring_attention on up to four devices, merge_attention, and zigzag order."""
+"""ring_attention on up to four CPUs or GPUs, merge_attention, and zigzag order."""
 
 import functools
 
@@ -10,12 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_steps
 import problems
-from jax_steps import EVERY_OPTION, collectives, make_mesh, sharder, specs_of
+from jax_steps import EVERY_OPTION, assert_collectives, collectives, sharder, specs_of
 from trueattn._ring.layout import Ring
 from trueattn.jax import attention, from_zigzag, merge_attention, ring_attention, to_zigzag
 
 orders = pytest.mark.parametrize("order", ["contiguous", "zigzag"])
 kinds = pytest.mark.parametrize("kind", ["auto", "explicit"])
+on_cpus = jax_steps.Meshes(jax.devices("cpu"))
 on_whole_arrays = functools.partial(ring_attention, axis_name="ring")
 
 
@@ -71,14 +72,14 @@ def check(ring, arguments, mesh, order="contiguous", **splits):
 @pytest.mark.parametrize(
     "devices, dtype", [(1, "float32"), (2, "float16"), (3, "float64"), (4, "bfloat16")]
 )
-def test_every_option_in_shard_map(order, devices, dtype):
+def test_every_option_in_shard_map(make_mesh, order, devices, dtype):
     mesh = make_mesh(ring=devices)
     arguments = problems.problem(EVERY_OPTION, dtype=dtype, q_len=48, kv_len=72)
     check(in_shard_map(mesh), arguments, mesh, order)
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_problem_of_any_length(seed):
+def test_random_problem_of_any_length(make_mesh, seed):
     mesh = make_mesh(ring=4)
     if seed < 4:
         check(on_whole_arrays, problems.random_problem(seed), mesh)
@@ -87,21 +88,21 @@ def test_random_problem_of_any_length(seed):
 
 
 @pytest.mark.parametrize("q_len, kv_len", [(1, 9), (3, 2), (0, 5), (5, 0)])
-def test_fewer_tokens_than_devices(q_len, kv_len):
+def test_fewer_tokens_than_devices(make_mesh, q_len, kv_len):
     arguments = problems.problem(["bias", "sinks", "causal"], q_len=q_len, kv_len=kv_len)
     check(on_whole_arrays, arguments, make_mesh(ring=4))
 
 
 @orders
 @pytest.mark.parametrize("shape", [(2, 1, 1, 16), (16, 1), ()], ids=str)
-def test_bias_shared_by_queries_or_keys(order, shape):
+def test_bias_shared_by_queries_or_keys(make_mesh, order, shape):
     mesh = make_mesh(ring=4)
     bias = np.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
     arguments = problems.problem(["q_positions", "causal"], q_len=16, kv_len=16) | {"bias": bias}
     check(in_shard_map(mesh), arguments, mesh, order)
 
 
-def test_positions_at_the_ends_of_int64_do_not_wrap_around():
+def test_positions_at_the_ends_of_int64_do_not_wrap_around(make_mesh):
     q, k, v = problems.problem(q_len=8, kv_len=8).values()
     with jax.enable_x64(True), jax.set_mesh(make_mesh(ring=2)):
         after = on_whole_arrays(q, k, v, causal=True, q_offset=2**63 - 1)
@@ -110,7 +111,7 @@ def test_positions_at_the_ends_of_int64_do_not_wrap_around():
     np.testing.assert_array_equal(before, 0)
 
 
-def test_a_nan_query_has_a_nan_lse():
+def test_a_nan_query_has_a_nan_lse(make_mesh):
     q, k, v = problems.problem(batch=(), q_len=4, kv_len=4).values()
     q[1] = np.nan
     with jax.set_mesh(make_mesh(ring=2)):
@@ -118,8 +119,8 @@ def test_a_nan_query_has_a_nan_lse():
     assert np.isnan(lse)[:, 1].all()
 
 
-def test_a_hugely_negative_bias_row_averages_its_values():
-    """The shards have 4, 4, 1 and 0 keys, which an LSE beside -1e9 could not tell."""
+def test_a_hugely_negative_bias_row_averages_its_values(make_mesh):
+    """Four shards have 4, 4, 1 and 0 keys, which an LSE beside -1e9 could not tell."""
     zeros, v = np.zeros((16, 1, 1), np.float32), np.arange(16, dtype=np.float32).reshape(16, 1, 1)
 
     def mean(v):
@@ -136,29 +137,31 @@ def test_a_hugely_negative_bias_row_averages_its_values():
     [("auto", None), ("explicit", None), ("auto", {}), ("explicit", {"B": "data"})],
     ids=["whole, auto", "whole, explicit", "shard_map of the ring", "shard_map of both"],
 )
-def test_with_a_sharded_batch_nothing_is_gathered(kind, manual):
-    mesh = make_mesh(kind, data=2, ring=2)
+def test_with_a_sharded_batch_nothing_is_gathered(make_grid, kind, manual):
+    mesh = make_grid(kind, data=2, ring=2)
     arguments = problems.problem(EVERY_OPTION, q_len=24, kv_len=24)
     ring = on_whole_arrays if manual is None else in_shard_map(mesh, **manual)
     results, found = check(ring, arguments, mesh, B="data", T="ring", S="ring")
-    assert set(found) == {"collective-permute", "all-reduce"}
-    assert set(found["all-reduce"]) == {(4,), (4, 12, 24)}
+    assert_collectives(found, mesh, {"collective-permute": None, "all-reduce": None})
+    assert mesh.shape["ring"] == 1 or "collective-permute" in found
+    if mesh.devices.flat[0].platform == "cpu" and mesh.size == 4:
+        assert set(found["all-reduce"]) == {(4,), (4, 12, 24)}
     again, _ = check(ring, arguments, mesh, B="data", T="ring", S="ring")
     jax_steps.assert_same_bits(again, results, results)
 
 
-def test_explicit_axes_with_a_length_that_they_do_not_divide():
-    mesh = make_mesh("explicit", model=2, ring=2)
+def test_explicit_axes_with_a_length_that_they_do_not_divide(make_grid):
+    mesh = make_grid("explicit", model=2, ring=2)
     check(on_whole_arrays, problems.problem(EVERY_OPTION), mesh, H="model", G="model")
 
 
-def test_under_strict_promotion_rules():
+def test_under_strict_promotion_rules(make_mesh):
     mesh = make_mesh(ring=2)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         check(on_whole_arrays, problems.problem(["causal", "dropout"]), mesh, "zigzag")
 
 
-def test_under_vmap_and_remat():
+def test_under_vmap_and_remat(make_mesh):
     @jax.checkpoint
     def mapped(q, k, v, bias):
         options = {"bias": bias, "causal": True, "return_lse": True}
@@ -169,7 +172,7 @@ def test_under_vmap_and_remat():
 
 
 @pytest.mark.parametrize("wanted", ["q", "v", "bias", "sinks"])
-def test_one_gradient_alone(wanted):
+def test_one_gradient_alone(make_mesh, wanted):
     arguments = problems.problem(["bias", "sinks"])
     d_out, _ = problems.cotangents(arguments)
     gradient = jax.grad(lambda x: (on_whole_arrays(**arguments | {wanted: x}) * d_out).sum())
@@ -180,7 +183,7 @@ def test_one_gradient_alone(wanted):
 
 def test_memory_falls_as_devices_double():
     def bytes_per_device(devices):
-        mesh = make_mesh(ring=devices)
+        mesh = on_cpus(ring=devices)
         sharding = NamedSharding(mesh, PartitionSpec("ring"))
         x = jax.ShapeDtypeStruct((2**17, 2, 64), np.float32, sharding=sharding)
         ring = functools.partial(on_whole_arrays, causal=True, order="zigzag")
@@ -209,7 +212,7 @@ def test_bad_input(manual, change, error, words):
         return ring_attention(x, x, x, **{"axis_name": "ring"} | change)
 
     spec = PartitionSpec("ring")
-    with jax.set_mesh(make_mesh(ring=4)), pytest.raises(error, match=words):
+    with jax.set_mesh(on_cpus(ring=4)), pytest.raises(error, match=words):
         function = jax.shard_map(call, in_specs=spec, out_specs=spec) if manual else call
         jax.eval_shape(function, jnp.zeros((20, 1, 4)))
 
@@ -261,7 +264,7 @@ def test_zigzag_order_pads_and_returns():
 
 
 @kinds
-def test_zigzag_order_of_a_sharded_axis(kind):
+def test_zigzag_order_of_a_sharded_axis(make_mesh, kind):
     tokens = np.arange(12)
     sharded = jax.device_put(tokens, NamedSharding(make_mesh(kind, x=4), PartitionSpec("x")))
     dealt = to_zigzag(sharded, 4, axis=0)

@@ -1,4 +1,4 @@
-"""trueattn.jax.attention on four devices, with batch, heads or queries sharded."""
+"""trueattn.jax.attention on several CPUs or GPUs, with batch, heads or queries sharded."""
 
 import contextlib
 
@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_steps
 import problems
-from jax_steps import EVERY_OPTION, collectives, make_mesh, sharder, specs_of
+from jax_steps import EVERY_OPTION, assert_collectives, collectives, sharder, specs_of
 from trueattn.jax import attention
 
 PER_ENTRY = ("out", "lse", "q", "k", "v")
@@ -29,42 +29,44 @@ def assert_bits_of_one_device(results, arguments):
 
 @kinds
 @pytest.mark.parametrize("dtype, context", [("float32", False), ("bfloat16", True)])
-def test_batch_and_heads_sum_only_what_they_share(kind, dtype, context):
+def test_batch_and_heads_sum_only_what_they_share(make_grid, kind, dtype, context):
     arguments = problems.problem(EVERY_OPTION, dtype=dtype, batch=(4,), kv_len=23)
-    mesh = make_mesh(kind, data=2, model=2)
+    mesh = make_grid(kind, data=2, model=2)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         results, found = run_sharded(arguments, mesh, B="data", H="model", G="model")
-    assert found == {"all-reduce": [(2,), (2, 19, 23)]}
+    assert_collectives(found, mesh, {"all-reduce": [(2,), (2, 19, 23)]})
     assert_bits_of_one_device(results, arguments)
 
 
 @kinds
 @pytest.mark.parametrize("splits", [{"B": ("y", "x")}, {"A": "y", "B": "x"}], ids=str)
-def test_any_batch_axis_needs_no_collective(kind, splits):
+def test_any_batch_axis_needs_no_collective(make_grid, kind, splits):
     arguments = problems.problem(["dropout", "kv_lengths"], batch=(2, 4))
-    results, found = run_sharded(arguments, make_mesh(kind, x=2, y=2), **splits)
+    results, found = run_sharded(arguments, make_grid(kind, x=2, y=2), **splits)
     assert found == {}
     assert_bits_of_one_device(results, arguments)
 
 
-def test_4992_keys_with_a_bias_under_data_parallelism():
+def test_4992_keys_with_a_bias_under_data_parallelism(make_mesh):
     sizes = {"batch": (4,), "q_len": 70, "kv_len": 4992, "heads": 2, "dim": 32, "v_dim": 32}
     arguments = problems.problem(["bias", "segments", "dropout"], dtype="bfloat16", **sizes)
-    results, found = run_sharded(arguments, make_mesh(data=4), B="data")
-    assert found == {"all-reduce": [(2, 70, 4992)]}
+    mesh = make_mesh(data=4)
+    results, found = run_sharded(arguments, mesh, B="data")
+    assert_collectives(found, mesh, {"all-reduce": [(2, 70, 4992)]})
     assert_bits_of_one_device(results, arguments)
 
 
 @kinds
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_more_devices_than_key_heads(kind, kv_heads):
+def test_more_devices_than_key_heads(make_mesh, kind, kv_heads):
     arguments = problems.problem(["dropout", "bias"], heads=8, kv_heads=kv_heads)
-    _, found = run_sharded(arguments, make_mesh(kind, model=4), H="model")
-    assert set(found) == {"all-reduce"}
+    mesh = make_mesh(kind, model=4)
+    _, found = run_sharded(arguments, mesh, H="model")
+    assert_collectives(found, mesh, {"all-reduce": None})
 
 
 @kinds
-def test_heads_that_straddle_groups_are_gathered(kind):
+def test_heads_that_straddle_groups_are_gathered(make_mesh, kind):
     arguments = problems.problem(["dropout"], heads=12, kv_heads=3)
     run_sharded(arguments, make_mesh(kind, model=4), H="model")
 
@@ -75,27 +77,28 @@ def test_heads_that_straddle_groups_are_gathered(kind):
     [EVERY_OPTION, ("q_positions", "window"), ("causal",)],
     ids=["all", "positions", "causal"],
 )
-def test_queries(kind, options):
+def test_queries(make_grid, kind, options):
     arguments = problems.problem(options, q_len=24, kv_len=24)
-    _, found = run_sharded(arguments, make_mesh(kind, data=2, rows=2), B="data", T="rows")
-    assert set(found) == {"all-reduce"}
+    mesh = make_grid(kind, data=2, rows=2)
+    _, found = run_sharded(arguments, mesh, B="data", T="rows")
+    assert_collectives(found, mesh, {"all-reduce": None})
 
 
-def test_queries_at_positions_beyond_int32():
+def test_queries_at_positions_beyond_int32(make_mesh):
     arguments = problems.problem(q_len=24, kv_len=24)
     arguments |= {"q_offset": 2**31 - 10, "window": (2**31 - 5, None)}
     run_sharded(arguments, make_mesh(rows=4), T="rows")
 
 
 @kinds
-def test_sharded_keys_are_gathered(kind):
+def test_sharded_keys_are_gathered(make_mesh, kind):
     arguments = problems.problem(EVERY_OPTION, q_len=24, kv_len=24)
     _, found = run_sharded(arguments, make_mesh(kind, rows=4), T="rows", S="rows")
     assert "all-gather" in found
 
 
 @pytest.mark.parametrize("spec", [PartitionSpec("x"), PartitionSpec(None, "x")], ids=str)
-def test_shardings_that_do_not_divide(spec):
+def test_shardings_that_do_not_divide(make_mesh, spec):
     mesh = make_mesh(x=4)
 
     def constrained(q, **arguments):
@@ -107,21 +110,21 @@ def test_shardings_that_do_not_divide(spec):
 
 
 @kinds
-def test_no_keys(kind):
+def test_no_keys(make_mesh, kind):
     run_sharded(problems.problem(["sinks"], batch=(4,), kv_len=0), make_mesh(kind, x=4), B="x")
 
 
 @kinds
-def test_vmap_over_a_sharded_axis(kind):
+def test_vmap_over_a_sharded_axis(make_grid, kind):
     arguments = problems.problem(["bias", "causal"], batch=(4, 2))
-    mesh, splits = make_mesh(kind, data=2, model=2), {"A": "data", "H": "model", "G": "model"}
+    mesh, splits = make_grid(kind, data=2, model=2), {"A": "data", "H": "model", "G": "model"}
 
     def mapped(q, k, v, **options):
         return jax.vmap(lambda *qkv: attention(*qkv, **options))(q, k, v)
 
     with jax.set_mesh(mesh):
         results, found = run_sharded(arguments, mesh, mapped, **splits)
-        assert found == {"all-reduce": [(2, 19, 19)]}
+        assert_collectives(found, mesh, {"all-reduce": [(2, 19, 19)]})
 
         arrays, options = jax_steps.separate(arguments)
         arrays, cotangents = map(sharder(mesh, **splits), (arrays, jax_steps.cotangents(arguments)))
@@ -134,15 +137,15 @@ def test_vmap_over_a_sharded_axis(kind):
 
 
 @kinds
-def test_eager_results_are_sharded_like_q(kind):
+def test_eager_results_are_sharded_like_q(make_grid, kind):
     arguments = problems.problem(batch=(4,))
-    arrays = sharder(make_mesh(kind, data=2, model=2), B="data", H="model", G="model")(arguments)
+    arrays = sharder(make_grid(kind, data=2, model=2), B="data", H="model", G="model")(arguments)
     out = attention(**arrays)
     assert out.sharding.is_equivalent_to(arrays["q"].sharding, 4)
     np.testing.assert_array_equal(out, attention(**arguments))
 
 
-def test_an_input_that_is_marked_reduced_and_one_that_is_unreduced():
+def test_an_input_that_is_marked_reduced_and_one_that_is_unreduced(make_mesh):
     arguments = problems.problem(["bias"], batch=(4,))
     mesh = make_mesh("explicit", data=4)
 
@@ -189,36 +192,37 @@ def in_shard_map(mesh, manual, check_vma=True, **splits):
 
 @kinds
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map_over_batch_and_heads(kind, check_vma):
+def test_shard_map_over_batch_and_heads(make_grid, kind, check_vma):
     arguments = problems.problem(EVERY_OPTION, batch=(4,))
-    mesh, splits = make_mesh(kind, data=2, model=2), {"B": "data", "H": "model", "G": "model"}
+    mesh, splits = make_grid(kind, data=2, model=2), {"B": "data", "H": "model", "G": "model"}
     function = in_shard_map(mesh, {"data", "model"}, check_vma, **splits)
     results, found = run_sharded(arguments, mesh, function, **splits)
-    assert found == {"all-reduce": [(2,), (2, 19, 19)]}
+    assert_collectives(found, mesh, {"all-reduce": [(2,), (2, 19, 19)]})
     assert_bits_of_one_device(results, arguments)
 
 
-def test_shard_map_over_queries():
+def test_shard_map_over_queries(make_mesh):
     arguments = problems.problem(EVERY_OPTION, q_len=24)
     mesh = make_mesh(rows=4)
     run_sharded(arguments, mesh, in_shard_map(mesh, {"rows"}, T="rows"), T="rows")
 
 
 @kinds
-def test_shard_map_over_some_axes_leaves_the_others_sharded(kind):
+def test_shard_map_over_some_axes_leaves_the_others_sharded(make_grid, kind):
     arguments = problems.problem(EVERY_OPTION, batch=(4,))
-    mesh = make_mesh(kind, data=2, model=2)
+    mesh = make_grid(kind, data=2, model=2)
     function = in_shard_map(mesh, {"model"}, H="model", G="model")
     with jax.set_mesh(mesh):
         results, found = run_sharded(arguments, mesh, function, B="data", H="model", G="model")
     assert_bits_of_one_device(results, arguments)
     # JAX itself gathers explicit axes on the way into such a shard_map.
-    assert kind == "explicit" or set(found) == {"all-reduce"}
+    if kind == "auto":
+        assert_collectives(found, mesh, {"all-reduce": None})
 
 
-def test_shard_map_that_leaves_two_automatic_axes():
+def test_shard_map_that_leaves_two_automatic_axes(make_grid):
     arguments = problems.problem(EVERY_OPTION, batch=(4,), q_len=24)
-    mesh = make_mesh(rows=1, model=2, data=2)
+    mesh = make_grid(rows=1, model=2, data=2)
     function = in_shard_map(mesh, {"rows"}, T="rows")
     with jax.set_mesh(mesh):
         run_sharded(arguments, mesh, function, B="data", H="model", G="model")

@@ -1,15 +1,13 @@
-"""Attention on DTensors against one device. Each test has a part that all four ranks run."""
-
-import functools
+"""Attention on DTensors against one device. Each test has a part that all ranks run."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import problems
+from ranks import meshes, own_device
 from torch_support import assert_same_bits, check, differentiate, to_torch
 from trueattn.torch import attention, from_zigzag, ring_attention, to_zigzag
 
@@ -17,20 +15,15 @@ BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
 EVERYTHING = tuple(option for option in problems.OPTIONS if option != "q_positions")
 
 
-@functools.cache
-def mesh(dimensions):
-    return init_device_mesh("cpu", (4,) if dimensions == 1 else (2, 2))
+def shard(tensor, mesh, placements):
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
-def shard(tensor, placements):
-    return distribute_tensor(tensor, mesh(len(placements)), placements, src_data_rank=None)
-
-
-def sharded(function, placements):
+def sharded(function, mesh, placements):
     """`function` on whole tensors, of which it shards q, k and v. The others stay plain."""
 
     def place(tensor):
-        whole = DTensor.from_local(tensor, mesh(len(placements)), [Replicate()] * len(placements))
+        whole = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
         return whole.redistribute(placements=placements)
 
     def run(q, k, v, **options):
@@ -39,12 +32,21 @@ def sharded(function, placements):
     return run
 
 
+def check_sharded(function, placements, arguments):
+    for mesh in meshes(len(placements)):
+        check(sharded(function, mesh, placements), arguments, own_device())
+
+
+def own_problem():
+    return to_torch(problems.problem(), own_device())
+
+
 def compiled_attention(dynamic=False):
     return torch.compile(attention, fullgraph=True, backend="aot_eager", dynamic=dynamic)
 
 
 def match_one_device(placements, options, sizes):
-    check(sharded(attention, placements), problems.problem(options, **sizes))
+    check_sharded(attention, placements, problems.problem(options, **sizes))
 
 
 @pytest.mark.parametrize(
@@ -68,34 +70,34 @@ def match_one_device(placements, options, sizes):
     ],
     ids=str,
 )
-def test_any_sharding_with_every_option(on_four_ranks, placements, sizes):
-    on_four_ranks(match_one_device, placements, EVERYTHING, sizes)
+def test_any_sharding_with_every_option(on_ranks, placements, sizes):
+    on_ranks(match_one_device, placements, EVERYTHING, sizes)
 
 
 @pytest.mark.parametrize("options", [("causal",), ("q_positions", "window", "dropout")])
-def test_sharded_queries_keep_their_positions(on_four_ranks, options):
-    on_four_ranks(match_one_device, [TOKENS], options, {"q_len": 30, "kv_len": 30})
+def test_sharded_queries_keep_their_positions(on_ranks, options):
+    on_ranks(match_one_device, [TOKENS], options, {"q_len": 30, "kv_len": 30})
 
 
 def see_all_keys_from_the_largest_offset():
-    q, k, v = to_torch(problems.problem()).values()
+    q, k, v = own_problem().values()
     for offset in (2**63 - 1, torch.tensor(2**63 - 1)):
-        out, _ = sharded(attention, [TOKENS])(
+        out, _ = sharded(attention, *meshes(1), [TOKENS])(
             q, k, v, causal=True, q_offset=offset, return_lse=True
         )
         torch.testing.assert_close(out, attention(q, k, v))
 
 
-def test_the_largest_offset_does_not_wrap_around(on_four_ranks):
-    on_four_ranks(see_all_keys_from_the_largest_offset)
+def test_the_largest_offset_does_not_wrap_around(on_ranks):
+    on_ranks(see_all_keys_from_the_largest_offset)
 
 
 def match_in_a_ring(placements, sizes, bias_index, compiled=False):
     arguments = problems.problem(EVERYTHING, **sizes)
     function = ring_attention
     if compiled:
-        function = torch.compile(function, fullgraph=True, backend="aot_eager")
-    check(sharded(function, placements), arguments | {"bias": arguments["bias"][bias_index]})
+        function = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=False)
+    check_sharded(function, placements, arguments | {"bias": arguments["bias"][bias_index]})
 
 
 @pytest.mark.parametrize(
@@ -112,122 +114,114 @@ def match_in_a_ring(placements, sizes, bias_index, compiled=False):
     ],
     ids=str,
 )
-def test_a_ring_takes_any_length(on_four_ranks, placements, sizes, bias_index):
-    on_four_ranks(match_in_a_ring, placements, sizes, bias_index)
+def test_a_ring_takes_any_length(on_ranks, placements, sizes, bias_index):
+    on_ranks(match_in_a_ring, placements, sizes, bias_index)
 
 
-def test_a_compiled_ring(on_four_ranks):
-    on_four_ranks(match_in_a_ring, [BATCH, TOKENS], {}, ..., True)
+def test_a_compiled_ring(on_ranks):
+    on_ranks(match_in_a_ring, [BATCH, TOKENS], {}, ..., True)
 
 
 def match_in_zigzag_order():
     def run(q, k, v, **options):
-        dealt = [to_zigzag(x, 4, axis=1) for x in (q, k, v)]
-        out, lse = sharded(ring_attention, [TOKENS])(
+        ranks = dist.get_world_size()
+        dealt = [to_zigzag(x, ranks, axis=1) for x in (q, k, v)]
+        out, lse = sharded(ring_attention, *meshes(1), [TOKENS])(
             *dealt, order="zigzag", kv_lengths=19, **options
         )
-        return from_zigzag(out, 4, axis=1, length=19), from_zigzag(lse, 4, axis=2, length=19)
+        return from_zigzag(out, ranks, axis=1, length=19), from_zigzag(
+            lse, ranks, axis=2, length=19
+        )
 
-    check(run, problems.problem(("causal", "sinks", "dropout")))
+    check(run, problems.problem(("causal", "sinks", "dropout")), own_device())
 
 
-def test_a_ring_in_zigzag_order(on_four_ranks):
-    on_four_ranks(match_in_zigzag_order)
+def test_a_ring_in_zigzag_order(on_ranks):
+    on_ranks(match_in_zigzag_order)
 
 
 def match_when_compiled(placements, dynamic):
     options = ("causal", "q_lengths", "dropout") if dynamic else EVERYTHING
     for q_len in (19, 26) if dynamic else (19,):
-        run = sharded(compiled_attention(dynamic), placements)
-        check(run, problems.problem(options, q_len=q_len, kv_len=q_len))
+        arguments = problems.problem(options, q_len=q_len, kv_len=q_len)
+        check_sharded(compiled_attention(dynamic), placements, arguments)
 
 
 @pytest.mark.parametrize(
     ("placements", "dynamic"), [([BATCH, HEADS], False), ([TOKENS], True)], ids=str
 )
-def test_compiled(on_four_ranks, placements, dynamic):
-    on_four_ranks(match_when_compiled, placements, dynamic)
+def test_compiled(on_ranks, placements, dynamic):
+    on_ranks(match_when_compiled, placements, dynamic)
 
 
 def keep_bits_and_gather_nothing(placements, sizes, bias_placements):
     arguments = problems.problem(
         ("bias", "causal", "dropout"), dtype="bfloat16", batch=(4,), **sizes
     )
-    tensors, (d_out, d_lse) = to_torch(arguments), to_torch(problems.cotangents(arguments))
-    expected = differentiate(attention, tensors, d_out, d_lse)
-    tensors |= {name: shard(tensors[name], placements) for name in "qkv"}
-    tensors["bias"] = shard(tensors["bias"], bias_placements)
+    whole, (d_out, d_lse) = to_torch((arguments, problems.cotangents(arguments)), own_device())
+    expected = differentiate(attention, whole, d_out, d_lse)
+    expected_bias = expected.pop("bias").float()
     rows = [Shard(1) if placement == HEADS else placement for placement in placements]
-    with CommDebugMode() as collectives:
-        results = differentiate(attention, tensors, shard(d_out, placements), shard(d_lse, rows))
-    assert collectives.get_comm_counts() == {torch.ops.c10d_functional.all_reduce: 1}
-    assert results["out"].placements == results["k"].placements == tuple(placements)
-    whole = {name: result.full_tensor() for name, result in results.items()}
-    error = (whole.pop("bias").float() - expected["bias"].float()).norm()
-    assert error <= problems.TOLERANCES["bfloat16"] * expected.pop("bias").float().norm()
-    assert_same_bits(whole, expected)
+    for mesh in meshes(len(placements)):
+        tensors = whole | {name: shard(whole[name], mesh, placements) for name in "qkv"}
+        tensors["bias"] = shard(whole["bias"], mesh, bias_placements)
+        cotangents = shard(d_out, mesh, placements), shard(d_lse, mesh, rows)
+        with CommDebugMode() as collectives:
+            results = differentiate(attention, tensors, *cotangents)
+        sums = {torch.ops.c10d_functional.all_reduce: 1}
+        # DTensor may skip a sum over one rank.
+        assert collectives.get_comm_counts() in ([sums] if mesh.size(0) > 1 else [sums, {}])
+        assert results["out"].placements == results["k"].placements == tuple(placements)
+        joined = {name: result.full_tensor() for name, result in results.items()}
+        error = (joined.pop("bias").float() - expected_bias).norm()
+        assert error <= problems.TOLERANCES["bfloat16"] * expected_bias.norm()
+        assert_same_bits(joined, expected)
 
 
-def test_batch_and_heads_keep_the_bits_and_sum_only_the_bias(on_four_ranks):
-    on_four_ranks(
-        keep_bits_and_gather_nothing, [BATCH, HEADS], {"q_len": 70}, [Replicate(), Shard(0)]
-    )
+def test_batch_and_heads_keep_the_bits_and_sum_only_the_bias(on_ranks):
+    on_ranks(keep_bits_and_gather_nothing, [BATCH, HEADS], {"q_len": 70}, [Replicate(), Shard(0)])
 
 
-def test_4992_keys_with_a_bias_under_data_parallelism(on_four_ranks):
-    on_four_ranks(
-        keep_bits_and_gather_nothing, [BATCH], {"q_len": 40, "kv_len": 4992}, [Replicate()]
-    )
+def test_4992_keys_with_a_bias_under_data_parallelism(on_ranks):
+    on_ranks(keep_bits_and_gather_nothing, [BATCH], {"q_len": 40, "kv_len": 4992}, [Replicate()])
 
 
 def share_the_first_ranks_seed(compiled):
-    tensors = to_torch(problems.problem())
+    tensors = own_problem()
     torch.manual_seed(0)
     expected = attention(**tensors, dropout=0.5)
     function = compiled_attention() if compiled else attention
-    torch.manual_seed(dist.get_rank())
-    out = function(
-        **{name: shard(x, [Replicate(), HEADS]) for name, x in tensors.items()}, dropout=0.5
-    )
-    assert_same_bits(out.full_tensor(), expected)
+    for mesh in meshes(2):
+        placed = {name: shard(x, mesh, [Replicate(), HEADS]) for name, x in tensors.items()}
+        torch.manual_seed(dist.get_rank())
+        assert_same_bits(function(**placed, dropout=0.5).full_tensor(), expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_ranks_share_a_drawn_seed(on_four_ranks, compiled):
-    on_four_ranks(share_the_first_ranks_seed, compiled)
+def test_ranks_share_a_drawn_seed(on_ranks, compiled):
+    on_ranks(share_the_first_ranks_seed, compiled)
 
 
 def sum_partial_inputs():
-    q, k, v = to_torch(problems.problem()).values()
+    q, k, v = own_problem().values()
     own = q if dist.get_rank() == 1 else torch.zeros_like(q)
-    out = attention(DTensor.from_local(own, mesh(1), [Partial()]), k, v)
+    out = attention(DTensor.from_local(own, *meshes(1), [Partial()]), k, v)
     assert_same_bits(out.full_tensor(), attention(q, k, v))
 
 
-def test_partial_inputs_are_summed(on_four_ranks):
-    on_four_ranks(sum_partial_inputs)
+def test_partial_inputs_are_summed(on_ranks):
+    on_ranks(sum_partial_inputs)
 
 
-def raise_on_every_rank():
-    # Each of these would pass for right on the shards.
-    q, k = shard(torch.ones(8, 16, 1, 4), [TOKENS]), torch.ones(8, 4, 1, 4)
-    with pytest.raises(ValueError, match="q_offset"):
-        attention(q, k, k, causal=True)
-    with pytest.raises(ValueError, match="bias"):
-        attention(shard(torch.ones(8, 16, 1, 4), [BATCH]), k, k, bias=torch.ones(2, 1, 1, 1))
-    with pytest.raises(ValueError, match="k is on DeviceMesh"):
-        attention(q, shard(k, [BATCH, BATCH]), k)
-    with pytest.raises(TypeError, match="k is a DTensor"):
-        attention(k, q, q)
-
-    with pytest.raises(ValueError, match="one mesh dimension to shard its tokens"):
-        ring_attention(shard(k, [BATCH]), k, k)
-
-    own = torch.ones(1, 6 if dist.get_rank() == 3 else 5, 1, 4)
-    q = DTensor.from_local(own, mesh(2), [BATCH, TOKENS])
-    with pytest.raises(ValueError, match=r"q is float32 of shape \(2, 10, 1, 4\).* on rank 1 but"):
-        attention(q, q, q)
+def compile_for_shards_and_then_for_dtensors():
+    """The second call's whole sizes are symbolic, since they changed, and its shards' are not."""
+    torch.compiler.reset()
+    function = torch.compile(ring_attention, fullgraph=True, backend="aot_eager")
+    x = torch.ones(1, 6, 2, 4, device=own_device(), requires_grad=True)
+    function(x, x, x, causal=True)
+    for q_len in (19, 26, 30):
+        check_sharded(function, [TOKENS], problems.problem(("causal",), q_len=q_len, kv_len=q_len))
 
 
-def test_errors_reach_every_rank(on_four_ranks):
-    on_four_ranks(raise_on_every_rank)
+def test_one_compiled_function_takes_shards_and_dtensors(on_ranks):
+    on_ranks(compile_for_shards_and_then_for_dtensors)

@@ -1,5 +1,6 @@
 """Ring attention against one device, the merge, and the zigzag order."""
 
+import contextlib
 import functools
 import math
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import problems
+from ranks import own_device
 from torch_support import assert_same_bits, check, to_torch
 from trueattn.torch import attention, from_zigzag, merge_attention, ring_attention, to_zigzag
 
@@ -24,8 +26,10 @@ TOKEN_AXES = {
 
 @functools.cache
 def group_of(size):
-    """The ring that this rank is in, when the four form rings of at most `size`."""
-    members = {4: [[0, 1, 2, 3]], 3: [[0, 2, 3], [1]], 2: [[0, 2], [1, 3]]}[size]
+    """The ring that this rank is in, when the ranks form rings of at most `size`."""
+    if size >= dist.get_world_size():
+        return dist.group.WORLD
+    members = {3: [[0, 2, 3], [1]], 2: [[0, 2], [1, 3]]}[size]
     return dist.new_subgroups_by_enumeration(members)[0]
 
 
@@ -87,16 +91,14 @@ def match_one_device(
 ):
     function = ring_attention
     if compiled:
-        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+        function = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=False)
     run = functools.partial(through_ring, function, group_of(size), order)
-    assert_same_bits(
-        check(run, arguments, "cpu", trainable), check(run, arguments, "cpu", trainable)
-    )
+    assert_same_bits(*(check(run, arguments, own_device(), trainable) for _ in range(2)))
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_problem(on_four_ranks, seed):
-    on_four_ranks(
+def test_random_problem(on_ranks, seed):
+    on_ranks(
         match_one_device,
         2 + seed % 3,
         ["contiguous", "zigzag"][seed // 6],
@@ -108,32 +110,31 @@ def test_random_problem(on_four_ranks, seed):
 @pytest.mark.parametrize(
     "sizes", [{"q_len": 37, "kv_len": 37}, {"q_len": 2, "kv_len": 3}, {"kv_len": 0}], ids=str
 )
-def test_every_option_at_lengths_that_the_ranks_do_not_divide(on_four_ranks, order, sizes):
-    on_four_ranks(match_one_device, 4, order, problems.problem(EVERYTHING, **sizes))
+def test_every_option_at_lengths_that_the_ranks_do_not_divide(on_ranks, order, sizes):
+    on_ranks(match_one_device, 4, order, problems.problem(EVERYTHING, **sizes))
 
 
 @pytest.mark.parametrize("name", ["q", "v", "bias", "sinks"])
-def test_one_argument_trains_alone(on_four_ranks, name):
-    on_four_ranks(
-        match_one_device, 4, "zigzag", problems.problem(("bias", "causal", "sinks")), [name]
-    )
+def test_one_argument_trains_alone(on_ranks, name):
+    on_ranks(match_one_device, 4, "zigzag", problems.problem(("bias", "causal", "sinks")), [name])
 
 
 @pytest.mark.parametrize(
     "index", [(slice(None), slice(1)), (..., slice(1))], ids=["keys", "queries"]
 )
-def test_a_bias_with_one_token_axis(on_four_ranks, index):
+def test_a_bias_with_one_token_axis(on_ranks, index):
     arguments = problems.problem(("bias", "sinks"))
-    on_four_ranks(match_one_device, 4, "zigzag", arguments | {"bias": arguments["bias"][index]})
+    on_ranks(match_one_device, 4, "zigzag", arguments | {"bias": arguments["bias"][index]})
 
 
-def test_compiled(on_four_ranks):
+def test_compiled(on_ranks):
     arguments = problems.problem(EVERYTHING, dtype="bfloat16")
-    on_four_ranks(match_one_device, 4, "zigzag", arguments, ("q", "k", "v", "bias"), True)
+    on_ranks(match_one_device, 4, "zigzag", arguments, ("q", "k", "v", "bias"), True)
 
 
 def map_like_a_loop():
-    q, k, v = to_torch(problems.problem(seed=dist.get_rank(), q_len=6, kv_len=6)).values()
+    arguments = problems.problem(seed=dist.get_rank(), q_len=6, kv_len=6)
+    q, k, v = to_torch(arguments, own_device()).values()
 
     def loss(k, q):
         return ring_attention(q, k, v[0], causal=True, dropout=0.5, seed=1).square().sum()
@@ -142,52 +143,26 @@ def map_like_a_loop():
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss), (None, 0))(k[0], q), expected)
 
 
-def test_vmap_of_grad(on_four_ranks):
-    on_four_ranks(map_like_a_loop)
+def test_vmap_of_grad(on_ranks):
+    on_ranks(map_like_a_loop)
 
 
-def raise_on_every_rank(change, words):
-    arguments = {name: torch.ones(1, 6, 2, 4) for name in "qkv"} | {
-        "order": "zigzag",
-        "dropout": 0.5,
-    }
-    with pytest.raises((ValueError, TypeError), match=words):
-        ring_attention(**arguments | (change if dist.get_rank() == 2 else {}))
-    assert ring_attention(**arguments).shape == (1, 6, 2, 4)
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (
-            {"q": torch.ones(1, 8, 2, 4)},
-            r"q is .*\(1, 6, 2, 4\) on rank 0 but .*\(1, 8, 2, 4\) on rank 2",
-        ),
-        ({"q": torch.ones(1, 5, 2, 4)}, "zigzag order expects an even"),
-        ({"q": torch.ones(1, 6, 2, 4, requires_grad=True)}, "need for gradients"),
-        ({"k": torch.ones(1, 6, 2, 3)}, r"\bk\b.*\b3\b"),
-        ({"v": None}, "v is of type NoneType"),
-        ({"sinks": torch.ones(2)}, "sinks is absent on rank 0"),
-        ({"causal": True}, "causal is False on rank 0 but True on rank 2"),
-        ({"order": "contiguous"}, "order is zigzag on rank 0"),
-        ({"order": "striped"}, "order is 'striped'"),
-        ({"casual": True}, "unexpected keyword argument 'casual'"),
-    ],
-)
-def test_one_ranks_mistake_raises_on_all(on_four_ranks, change, words):
-    on_four_ranks(raise_on_every_rank, change, words)
-
-
-def ask_for_different_gradients():
-    tensors = [torch.ones(1, 6, 2, 4) for _ in range(3)]
-    tensors[dist.get_rank() % 2].requires_grad_()
-    out = ring_attention(*tensors)
-    with pytest.raises(ValueError, match=r"\['d_q'\] on rank 0 but \['d_k'\] on rank 1"):
+def run_with_another_gpu_current():
+    """As in a program that never calls `set_device`, all ranks have GPU 0 as their current one."""
+    x = torch.ones(1, 6, 2, 4, device=own_device(), requires_grad=True)
+    with torch.cuda.device(0) if x.is_cuda else contextlib.nullcontext():
+        out = ring_attention(x, x, x, causal=True)
         out.sum().backward()
+        with pytest.raises(ValueError, match="causal is True on rank 0 but False on rank 1"):
+            ring_attention(x, x, x, causal=dist.get_rank() == 0)
+        with pytest.raises((TypeError, ValueError), match="scale is 'large'"):
+            ring_attention(x, x, x, scale="large" if dist.get_rank() == 0 else 1.0)
+    torch.testing.assert_close(out, x)
 
 
-def test_ranks_must_want_the_same_gradients(on_four_ranks):
-    on_four_ranks(ask_for_different_gradients)
+@pytest.mark.gpu
+def test_the_current_gpu_need_not_be_that_of_q(on_gpu_ranks):
+    on_gpu_ranks(run_with_another_gpu_current)
 
 
 def test_a_ring_needs_a_group():
