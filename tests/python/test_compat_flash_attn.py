@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -102,14 +103,72 @@ def test_packed(form, seed, device):
     torch.testing.assert_close(lse, torch.cat(lses, 1))
 
 
-@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["segments", "padded"])
-def test_tokens_after_the_last_sequence_are_padding(slopes):
-    qkv = normal(12, 3, HEADS, DIM).detach()
-    call, packing = flash_attn.flash_attn_varlen_qkvpacked_func, (boundaries([6, 3]), 6)
-    expected = call(qkv[:9], *packing, alibi_slopes=slopes)
-    qkv[9:] = torch.nan
-    out = call(qkv, *packing, alibi_slopes=slopes)
-    torch.testing.assert_close(out, torch.cat([expected, expected.new_zeros(3, HEADS, DIM)]))
+@pytest.mark.parametrize("how", ["segments", "padded", "compiled", "boundaries on the CPU"])
+@pytest.mark.parametrize(
+    ("q_starts", "kv_starts"),
+    [([0, 6, 6, 9], [0, 5, 5, 8]), ([2, 6, 7, 9], [1, 5, 8, 12]), ([0, 6, 6, 9], [0, 5, 8, 8])],
+    ids=["after", "before", "no partner"],
+)
+def test_unused_tokens_and_their_gradients_may_hold_nan(q_starts, kv_starts, how, device):
+    spans = [[slice(*pair) for pair in itertools.pairwise(x)] for x in (q_starts, kv_starts)]
+    used = torch.zeros(2, 12, dtype=torch.bool)
+    for queries, keys in zip(*spans, strict=True):
+        if queries.start < queries.stop and keys.start < keys.stop:
+            used[0, queries] = used[1, keys] = True
+    home = "cpu" if how == "boundaries on the CPU" else device
+    starts = [torch.tensor(x, dtype=torch.int32, device=home) for x in (q_starts, kv_starts)]
+    slopes = torch.rand(3, HEADS, device=device) if how == "padded" else None
+    call = flash_attn.flash_attn_varlen_func
+    if how == "compiled":
+        call = torch.compile(call, fullgraph=True, backend="aot_eager")
+    clean = [normal(12, HEADS, DIM, device=device).detach() for _ in range(4)]
+
+    def run(filling):
+        masks = used[[0, 1, 1, 0], :, None, None].to(device)
+        *qkv, d_out = (x.where(mask, filling) for x, mask in zip(clean, masks, strict=True))
+        out = call(*(x.requires_grad_() for x in qkv), *starts, 6, 6, alibi_slopes=slopes)
+        return out, *torch.autograd.grad(out, qkv, d_out)
+
+    results = run(torch.nan)
+    torch.testing.assert_close(results, run(1.0), rtol=0, atol=0)
+    parts = ([x[span] for span in spans[at > 0]] for at, x in enumerate(clean[:3]))
+    outs, _ = formula(
+        *parts, slopes, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0
+    )
+    expected = torch.zeros_like(clean[0])
+    expected[q_starts[0] : q_starts[-1]] = torch.cat(outs)
+    torch.testing.assert_close(results[0], expected)
+
+
+@pytest.mark.parametrize("side", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize("starts", [[4, 2, 3], [0, 7, 3], [0, 3, 20], [-1, 3, 9]], ids=str)
+def test_impossible_boundaries_raise(side, starts):
+    arguments = dict.fromkeys("qkv", torch.ones(9, 1, 4)) | {"max_seqlen_q": 9, "max_seqlen_k": 9}
+    arguments |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), boundaries([4, 5]))
+    arguments[side] = torch.tensor(starts, dtype=torch.int32)
+    with pytest.raises(ValueError, match=side):
+        flash_attn.flash_attn_varlen_func(**arguments)
+    compiled = torch.compile(
+        lambda: flash_attn.flash_attn_varlen_func(**arguments), backend="eager"
+    )
+    with pytest.raises(RuntimeError, match=f"{side} is impossible"):
+        compiled()
+
+
+@pytest.mark.parametrize(
+    "window_size",
+    [torch.tensor([1, 0]), tuple(torch.tensor([1, 0])), np.array([1, 0]), [np.int32(1), 0]],
+    ids=["tensor", "tensors", "array", "list"],
+)
+def test_numbers_may_be_tensors(window_size):
+    q, v = torch.zeros(3, 1, 1), torch.tensor([1.0, 2, 3]).view(3, 1, 1)
+    options = {"softmax_scale": torch.tensor(0.5), "alibi_slopes": torch.zeros(1, 1)}
+    packing = boundaries([3]), boundaries([3]), torch.tensor(3), torch.tensor(3)
+    for out in (
+        flash_attn.flash_attn_func(q[None], q[None], v[None], window_size=window_size, **options),
+        flash_attn.flash_attn_varlen_func(q, q, v, *packing, window_size=window_size, **options),
+    ):
+        assert out.flatten().tolist() == [1, 1.5, 2.5]
 
 
 @pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["segments", "padded"])
@@ -141,6 +200,7 @@ def test_dropout_keeps_the_given_share():
         ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q has type torch.float32"),
         ({"k": torch.ones(1, 6, 1, 4)}, ValueError, r"k has shape \(1, 6, 1, 4\)"),
         ({"window_size": 3}, TypeError, "window_size is 3"),
+        ({"window_size": torch.ones(2)}, TypeError, "window_size is 1.0"),
         ({"alibi_slopes": torch.ones(2, 1), "max_seqlen_k": 3}, RuntimeError, "max_seqlen_k"),
     ],
 )

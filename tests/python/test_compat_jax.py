@@ -122,6 +122,19 @@ def test_the_residual_a_traced_scale_and_a_bias_of_another_type(dtype, tolerance
     assert_twins(*calls, jnp.float32(0.3), *qkv, bias.astype(jnp.float32), tolerance=tolerance)
 
 
+def test_nan_in_the_padding_reaches_no_gradient():
+    lengths = {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([6, 13])}
+
+    def results(filling):
+        q, k, v = (normal(seed, *shape) for seed, shape in enumerate(QKV_SHAPES))
+        q[1, 4:] = k[0, 6:] = v[0, 6:] = filling
+        return differentiated(
+            lambda scale, *x: dot_product_attention(*x, scale=scale, **lengths), [0.3, q, k, v]
+        )[0]
+
+    jax.tree.map(np.testing.assert_array_equal, results(np.nan), results(1))
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -160,6 +173,21 @@ def test_nnx_with_grouped_heads_and_causality():
 
     (state, ours), (_, theirs) = applying(attention_fn=attention_fn), applying()
     assert_twins(ours, theirs, state, normal(0, 2, 11, 8))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_nnx_decoding_equals_the_causal_pass(is_causal, has_mask):
+    def layer(**options):
+        return nnx.MultiHeadAttention(4, 8, num_kv_heads=2, rngs=nnx.Rngs(0), **options)
+
+    x = normal(0, 2, 4, 8)
+    mask = np.array([[1, 0, 1, 1], [1, 1, 0, 1]], bool)[:, None, None] if has_mask else None
+    decoder = layer(decode=True, attention_fn=attention_fn)
+    decoder.init_cache(x.shape)
+    steps = [decoder(x[:, at : at + 1], mask=mask, is_causal=is_causal) for at in range(4)]
+    expected = layer(decode=False)(x, mask=mask, is_causal=True)
+    np.testing.assert_allclose(jnp.concatenate(steps, 1), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

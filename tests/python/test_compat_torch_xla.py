@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from compat_support import assert_twins, normal, softmax_or_zeros
+from ranks import meshes, own_device
 from trueattn.compat.torch_xla import flash_attention
 
 
@@ -66,11 +66,16 @@ def test_a_mesh_and_a_partition_spec_need_each_other():
         flash_attention(x, x, x, partition_spec=("data", None, None, None))
 
 
-def partitioned_call(spec, as_dtensors):
+def on_each_mesh(spec, as_dtensors):
+    for mesh in meshes(2):
+        partitioned_call(mesh, spec, as_dtensors)
+
+
+def partitioned_call(mesh, spec, as_dtensors):
     torch.manual_seed(0)
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
-    leaves = [*(normal(4, 2, length, 8) for length in (9, 13, 13)), normal(1, 2, 9, 13)]
-    ids = torch.randint(2, (4, 9)), torch.randint(2, (4, 13))
+    shapes = [*((4, 2, length, 8) for length in (9, 13, 13)), (1, 2, 9, 13)]
+    leaves = [normal(*shape, device=own_device()) for shape in shapes]
+    ids = [torch.randint(2, (4, length)).to(own_device()) for length in (9, 13)]
 
     def ours():
         tensors = leaves
@@ -80,21 +85,25 @@ def partitioned_call(spec, as_dtensors):
         out = flash_attention(*tensors[:3], True, *ids, 0.5, **options)
         if not as_dtensors:
             return out
-        assert out.to_local().numel() * 4 == out.numel()
+        assert out.to_local().numel() * mesh.size() == out.numel()
         return out.full_tensor()
 
     assert_twins(ours, lambda: formula(*leaves[:3], True, *ids, 0.5, leaves[3]), leaves)
     for wrong, error in [
-        ((None, None, "data", None), NotImplementedError),
+        ((None, None, ("data", "model"), None), NotImplementedError),
         (("data", "data", None, None), ValueError),
         (("absent", None, None, None), ValueError),
         (("data",), ValueError),
     ]:
         with pytest.raises(error, match="partition_spec"):
             flash_attention(*leaves[:3], partition_spec=wrong, mesh=mesh)
+    for name, wrong in {"sm_scale": "large", "partition_spec": ("absent",)}.items():
+        mistake = {name: wrong} if mesh.get_rank() == 1 else {}
+        with pytest.raises((TypeError, ValueError), match=name):
+            flash_attention(*leaves[:3], **{"partition_spec": spec, "mesh": mesh} | mistake)
 
 
 @pytest.mark.parametrize("as_dtensors", [False, True])
 @pytest.mark.parametrize("spec", [("data", "model", None, None), ((0, "model"), None, None, None)])
-def test_partition_spec_on_four_ranks(on_four_ranks, spec, as_dtensors):
-    on_four_ranks(partitioned_call, spec, as_dtensors)
+def test_partition_spec_on_several_ranks(on_ranks, spec, as_dtensors):
+    on_ranks(on_each_mesh, spec, as_dtensors)

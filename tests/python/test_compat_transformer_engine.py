@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import reference
+from trueattn.compat import transformer_engine as te
 from trueattn.compat.transformer_engine import (
     AttnBiasType,
     AttnMaskType,
@@ -65,6 +66,26 @@ class Case:
         self.arrays = {n: rng.normal(size=shape).astype(np.float32) for n, shape in shapes.items()}
         self.d_out = rng.normal(size=shapes["q"]).astype(np.float32)
 
+    def with_nan_in_unused_tokens(self):
+        """The arrays and the output's gradient."""
+        used = np.zeros((2, 2, max(self.totals)), bool)
+        for entry, rows in enumerate(zip(*self.spans, strict=True)):
+            for (q_start, q_len), (kv_start, kv_len) in zip(*rows, strict=True):
+                used[0, entry, q_start : q_start + q_len] = kv_len > 0
+                used[1, entry, kv_start : kv_start + kv_len] = q_len > 0
+
+        def spoil(x, side):
+            return np.where(used[side, :, : x.shape[1], None, None], x, np.float32("nan"))
+
+        spoiled = {name: spoil(self.arrays[name], int(name != "q")) for name in "qkv"}
+        return self.arrays | spoiled, spoil(self.d_out, 0)
+
+    def max_logit(self):
+        q, k = (self.arrays[name].astype(np.float64) for name in "qk")
+        logits = np.einsum("bthd,bshd->bhts", q, k.repeat(HEADS // k.shape[2], 2)) * SCALE
+        logits += self.arrays["bias"]
+        return np.where(self.visible(), logits, -np.inf).max((0, 2, 3))
+
     def visible(self):
         visible = np.zeros((2, 1, *self.totals), bool)
         left, right = self.window or (-1, -1)
@@ -113,11 +134,13 @@ class Case:
     def check(self, function, descriptor, dropout=DROPOUT):
         """`function(arrays, descriptor)` must give the formula's output and gradients."""
 
+        arrays, d_out = self.with_nan_in_unused_tokens()
+
         def run(arrays, descriptor):
             out, pull_back = jax.vjp(lambda arrays: function(arrays, descriptor), arrays)
-            return {"out": out, **pull_back(jnp.asarray(self.d_out))[0]}
+            return {"out": out, **pull_back(jnp.asarray(d_out))[0]}
 
-        lowered = jax.jit(run).lower(self.arrays, descriptor)
+        lowered = jax.jit(run).lower(arrays, descriptor)
         compiled = lowered.compile({"xla_backend_optimization_level": 0})
         assert compiled.as_text().count('custom_call_target="trueattn_') >= 2
         options, factor = dict(self.arrays), 1
@@ -130,7 +153,7 @@ class Case:
             **options, mask=self.visible(), scale=SCALE, dropout=dropout, seed=seed
         )
         expected = {"out": formula.out, **formula.gradients(self.d_out, None)}
-        for name, result in compiled(self.arrays, descriptor).items():
+        for name, result in compiled(arrays, descriptor).items():
             true = expected[name] * (factor if name == "bias" else 1)
             np.testing.assert_allclose(result, true, rtol=2e-5, atol=2e-5, err_msg=name)
         return compiled.as_text()
@@ -174,6 +197,68 @@ def test_a_typed_key_is_the_same_seed():
     case.check(lambda *x: case.call(*x, seed=key), None)
 
 
+@pytest.mark.parametrize("description", ["lengths", "ids"])
+def test_a_sequence_with_tokens_on_one_side_only(description):
+    case = simple_case(AttnMaskType.PADDING_MASK, QKVLayout.THD_THD_THD, description)
+    case.spans = [[(0, 5), (5, 0), (9, 7)], [(2, 3)]], [[(1, 0), (3, 4), (20, 9)], [(0, 16)]]
+    case.check(case.call, case.descriptor())
+
+
+@pytest.mark.parametrize(
+    ("lengths", "offsets"),
+    [([5, 4], [0, 3, 7]), ([3, 9], [0, 3, 12]), ([3, 2], [0, -1, 5]), ([9], None)],
+    ids=["overlap", "too long", "no start", "too long, unpacked"],
+)
+def test_impossible_sequences_raise_or_give_nan(lengths, offsets):
+    layout = QKVLayout.BSHD_BSHD_BSHD if offsets is None else QKVLayout.THD_THD_THD
+    case, x = simple_case(AttnMaskType.PADDING_MASK, layout), jnp.ones((2, 8, HEADS, DIM))
+    arrays = dict.fromkeys("qkv", x) | {"bias": jnp.zeros(()), "sinks": jnp.zeros((1, HEADS))}
+    if offsets is None:
+        descriptor = SequenceDescriptor.from_seqlens(jnp.array([8, *lengths]))
+    else:
+        rows = jnp.array([[3, 5], lengths]), jnp.array([[5, 0, 8], offsets])
+        descriptor = SequenceDescriptor.from_seqlens_and_offsets(*rows)
+    with pytest.raises(ValueError, match="sequence_descriptor is impossible in batch entry 1"):
+        case.call(arrays, descriptor)
+    out = jax.jit(case.call)(arrays, descriptor)
+    assert np.isfinite(out[0]).all()
+    assert np.isnan(out[1]).all()
+
+
+@pytest.mark.parametrize("layout", [QKVLayout.BSHD_BS2HD, QKVLayout.THD_THD_THD])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_max_logit(layout, has_sinks, device):
+    softmax = AttnSoftmaxType.from_str("learnable" if has_sinks else "vanilla")
+    options = AttnMaskType.PADDING_CAUSAL_MASK, AttnBiasType.POST_SCALE_BIAS, softmax
+    case = Case(layout, *options, (4, 0), "lengths")
+    if has_sinks:
+        case.arrays["sinks"][0, 0] = 12  # Above every logit.
+
+    def call(arrays, descriptor):
+        return case.call(arrays, descriptor, return_max_logit=True)
+
+    with jax.default_device(jax.devices(device)[0]):
+        # Adding the maximum must not change any gradient.
+        case.check(
+            lambda *x: call(*x)[0] + (call(*x)[1] - case.max_logit()).sum(), case.descriptor()
+        )
+        _, max_logit = jax.jit(call)(case.arrays, case.descriptor())
+    np.testing.assert_allclose(max_logit, case.max_logit().astype(np.float32), 1e-5, strict=True)
+
+
+def test_the_older_call_for_packed_sequences():
+    mask, layout = AttnMaskType.PADDING_CAUSAL_MASK, QKVLayout.THD_THD_THD
+    bias, softmax = AttnBiasType.POST_SCALE_BIAS, AttnSoftmaxType.VANILLA_SOFTMAX
+    case = Case(layout, mask, bias, softmax, (3, 0), "lengths")
+
+    def call(x, spans):
+        arguments = x["bias"], *spans.seqlens, *spans.seq_offsets, jnp.uint32(SEED), bias, mask
+        qkv = x["q"], x["k"], x["v"]
+        return te.fused_attn_thd(qkv, *arguments, layout, SCALE, DROPOUT, True, 3, (3, 0))
+
+    case.check(call, case.descriptor())
+
+
 DEVICES = 2
 
 
@@ -197,9 +282,9 @@ def token_order(name, total):
         ("stripes", QKVLayout.THD_T2HD, CPStrategy.ALL_GATHER, AxisType.Explicit),
     ],
 )
-def test_context_parallelism(order, layout, strategy, axis_type):
+def test_context_parallelism(make_mesh, order, layout, strategy, axis_type):
     case = simple_case(AttnMaskType.PADDING_CAUSAL_MASK, layout, "ids", (6, 0))
-    mesh = jax.make_mesh((DEVICES,), ("cp",), (axis_type,), devices=jax.devices("cpu")[:DEVICES])
+    mesh = make_mesh(axis_type.name.lower(), cp=DEVICES)
     place = jax.reshard if axis_type is AxisType.Explicit else jax.lax.with_sharding_constraint
     split = PartitionSpec(None, "cp")
 
@@ -221,6 +306,88 @@ def test_context_parallelism(order, layout, strategy, axis_type):
     with jax.set_mesh(mesh):
         program = case.check(function, case.descriptor(reorder))
     assert "collective-permute" in program
+
+
+@pytest.mark.filterwarnings("ignore:.*with mesh.*:DeprecationWarning")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("how", ["eager", "jit", "jit of sharded arrays"])
+def test_the_mesh_of_a_with_statement(make_mesh, axis_type, how):
+    case = simple_case(AttnMaskType.CAUSAL_MASK)
+    mesh = make_mesh(axis_type.name.lower(), cp=DEVICES)
+    arrays = dict(case.arrays)
+    if how == "jit of sharded arrays":
+        sharding = NamedSharding(mesh, PartitionSpec(None, "cp"))
+        arrays |= {name: jax.device_put(arrays[name], sharding) for name in "qkv"}
+
+    def call(arrays):
+        return case.call(arrays, None, context_parallel_axis="cp", return_max_logit=True)
+
+    with mesh:
+        if how != "eager":
+            call = jax.jit(call).lower(arrays).compile({"xla_backend_optimization_level": 0})
+            assert "collective-permute" in call.as_text()
+        out, max_logit = call(arrays)
+    np.testing.assert_allclose(out, case.call(case.arrays, None), atol=2e-5)
+    np.testing.assert_allclose(max_logit, case.max_logit(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "stripe_size", "order"),
+    [
+        ("DualChunkSwap", None, [0, 1, 6, 7, 2, 3, 4, 5]),
+        ("Striped", None, [0, 2, 4, 6, 1, 3, 5, 7]),
+        ("Striped", 2, [0, 1, 4, 5, 2, 3, 6, 7]),
+    ],
+)
+def test_reordering(strategy, stripe_size, order):
+    tokens, strategy = jnp.arange(8)[None, :, None], te.ReorderStrategy[strategy]
+    dealt = te.reorder_causal_load_balancing(tokens, strategy, 2, 1, stripe_size)
+    assert dealt.ravel().tolist() == order
+    restored = te.inverse_reorder_causal_load_balancing(dealt, strategy, 2, 1, stripe_size)
+    np.testing.assert_array_equal(restored, tokens, strict=True)
+    with pytest.raises(ValueError, match="there are 7 tokens; expected a multiple"):
+        te.reorder_causal_load_balancing(tokens[:, 1:], strategy, 2, 1, stripe_size)
+
+
+def test_names_and_layouts():
+    assert AttnSoftmaxType.from_str("off_by_one") is AttnSoftmaxType.OFF_BY_ONE_SOFTMAX
+    assert te.canonicalize_attn_mask_type("no_mask") is AttnMaskType.NO_MASK
+    assert te.canonicalize_attn_mask_type("causal_padding") is AttnMaskType.PADDING_CAUSAL_MASK
+    assert te.canonicalize_attn_mask_type("causal_bottom_right").is_bottom_right()
+    for convert in (AttnSoftmaxType.from_str, te.canonicalize_attn_mask_type):
+        with pytest.raises(ValueError, match="_type is 'sparse'"):
+            convert("sparse")
+    for layout in QKVLayout:
+        forms = layout.to_qkvpacked(), layout.to_kvpacked(), layout.to_separate()
+        assert forms[0].is_qkvpacked() and forms[1].is_kvpacked() and forms[2].is_separate()
+        assert {form.get_qkv_format().name for form in forms} == {
+            "THD" if layout.is_thd() else "BSHD"
+        }
+
+
+def test_masks_written_out():
+    ids = jnp.array([[1, 1, 0, 2, 2, 2, 1]])
+    assert te.run_length_fill(ids).tolist() == [[2, 2, 0, 3, 3, 3, 1]]
+    queries, keys = jnp.array([[0, 1]]), jnp.array([[0, 1, 2, 3]])
+    assert te.make_swa_mask(queries, keys, (0, 1)).tolist() == [[[[1, 1, 0, 0], [0, 1, 1, 0]]]]
+    at_the_ends = te.make_swa_mask(queries, keys, (1, 0), bool, queries * 0 + 1, keys * 0 + 1)
+    assert at_the_ends.tolist() == [[[[0, 1, 1, 1], [0, 0, 1, 1]]]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dim", "expected"),
+    [
+        ("float32", 4, 7, True),
+        ("int8", 4, 8, False),
+        ("bfloat16", 3, 8, False),
+        ("float16", 4, 2**14, False),
+    ],
+)
+def test_availability(dtype, heads, dim, expected):
+    kinds = QKVLayout.T3HD, AttnBiasType.POST_SCALE_BIAS, AttnMaskType.PADDING_MASK
+    options = *kinds, AttnSoftmaxType.VANILLA_SOFTMAX, 0.1
+    sizes = heads, 2, 33, 70, dim, dim
+    assert te.is_fused_attn_kernel_available(True, 2, dtype, dtype, *options, *sizes) is expected
 
 
 @pytest.mark.parametrize(

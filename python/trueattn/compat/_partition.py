@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from trueattn.torch._agreement import share_error
+from trueattn.torch._dtensor import groups_of
 
 
 def _mesh_axes(entry: Any, mesh: DeviceMesh) -> list[int]:
@@ -52,6 +56,15 @@ def _distribute(x: Tensor, mesh: DeviceMesh, dims: dict[int, int], rank: int) ->
     return x.redistribute(mesh, placements)
 
 
+def share_with_mesh(error: Exception, mesh: object, q: object) -> None:
+    """Makes the other ranks raise too, where they would have met this one in `attention`."""
+    mesh = q.device_mesh if isinstance(q, DTensor) else mesh
+    if torch.compiler.is_compiling() or not isinstance(mesh, DeviceMesh):
+        return
+    if mesh.get_coordinate() is not None:
+        share_error(error, groups_of(mesh), q.device if isinstance(q, Tensor) else None)
+
+
 def call_partitioned(
     attend: Callable[..., Tensor],
     tensors: Sequence[Any],
@@ -64,7 +77,11 @@ def call_partitioned(
         mesh = q.device_mesh
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is {mesh!r}; partition_spec expects a torch.distributed.DeviceMesh")
-    dims = _sharded_dims(partition_spec, mesh, q.ndim)
+    try:
+        dims = _sharded_dims(partition_spec, mesh, q.ndim)
+    except Exception as error:
+        share_with_mesh(error, mesh, q)
+        raise
     batch_dims = {axis: dim for axis, dim in dims.items() if dim < q.ndim - 3}
     layouts = [(dims, q.ndim)] * 4 + [(batch_dims, q.ndim - 2)] * 2
     sharded = [

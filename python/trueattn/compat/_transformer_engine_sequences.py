@@ -1,11 +1,21 @@
 """A `SequenceDescriptor` and a mask type, as trueattn's lengths, segment ids and positions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from trueattn.compat._transformer_engine_types import AttnMaskType, Pair, SequenceDescriptor
+
+
+class Sequences(NamedTuple):
+    """What a descriptor says, for `trueattn.jax.attention`."""
+
+    options: dict[str, Any]
+    # (B, T) and (B, S): the tokens that take part. None if the lengths in `options` tell.
+    used: Pair | None = None
+    # (B): whether the entry's sequences fit, and do not overlap. None if they must.
+    is_possible: jax.Array | None = None
 
 
 def _end(is_real: jax.Array) -> jax.Array:
@@ -34,13 +44,27 @@ def _lengths(descriptor: Any) -> Pair:
     return descriptor.seqlens[0].reshape(-1), descriptor.seqlens[1].reshape(-1)
 
 
-def padded(descriptor: Any, mask_type: AttnMaskType, q_len: int, kv_len: int) -> dict[str, Any]:
-    """The options for one sequence in each batch entry. Lengths count only with a padding type."""
+def padded(descriptor: Any, mask_type: AttnMaskType, q_len: int, kv_len: int) -> Sequences:
+    """One sequence in each batch entry. Lengths count only with a padding type."""
     if not mask_type.is_padding():
-        return {"q_offset": kv_len - q_len if mask_type.is_bottom_right() else 0}
-    q_lengths, kv_lengths = (x.astype(jnp.int32) for x in _lengths(descriptor))
+        return Sequences({"q_offset": kv_len - q_len if mask_type.is_bottom_right() else 0})
+    q_lengths, kv_lengths = (jnp.maximum(x, 0).astype(jnp.int32) for x in _lengths(descriptor))
+    if len(q_lengths) != len(kv_lengths):
+        raise ValueError(
+            f"sequence_descriptor has {len(q_lengths)} lengths of queries and {len(kv_lengths)} of "
+            "keys; expected one of each for every batch entry"
+        )
     q_offset = kv_lengths - q_lengths if mask_type.is_bottom_right() else 0
-    return {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "q_offset": q_offset}
+    options = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "q_offset": q_offset}
+    return Sequences(options, None, (q_lengths <= q_len) & (kv_lengths <= kv_len))
+
+
+def _fit_in_row(lengths: jax.Array, offsets: jax.Array, total: int) -> jax.Array:
+    """Whether one batch entry's sequences lie within its tokens, and apart from each other."""
+    starts = jnp.where(lengths > 0, offsets[: len(lengths)], total)
+    order = jnp.argsort(starts)
+    room = jnp.diff(starts[order], append=total)
+    return jnp.all((starts >= 0) & (starts <= total)) & jnp.all(lengths[order] <= room)
 
 
 def _tokens_of_row(lengths: jax.Array, offsets: jax.Array, total: int) -> Pair:
@@ -53,16 +77,28 @@ def _tokens_of_row(lengths: jax.Array, offsets: jax.Array, total: int) -> Pair:
     return jnp.where((position >= 0) & (position < lengths[sequence]), sequence + 1, 0), position
 
 
-def _tokens(descriptor: Any, totals: tuple[int, int]) -> list[Pair]:
-    """(segment ids, positions) of the queries, and of the keys."""
+def _tokens(descriptor: Any, totals: tuple[int, int]) -> tuple[list[Pair], jax.Array | None]:
+    """(segment ids, positions) of the queries and of the keys, and `Sequences.is_possible`."""
     if isinstance(descriptor, SequenceDescriptor):
         if descriptor.segment_ids is not None and descriptor.segment_pos is not None:
+            shapes = [ids.shape for ids in descriptor.segment_ids]
+            if [shape[1:] for shape in shapes] != [(total,) for total in totals]:
+                raise ValueError(
+                    f"sequence_descriptor has segment ids of shapes {shapes}; expected "
+                    f"(B, {totals[0]}) and (B, {totals[1]})"
+                )
             pairs = zip(descriptor.segment_ids, descriptor.segment_pos, strict=True)
-            return [(ids, jnp.broadcast_to(positions, ids.shape)) for ids, positions in pairs]
+            return [(ids, jnp.broadcast_to(positions, ids.shape)) for ids, positions in pairs], None
         if descriptor.seqlens is not None and descriptor.seq_offsets is not None:
-            rows = jax.vmap(_tokens_of_row, (0, 0, None))
-            sides = zip(descriptor.seqlens, descriptor.seq_offsets, totals, strict=True)
-            return [rows(*side) for side in sides]
+            sides = list(zip(descriptor.seqlens, descriptor.seq_offsets, totals, strict=True))
+            for lengths, offsets, _ in sides:
+                if lengths.ndim != 2 or offsets.ndim != 2 or offsets.shape[1] < lengths.shape[1]:
+                    raise ValueError(
+                        f"sequence_descriptor has lengths of shape {lengths.shape} and offsets of "
+                        f"shape {offsets.shape}; expected (B, n) and (B, n + 1)"
+                    )
+            rows, fit = (jax.vmap(f, (0, 0, None)) for f in (_tokens_of_row, _fit_in_row))
+            return [rows(*side) for side in sides], fit(*sides[0]) & fit(*sides[1])
     raise ValueError(
         "sequence_descriptor does not say where sequences start; a THD qkv_layout expects one "
         "from from_seqlens_and_offsets or from_segment_ids_and_pos"
@@ -85,21 +121,49 @@ def _key_positions_of_row(queries: Pair, keys: Pair, bottom_right: bool) -> jax.
     return anchor + q_positions - kv_positions[anchor]
 
 
+def _has_partner(ids: jax.Array, other_ids: jax.Array) -> jax.Array:
+    """Whether each token of a row is in a sequence that has tokens on the other side too."""
+    if len(other_ids) == 0:
+        return jnp.zeros(ids.shape, bool)
+    return (ids != 0) & (other_ids[_token_with(other_ids, ids, last=False)] == ids)
+
+
 def packed(
     descriptor: Any, mask_type: AttnMaskType, q_len: int, kv_len: int, is_banded: bool
-) -> dict[str, Any]:
-    """The options for several sequences in each batch entry."""
-    queries, keys = (
-        (ids.astype(jnp.int32), positions.astype(jnp.int32))
-        for ids, positions in _tokens(descriptor, (q_len, kv_len))
-    )
+) -> Sequences:
+    """Several sequences in each batch entry."""
+    sides, is_possible = _tokens(descriptor, (q_len, kv_len))
+    queries, keys = ((ids.astype(jnp.int32), at.astype(jnp.int32)) for ids, at in sides)
     # Padding has id 0 on both sides, and must not see itself.
     hidden = jnp.iinfo(jnp.int32).min
-    options = {
+    options: dict[str, Any] = {
         "q_segment_ids": jnp.where(queries[0] == 0, hidden, queries[0]),
         "kv_segment_ids": keys[0],
     }
     if is_banded and q_len and kv_len:
         rows = jax.vmap(_key_positions_of_row, (0, 0, None))
-        return options | {"q_positions": rows(queries, keys, mask_type.is_bottom_right())}
-    return options | {"q_offset": 0}
+        options["q_positions"] = rows(queries, keys, mask_type.is_bottom_right())
+    else:
+        options["q_offset"] = 0
+    partners = jax.vmap(_has_partner)
+    used = partners(queries[0], keys[0]), partners(keys[0], queries[0])
+    return Sequences(options, used, is_possible)
+
+
+def zero_unused(x: jax.Array, is_used: jax.Array) -> jax.Array:
+    """Unused tokens may hold NaN, and so may their gradients, which a weight of 0 would keep."""
+    if len(is_used) not in (1, len(x)):
+        raise ValueError(f"sequence_descriptor has {len(is_used)} batch entries; expected {len(x)}")
+    return jnp.where(is_used[..., None, None], x, 0)
+
+
+def refuse_impossible(out: jax.Array, is_possible: jax.Array) -> jax.Array:
+    """Raises if the descriptor can be read. Traced, its impossible entries give NaN instead."""
+    if isinstance(is_possible, jax.core.Tracer) or not is_possible.is_fully_addressable:
+        return out * jnp.where(is_possible, 1, jnp.nan).astype(out.dtype)[:, None, None, None]
+    if not is_possible.all():
+        raise ValueError(
+            f"sequence_descriptor is impossible in batch entry {is_possible.argmin()}; expected "
+            "sequences that lie within the tokens and do not overlap"
+        )
+    return out

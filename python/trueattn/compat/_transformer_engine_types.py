@@ -2,12 +2,25 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 Pair = tuple[jax.Array, jax.Array]
+Member = TypeVar("Member", bound=enum.Enum)
+
+
+def check_member(name: str, value: object, kind: type[enum.Enum]) -> None:
+    if not isinstance(value, kind):
+        module = "trueattn.compat.transformer_engine"
+        raise TypeError(f"{name} is {value!r}; expected a member of {module}.{kind.__name__}")
+
+
+def _look_up(name: str, text: object, members: dict[str, Member]) -> Member:
+    if not isinstance(text, str) or text not in members:
+        raise ValueError(f"{name} is {text!r}; expected one of {list(members)}")
+    return members[text]
 
 
 class AttnBiasType(enum.Enum):
@@ -38,12 +51,41 @@ class AttnMaskType(enum.Enum):
         return "BOTTOM_RIGHT" in self.name
 
 
+def canonicalize_attn_mask_type(attn_mask_type: str) -> AttnMaskType:
+    """The member for a name such as "padding_causal"."""
+    names = {member.name.lower().removesuffix("_mask"): member for member in AttnMaskType}
+    names["no_mask"] = names.pop("no")
+    names["causal_padding"] = AttnMaskType.PADDING_CAUSAL_MASK
+    names["bottom_right_causal"] = AttnMaskType.CAUSAL_BOTTOM_RIGHT_MASK
+    for name in (
+        "causal_padding_bottom_right",
+        "bottom_right_causal_padding",
+        "bottom_right_padding_causal",
+    ):
+        names[name] = AttnMaskType.PADDING_CAUSAL_BOTTOM_RIGHT_MASK
+    return _look_up("attn_mask_type", attn_mask_type, names)
+
+
 class AttnSoftmaxType(enum.Enum):
     """No sink, a sink of logit 0, or the trainable sink `softmax_offset`."""
 
     VANILLA_SOFTMAX = enum.auto()
     OFF_BY_ONE_SOFTMAX = enum.auto()
     LEARNABLE_SOFTMAX = enum.auto()
+
+    @classmethod
+    def from_str(cls, softmax_type: str) -> "AttnSoftmaxType":
+        """The member for "vanilla", "off_by_one" or "learnable"."""
+        names = {member.name.lower().removesuffix("_softmax"): member for member in cls}
+        return _look_up("softmax_type", softmax_type, names)
+
+
+class QKVFormat(enum.Enum):
+    """The order of the axes. No layout has SBHD, as in the original."""
+
+    SBHD = enum.auto()
+    BSHD = enum.auto()
+    THD = enum.auto()
 
 
 class QKVLayout(enum.Enum):
@@ -68,6 +110,18 @@ class QKVLayout(enum.Enum):
     def is_thd(self) -> bool:
         return self.name.startswith("T")
 
+    def get_qkv_format(self) -> QKVFormat:
+        return QKVFormat.THD if self.is_thd() else QKVFormat.BSHD
+
+    def to_qkvpacked(self) -> "QKVLayout":
+        return QKVLayout.T3HD if self.is_thd() else QKVLayout.BS3HD
+
+    def to_kvpacked(self) -> "QKVLayout":
+        return QKVLayout.THD_T2HD if self.is_thd() else QKVLayout.BSHD_BS2HD
+
+    def to_separate(self) -> "QKVLayout":
+        return QKVLayout.THD_THD_THD if self.is_thd() else QKVLayout.BSHD_BSHD_BSHD
+
 
 class CPStrategy(enum.Enum):
     """The original's ways to do context parallelism. All give one result, and run as a ring."""
@@ -75,6 +129,13 @@ class CPStrategy(enum.Enum):
     DEFAULT = 0
     ALL_GATHER = 1
     RING = 2
+
+
+class ReorderStrategy(enum.Enum):
+    """The balanced orders: trueattn's zigzag, and stripes that are dealt to the devices in turn."""
+
+    DualChunkSwap = 0
+    Striped = 1
 
 
 def _pair(name: str, value: Any) -> Pair:

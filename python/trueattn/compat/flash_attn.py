@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trueattn._arguments import read_flag, read_integer, read_real
+from trueattn._arguments import read_integer, read_real
 from trueattn.compat import _packing
+from trueattn.compat._boundaries import check_order, may_have_gaps, used_tokens
+from trueattn.compat._window import read_window_size, unwrap
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank
 
@@ -39,22 +41,19 @@ class _Options(NamedTuple):
     return_attn_probs: bool
 
     def translate(self) -> dict[str, Any]:
-        read_flag("deterministic", self.deterministic)
-        dropout = read_real("dropout_p", self.dropout_p)
+        # The original's operators also take each number as a tensor.
+        dropout = read_real("dropout_p", unwrap(self.dropout_p))
+        softcap = read_real("softcap", unwrap(self.softcap))
         if self.return_attn_probs and dropout > 0:
             raise NotImplementedError(
                 "return_attn_probs with dropout asks for the weights, which trueattn never stores"
             )
-        if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
-            raise TypeError(f"window_size is {self.window_size!r}; expected (left, right)")
-        left, right = (read_integer("window_size", bound) for bound in self.window_size)
-        window = (None if left < 0 else left, None if right < 0 else right)
         return {
             "dropout": dropout,
-            "scale": self.softmax_scale,
-            "causal": self.causal,
-            "window": None if left < 0 and right < 0 else window,
-            "softcap": None if read_real("softcap", self.softcap) <= 0 else self.softcap,
+            "scale": unwrap(self.softmax_scale),
+            "causal": unwrap(self.causal),
+            "window": read_window_size(self.window_size),
+            "softcap": None if softcap <= 0 else softcap,
             "alibi_slopes": self.alibi_slopes,
         }
 
@@ -86,6 +85,7 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> Any:
 
 def _pad(name: str, x: Tensor, starts: Tensor, longest: int) -> Tensor:
     """Packed tokens as (sequences, longest, ...). The padding holds other tokens."""
+    longest = read_integer(name, unwrap(longest), 0)
     torch._assert_async((starts.diff() <= longest).all(), f"{name} is shorter than a sequence")
     tokens = starts[:-1, None] + torch.arange(min(longest, len(x)), device=x.device)
     return x[tokens.clamp(max=len(x) - 1)]
@@ -127,6 +127,35 @@ def _packed(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, "(tokens, heads, head size)", 3, 3)
     _packing.check_boundaries(("cu_seqlens_q", "cu_seqlens_k"), *starts)
+    check_order("cu_seqlens_q", starts[0], len(q))
+    check_order("cu_seqlens_k", starts[1], len(k))
+    has_gaps = may_have_gaps(*starts)
+    if starts[0].is_cpu and starts[1].is_cpu and not q.is_cpu:
+        q_starts, kv_starts = (x.to(q.device, non_blocking=True) for x in starts)
+        starts = q_starts, q_starts if starts[0] is starts[1] else kv_starts
+    if not has_gaps:
+        return _attend_packed(q, k, v, starts, longest, options)
+
+    # Unused tokens may hold NaN, and so may their gradients, which a weight of 0 would keep.
+    used_queries = used_tokens(starts[0], starts[1], len(q))[:, None, None]
+    used_keys = used_tokens(starts[1], starts[0], len(k))[:, None, None]
+    if len(v) != len(k):
+        raise ValueError(f"v has {len(v)} tokens; expected k's {len(k)}")
+    q, k, v = q.where(used_queries, 0), k.where(used_keys, 0), v.where(used_keys, 0)
+    results = _attend_packed(q, k, v, starts, longest, options)
+    if options.return_attn_probs:
+        return results[0].where(used_queries, 0), *results[1:]
+    return results.where(used_queries, 0)
+
+
+def _attend_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    options: _Options,
+) -> Any:
     if options.alibi_slopes is not None and options.alibi_slopes.ndim == 2:
         return _as_padded_batch(q, k, v, starts, longest, options)
     packing = _packing.unpack(*starts, len(q), len(k))

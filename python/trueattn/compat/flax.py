@@ -9,7 +9,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from trueattn._arguments import read_real
+from trueattn._arguments import read_flag, read_real
 from trueattn.jax._attention import attend
 from trueattn.jax._conventions import as_bias
 
@@ -63,7 +63,8 @@ def attention_fn(
         force_fp32_for_softmax: Always met.
         einsum_dot_general: Must be None, like the next two: the products are fused.
         promote_dtype: nnx's hook that casts (query, key, value).
-        is_causal: Query i sees the keys up to i.
+        is_causal: Query i sees the keys up to i. One query with a mask is a step of decoding, and
+            sees what the mask shows.
 
     Returns:
         (..., T, H, E), with zeros in rows that see no key.
@@ -81,6 +82,10 @@ def attention_fn(
         if product is not None:
             raise NotImplementedError(f"{name} replaces a product that trueattn's kernel fuses")
     q, k, v = (promote_dtype or _promote)((query, key, value), dtype=dtype)
+    # When it decodes, nnx 0.12.8 passes is_causal beside the mask of the cache's filled part, which
+    # would leave only key 0. Later versions leave it out.
+    is_decoding = mask is not None and jnp.shape(q)[-3:-2] == (1,)
+    is_causal = read_flag("is_causal", is_causal) and not is_decoding
     arguments = {"q": q, "k": k, "v": v, "bias": as_bias(bias, q), "causal": is_causal}
     if mask is not None:
         arguments["mask"] = jnp.asarray(mask).astype(bool)

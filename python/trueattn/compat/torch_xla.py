@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueattn._arguments import read_real
+from trueattn._arguments import read_flag, read_real
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, heads_first, score_dtype
+from trueattn.torch._inputs import is_dtensor
 
 __all__ = ["flash_attention"]
 
@@ -58,11 +59,24 @@ def flash_attention(
     Returns:
         (B, H, L, E), with zeros in rows that see no key.
     """
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, "(batch, heads, length, head size)", 4, 5)
-    scale = read_real("sm_scale", sm_scale)
-    if ab is not None:
-        check_rank("ab", ab, "a shape that broadcasts to (batch, heads, queries, keys)", 0, q.ndim)
+    try:
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            check_rank(name, tensor, "(batch, heads, length, head size)", 4, 5)
+        scale, causal = read_real("sm_scale", sm_scale), read_flag("causal", causal)
+        if ab is not None:
+            axes = "a shape that broadcasts to (batch, heads, queries, keys)"
+            check_rank("ab", ab, axes, 0, q.ndim)
+        for name, ids in (("q_segment_ids", q_segment_ids), ("kv_segment_ids", kv_segment_ids)):
+            if ids is not None:
+                check_rank(name, ids, "(batch, length)", 1, q.ndim - 2)
+        if mesh is not None and partition_spec is None:
+            raise ValueError("mesh is given without partition_spec; expected both or neither")
+    except Exception as error:
+        if mesh is not None or is_dtensor(q):
+            from trueattn.compat._partition import share_with_mesh
+
+            share_with_mesh(error, mesh, q)
+        raise
     q_segment_ids, kv_segment_ids = _integer_ids(q_segment_ids, kv_segment_ids)
 
     def attend(*tensors: Any) -> Tensor:
@@ -82,8 +96,6 @@ def flash_attention(
 
     tensors = (q, k, v, ab, q_segment_ids, kv_segment_ids)
     if partition_spec is None:
-        if mesh is not None:
-            raise ValueError("mesh is given without partition_spec; expected both or neither")
         return attend(*tensors)
     from trueattn.compat._partition import call_partitioned
 

@@ -1,7 +1,7 @@
-"""TransformerEngine's JAX call `fused_attn`, with its enums and `SequenceDescriptor`."""
+"""The JAX attention module of TransformerEngine 2.21: `fused_attn`, its enums and its helpers."""
 
 import dataclasses
-import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,33 +9,49 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from trueattn._arguments import read_flag, read_integer, read_real
+from trueattn import _native
+from trueattn._arguments import Inputs, Layout, read_flag, read_integer, read_real, read_scalars
 from trueattn.compat import _transformer_engine_sequences as sequences
+from trueattn.compat._transformer_engine_masks import make_swa_mask, run_length_fill
+from trueattn.compat._transformer_engine_order import (
+    inverse_reorder_causal_load_balancing,
+    reorder_causal_load_balancing,
+)
 from trueattn.compat._transformer_engine_types import (
     AttnBiasType,
     AttnMaskType,
     AttnSoftmaxType,
     CPStrategy,
+    QKVFormat,
     QKVLayout,
+    ReorderStrategy,
     SequenceDescriptor,
+    canonicalize_attn_mask_type,
+    check_member,
 )
-from trueattn.jax import attention, ring_attention
+from trueattn.compat._window import read_window_size
+from trueattn.jax._attention import attend
 from trueattn.jax._conventions import as_bias, score_dtype
+from trueattn.jax._ring import attend_in_ring, mesh_with_axis
 
 __all__ = [
     "AttnBiasType",
     "AttnMaskType",
     "AttnSoftmaxType",
     "CPStrategy",
+    "QKVFormat",
     "QKVLayout",
+    "ReorderStrategy",
     "SequenceDescriptor",
+    "canonicalize_attn_mask_type",
     "fused_attn",
+    "fused_attn_thd",
+    "inverse_reorder_causal_load_balancing",
+    "is_fused_attn_kernel_available",
+    "make_swa_mask",
+    "reorder_causal_load_balancing",
+    "run_length_fill",
 ]
-
-
-def _check_member(name: str, value: object, kind: type[enum.Enum]) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} is {value!r}; expected a member of {__name__}.{kind.__name__}")
 
 
 def _unstack(qkv: Sequence[jax.Array], layout: QKVLayout) -> list[jax.Array]:
@@ -71,17 +87,6 @@ def _sinks(offset: Any, kind: AttnSoftmaxType, heads: int) -> jax.Array | None:
     return jnp.reshape(offset, heads)
 
 
-def _window(window_size: Any) -> tuple[int | None, int | None] | None:
-    if window_size is None:
-        return None
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}; expected (left, right) or None")
-    left, right = (read_integer("window_size", bound) for bound in window_size)
-    if left < 0 and right < 0:
-        return None
-    return None if left < 0 else left, None if right < 0 else right
-
-
 def _dropout(probability: float, is_training: bool, seed: Any) -> dict[str, Any]:
     if read_real("dropout_probability", probability) == 0 or not is_training:
         return {}
@@ -97,32 +102,13 @@ def _dropout(probability: float, is_training: bool, seed: Any) -> dict[str, Any]
 
 
 def _ring_size(axis: str, q: jax.Array) -> int:
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(q).sharding.mesh
-    for mesh in meshes:
-        if axis in mesh.manual_axes:
-            raise NotImplementedError(
-                f"context_parallel_axis {axis!r} is inside a shard_map, but fused_attn takes whole "
-                "arrays; use trueattn.jax.ring_attention there"
-            )
-        if axis in mesh.axis_names:
-            return int(mesh.shape[axis])
-    raise ValueError(
-        f"context_parallel_axis is {axis!r}; expected an axis of the mesh that jax.set_mesh has "
-        f"set or that qkv is sharded on, which have {[mesh.axis_names for mesh in meshes]}"
-    )
-
-
-def _swap_stripes(x: jax.Array, shape: tuple[int, int, int], axis: int = 1) -> jax.Array:
-    """Splits the tokens into `shape` and swaps its first two axes: into or out of striped order."""
-    if x.shape[axis] % abs(shape[0] * shape[1] * shape[2]):
-        raise ValueError(
-            f"a length of {x.shape[axis]} cannot be striped; expected a multiple of stripe_size "
-            "times the size of context_parallel_axis"
+    mesh = mesh_with_axis("context_parallel_axis", axis, q)
+    if axis in mesh.manual_axes:
+        raise NotImplementedError(
+            f"context_parallel_axis {axis!r} is inside a shard_map, but fused_attn takes whole "
+            "arrays; use trueattn.jax.ring_attention there"
         )
-    order = jnp.arange(x.shape[axis]).reshape(shape).swapaxes(0, 1).ravel()
-    sharding = jax.typeof(x).sharding
-    tokens = x.at[(slice(None),) * (axis % x.ndim) + (order,)]
-    return tokens.get(unique_indices=True, out_sharding=sharding if any(sharding.spec) else None)
+    return int(mesh.shape[axis])
 
 
 def _replicated(x: Any) -> Any:
@@ -131,13 +117,28 @@ def _replicated(x: Any) -> Any:
     return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
-def _unstripe_descriptor(descriptor: Any, shape: tuple[int, int, int]) -> Any:
+def _unstripe_descriptor(descriptor: Any, unstripe: Callable[..., jax.Array]) -> Any:
     """Ids and positions are striped like the tokens. Lengths and offsets know no order."""
     if not isinstance(descriptor, SequenceDescriptor) or descriptor.segment_ids is None:
         return descriptor
     per_token = descriptor.segment_ids, descriptor.segment_pos
-    ids, positions = jax.tree.map(lambda x: _swap_stripes(x, shape, -1), per_token)
+    ids, positions = jax.tree.map(lambda x: unstripe(x, seq_dim=-1), per_token)
     return dataclasses.replace(descriptor, segment_ids=ids, segment_pos=positions)
+
+
+def _attend(
+    run: Callable[..., Any], arguments: dict[str, Any], return_max_logit: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """The output and, on request, each head's largest visible logit."""
+    if not return_max_logit:
+        return run(arguments, results=("out",)), None
+    out, row_stats = run(arguments, results=("out", "row_stats"))
+    if arguments["sinks"] is not None:
+        # A row's maximum in `row_stats` counts the sink, and the original's does not.
+        sinkless = {n: x for n, x in arguments.items() if n not in ("sinks", "dropout", "seed")}
+        _, row_stats = run(sinkless, results=("out", "row_stats"))
+    row_maxima = jax.lax.stop_gradient(row_stats)[..., 0]
+    return out, row_maxima.max((0, 2), initial=-jnp.inf).astype(out.dtype)
 
 
 def fused_attn(
@@ -164,7 +165,8 @@ def fused_attn(
     score_mod_bprop: Callable[..., Any] | None = None,
     score_mod_tensors: Mapping[str, Any] | None = None,
     score_mod_bprop_tensors: Mapping[str, Any] | None = None,
-) -> jax.Array:
+    return_max_logit: bool = False,
+) -> Any:
     """TransformerEngine's call of this name, with every combination of its options.
 
     Args:
@@ -183,16 +185,18 @@ def fused_attn(
         max_segments_per_seq: A bound that the original needs. Any number of segments works.
         window_size: (left, right) keys around the query; a negative bound is none.
         context_parallel_strategy: Every strategy runs as `trueattn.jax.ring_attention`.
-        context_parallel_causal_load_balanced: The tokens come, and go, in the original's balanced
-            order: striped for THD layouts, and otherwise that of `trueattn.jax.to_zigzag`.
+        context_parallel_causal_load_balanced: The tokens come, and go, in the order of
+            `reorder_causal_load_balancing`: Striped for THD layouts, and otherwise DualChunkSwap.
         context_parallel_axis: The mesh axis over which the sequence is sharded.
         context_checkpoint_name: The output's name for `jax.checkpoint` policies.
         softmax_offset: The sinks of LEARNABLE_SOFTMAX, (1, H, 1, 1).
         stripe_size: Tokens in a stripe of the striped order; 1 by default.
         score_mod: Not supported, like the three arguments after it.
+        return_max_logit: Also return each head's largest visible logit, bias included and sink
+            not. It has shape (H), the output's type and no gradient.
 
     Returns:
-        (B, T, H, E), with zeros for padding and in rows that see no key.
+        (B, T, H, E), with zeros for padding and in rows that see no key; or (that, max_logit).
     """
     callbacks = {
         "score_mod": score_mod,
@@ -203,15 +207,15 @@ def fused_attn(
     for name, value in callbacks.items():
         if value is not None:
             raise NotImplementedError(f"{name} belongs to a cuDNN graph, which trueattn cannot run")
-    _check_member("attn_bias_type", attn_bias_type, AttnBiasType)
-    _check_member("attn_mask_type", attn_mask_type, AttnMaskType)
-    _check_member("qkv_layout", qkv_layout, QKVLayout)
-    _check_member("softmax_type", softmax_type, AttnSoftmaxType)
-    _check_member("context_parallel_strategy", context_parallel_strategy, CPStrategy)
+    check_member("attn_bias_type", attn_bias_type, AttnBiasType)
+    check_member("attn_mask_type", attn_mask_type, AttnMaskType)
+    check_member("qkv_layout", qkv_layout, QKVLayout)
+    check_member("softmax_type", softmax_type, AttnSoftmaxType)
+    check_member("context_parallel_strategy", context_parallel_strategy, CPStrategy)
     read_integer("max_segments_per_seq", max_segments_per_seq, 1)
     q, k, v = _unstack(qkv, qkv_layout)
     scale = read_real("scaling_factor", scaling_factor)
-    bias, window = _bias(bias, attn_bias_type, scale, q), _window(window_size)
+    bias, window = _bias(bias, attn_bias_type, scale, q), read_window_size(window_size)
 
     is_balanced = read_flag(
         "context_parallel_causal_load_balanced", context_parallel_causal_load_balanced
@@ -227,33 +231,121 @@ def fused_attn(
             "context_parallel_causal_load_balanced are striped"
         )
     devices = _ring_size(context_parallel_axis, q) if context_parallel_axis else 1
-    stripe = 1 if stripe_size is None else read_integer("stripe_size", stripe_size, 1)
+    striped = {"strategy": ReorderStrategy.Striped, "cp_size": devices, "stripe_size": stripe_size}
+    stripe, unstripe = (
+        functools.partial(reorder, **striped)  # type: ignore[arg-type]
+        for reorder in (reorder_causal_load_balancing, inverse_reorder_causal_load_balancing)
+    )
     if isinstance(sequence_descriptor, SequenceDescriptor):
         sequence_descriptor = jax.tree.map(_replicated, sequence_descriptor)
-    is_striped = devices > 1 and is_balanced and qkv_layout.is_thd()
-    if is_striped:
-        q, k, v = (_swap_stripes(x, (devices, -1, stripe)) for x in (q, k, v))
-        sequence_descriptor = _unstripe_descriptor(sequence_descriptor, (devices, -1, stripe))
+    is_striped = is_balanced and qkv_layout.is_thd()
+    if is_striped and devices > 1:
+        q, k, v = (unstripe(x, seq_dim=1) for x in (q, k, v))
+        sequence_descriptor = _unstripe_descriptor(sequence_descriptor, unstripe)
         for axis in (-2, -1):
             if bias is not None and bias.ndim >= -axis and bias.shape[axis] > 1:
-                bias = _swap_stripes(bias, (devices, -1, stripe), axis)
+                bias = unstripe(bias, seq_dim=axis)
 
     causal, lengths = attn_mask_type.is_causal(), (q.shape[1], k.shape[1])
     if qkv_layout.is_thd():
         is_banded = causal or window is not None
-        options = sequences.packed(sequence_descriptor, attn_mask_type, *lengths, is_banded)
+        found = sequences.packed(sequence_descriptor, attn_mask_type, *lengths, is_banded)
     else:
-        options = sequences.padded(sequence_descriptor, attn_mask_type, *lengths)
-    options |= {"bias": bias, "causal": causal, "window": window, "scale": scale}
-    options["sinks"] = _sinks(softmax_offset, softmax_type, q.shape[2])
-    options |= _dropout(dropout_probability, read_flag("is_training", is_training), seed)
+        found = sequences.padded(sequence_descriptor, attn_mask_type, *lengths)
+    if found.used is not None:
+        q = sequences.zero_unused(q, found.used[0])
+        k, v = (sequences.zero_unused(x, found.used[1]) for x in (k, v))
+    arguments = {"q": q, "k": k, "v": v, "bias": bias, "causal": causal, "window": window}
+    arguments |= {"scale": scale, "sinks": _sinks(softmax_offset, softmax_type, q.shape[2])}
+    arguments |= _dropout(dropout_probability, read_flag("is_training", is_training), seed)
 
-    if devices == 1:
-        out = attention(q, k, v, **options)
-    else:
+    run: Callable[..., Any] = attend
+    if devices > 1:
         order: Any = "zigzag" if is_balanced and not is_striped else "contiguous"
-        out = ring_attention(q, k, v, axis_name=context_parallel_axis, order=order, **options)
-    if is_striped:
-        out = _swap_stripes(out, (-1, devices, stripe))
-    named: jax.Array = checkpoint_name(out, context_checkpoint_name)
-    return named
+        run = functools.partial(attend_in_ring, axis_name=context_parallel_axis, order=order)
+    wants_max = read_flag("return_max_logit", return_max_logit)
+    out, max_logit = _attend(run, arguments | found.options, wants_max)
+    if found.used is not None:
+        out = sequences.zero_unused(out, found.used[0])
+    if found.is_possible is not None:
+        out = sequences.refuse_impossible(out, found.is_possible)
+    if is_striped and devices > 1:
+        out = stripe(out, seq_dim=1)
+    return checkpoint_name((out, max_logit) if wants_max else out, context_checkpoint_name)
+
+
+def fused_attn_thd(
+    qkv: Sequence[jax.Array],
+    bias: jax.Array | None,
+    q_seq_lens: jax.Array,
+    kv_seq_lens: jax.Array,
+    q_seq_offsets: jax.Array,
+    kv_seq_offsets: jax.Array,
+    seed: jax.Array | None,
+    attn_bias_type: AttnBiasType,
+    attn_mask_type: AttnMaskType,
+    qkv_layout: QKVLayout,
+    scaling_factor: float,
+    dropout_probability: float,
+    is_training: bool,
+    max_segments_per_seq: int = 1,
+    window_size: tuple[int, int] | None = None,
+    context_parallel_strategy: CPStrategy = CPStrategy.DEFAULT,
+    context_parallel_causal_load_balanced: bool = False,
+    context_parallel_axis: str = "",
+    softmax_offset: jax.Array | None = None,
+    return_max_logit: bool = False,
+) -> Any:
+    """The older form of `fused_attn`, for THD layouts and the plain softmax."""
+    descriptor = SequenceDescriptor.from_seqlens_and_offsets(
+        (q_seq_lens, kv_seq_lens), (q_seq_offsets, kv_seq_offsets)
+    )
+    return fused_attn(
+        qkv, bias, descriptor, seed, attn_bias_type, attn_mask_type, qkv_layout,
+        AttnSoftmaxType.VANILLA_SOFTMAX, scaling_factor, dropout_probability, is_training,
+        max_segments_per_seq, window_size, context_parallel_strategy,
+        context_parallel_causal_load_balanced, context_parallel_axis,
+        softmax_offset=softmax_offset, return_max_logit=return_max_logit,
+    )  # fmt: skip
+
+
+def is_fused_attn_kernel_available(
+    is_training: bool,
+    batch_size: int,
+    q_dtype: Any,
+    kv_dtype: Any,
+    qkv_layout: QKVLayout,
+    attn_bias_type: AttnBiasType,
+    attn_mask_type: AttnMaskType,
+    softmax_type: AttnSoftmaxType,
+    dropout_probability: float,
+    q_num_heads: int,
+    kv_num_heads: int,
+    q_max_seqlen: int,
+    kv_max_seqlen: int,
+    head_dim_qk: int,
+    head_dim_v: int,
+    window_size: tuple[int, int] | None = None,
+    return_max_logit: bool = False,
+    bottom_right_diagonal: bool | None = None,
+    bias_batch: int | None = None,
+    bias_heads: int | None = None,
+    bias_seqlen_q: int | None = None,
+    bias_seqlen_kv: int | None = None,
+    max_segments_per_seq: int = 1,
+) -> bool:
+    """Whether `fused_attn` takes these types and sizes. All options work with each other."""
+    check_member("qkv_layout", qkv_layout, QKVLayout)
+    q_type, kv_type = jnp.dtype(q_dtype).name, jnp.dtype(kv_dtype).name
+    bias_shape = [size or 1 for size in (bias_batch, bias_heads, bias_seqlen_q, bias_seqlen_kv)]
+    layouts = Inputs(
+        q=Layout(q_type, (batch_size, q_max_seqlen, q_num_heads, head_dim_qk)),
+        k=Layout(kv_type, (batch_size, kv_max_seqlen, kv_num_heads, head_dim_qk)),
+        v=Layout(kv_type, (batch_size, kv_max_seqlen, kv_num_heads, head_dim_v)),
+        bias=None if attn_bias_type is AttnBiasType.NO_BIAS else Layout("float32", bias_shape),
+    )
+    try:
+        _native.attention_check(layouts, read_scalars(False, None, None, None, None, 0.0))
+    except (TypeError, ValueError):
+        return False
+    return not is_training or 0 <= dropout_probability < 1

@@ -126,14 +126,21 @@ def attention(
     return attend(locals())
 
 
-def attend(arguments: Mapping[str, Any], shared_dropout: bool = False) -> Any:
+def attend(
+    arguments: Mapping[str, Any], shared_dropout: bool = False, results: tuple[str, ...] = ()
+) -> Any:
     """`attention`, given its arguments by name.
 
-    With `shared_dropout`, all batch entries and heads drop what the first does.
+    With `shared_dropout`, all batch entries and heads drop what the first does. `results` names
+    other outputs of the C ABI to return, starting with "out".
     """
     arrays, scalars = read_arguments(arguments)
-    call = Call(scalars, (), results_of(arguments), shared_dropout=shared_dropout)
-    return _attend(arrays, call)
+    call = Call(scalars, (), results or results_of(arguments), shared_dropout=shared_dropout)
+    return as_returned(_attend(arrays, call), call)
+
+
+def as_returned(results: Arrays, call: Call) -> Any:
+    return tuple(results[name] for name in call.results) if len(results) > 1 else results["out"]
 
 
 def results_of(arguments: Mapping[str, Any]) -> tuple[str, ...]:
@@ -142,10 +149,9 @@ def results_of(arguments: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _attend(arrays: Arrays, call: Call) -> Any:
+def _attend(arrays: Arrays, call: Call) -> Arrays:
     _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
-    results = run_checked(arrays, call)
-    return tuple(results.values()) if "lse" in results else results["out"]
+    return run_checked(arrays, call)
 
 
 def layouts_of(arrays: Arrays) -> dict[str, Layout]:

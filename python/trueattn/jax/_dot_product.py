@@ -79,6 +79,10 @@ def dot_product_attention(
     if isinstance(scale, jax.core.Tracer) and k.dtype == v.dtype == dtype:
         # The kernels take a constant, and scaling q in 16 bits would round every score.
         q, k, v = (x.astype(score_dtype(q)) for x in (q, k, v))
+        if query_seq_lengths is not None:
+            # NaN in the padding would reach the scale's gradient.
+            lengths = jnp.reshape(jnp.asarray(query_seq_lengths), (-1, 1, 1, 1))
+            q = jnp.where(jnp.arange(q.shape[1]).reshape(1, -1, 1, 1) < lengths, q, 0)
         q, factor = q * scale.astype(q.dtype).reshape(()), 1.0
     elif hasattr(scale, "item"):
         factor = 1.0 if isinstance(scale, jax.core.Tracer) else float(factor.item())

@@ -53,9 +53,19 @@ class Kernels:
         return {name: made[name] for name in wanted}
 
     def _workspace_bytes(self, avals: dict[str, Any], scalars: Scalars) -> int:
-        device = (CPU, 0)
-        if self.platform == "cuda":
-            device = (CUDA, jax.local_devices(backend="cuda")[0].local_hardware_id)
+        if self.platform == "cpu":
+            return self._workspace_bytes_on((CPU, 0), avals, scalars)
+        # Lowering is not told which GPU will run the program, so it must suit every model.
+        models = {gpu.device_kind: gpu for gpu in reversed(jax.local_devices(backend="cuda"))}
+        return max(
+            self._workspace_bytes_on((CUDA, gpu.local_hardware_id), avals, scalars)
+            for gpu in models.values()
+        )
+
+    @staticmethod
+    def _workspace_bytes_on(
+        device: tuple[int, int], avals: dict[str, Any], scalars: Scalars
+    ) -> int:
         layouts = {name: layout_of(name, x, device) for name, x in avals.items()}
         inputs, outputs, gradients = (
             tuple(map(layouts.get, names)) for names in (Inputs._fields, OUTPUTS, _GRADIENTS)

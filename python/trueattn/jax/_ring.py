@@ -1,21 +1,29 @@
 """Sequences that are split over a mesh axis."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax._src import mesh as jax_mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from trueattn import _native
 from trueattn._arguments import Inputs
 from trueattn._ring import layout, merge
 from trueattn._ring.arrays import Arrays, narrow
 from trueattn._ring.layout import PAIRWISE, Order, Ring
-from trueattn.jax._attention import Operand, Options, layouts_of, results_of, run_checked
+from trueattn.jax._attention import (
+    Operand,
+    Options,
+    as_returned,
+    layouts_of,
+    results_of,
+    run_checked,
+)
 from trueattn.jax._call import Call, axes_of, spec_of
 from trueattn.jax._inputs import read_arguments, read_array
 from trueattn.jax._shard import OPS
@@ -56,7 +64,8 @@ def ring_attention(
     """`attention` over a sequence that is split along a mesh axis, around which the keys travel.
 
     Inside `shard_map` over that axis, the arrays are this device's shards; a bias or mask has its
-    rows and all columns. Elsewhere they are whole, and the mesh is that of `jax.set_mesh` or of q.
+    rows and all columns. Elsewhere they are whole, and the mesh is that of `jax.set_mesh`, of q
+    or of `with mesh:`.
 
     Args:
         axis_name: The mesh axis.
@@ -72,18 +81,44 @@ def ring_attention(
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"ring_attention() got an unexpected keyword argument {min(unknown)!r}")
     arguments = {"q": q, "k": k, "v": v, "return_lse": return_lse, **options}
+    return attend_in_ring(arguments, axis_name, order, results_of(arguments))
+
+
+def attend_in_ring(
+    arguments: Mapping[str, Any], axis_name: Hashable, order: Order, results: tuple[str, ...]
+) -> Any:
+    """`ring_attention`, given its arguments and the C ABI's outputs by name."""
     arrays, scalars = read_arguments(arguments)
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(arrays["q"]).sharding.mesh if mesh.empty else mesh
-    if axis_name not in mesh.axis_names:
-        raise ValueError(
-            f"axis_name is {axis_name!r}; expected an axis of the mesh of shard_map, jax.set_mesh"
-            f" or q, which has {mesh.axis_names}"
-        )
+    mesh = mesh_with_axis("axis_name", axis_name, arrays["q"])
+    if isinstance(mesh, Mesh):
+        arrays["q"] = _placed_on(mesh, arrays["q"])
     ring = Ring(mesh.shape[axis_name], order)
-    call = Call(scalars, (), results_of(arguments), ring=ring, ring_axis=axis_name)
-    results = (_on_shards if axis_name in mesh.manual_axes else _on_whole)(arrays, call, ring)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    call = Call(scalars, (), results, ring=ring, ring_axis=axis_name)
+    run = _on_shards if axis_name in mesh.manual_axes else _on_whole
+    return as_returned(run(arrays, call, ring), call)
+
+
+def mesh_with_axis(name: str, axis: Hashable, q: Any) -> Mesh | AbstractMesh:
+    """The mesh of `shard_map` or `jax.set_mesh`, else of q, else of the older `with mesh:`."""
+    # JAX has no public way to ask for the last, and means to remove it.
+    resources = getattr(jax_mesh, "thread_resources", None)
+    meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(q).sharding.mesh]
+    meshes += [] if resources is None else [resources.env.physical_mesh]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    if axis not in mesh.axis_names:
+        raise ValueError(
+            f"{name} is {axis!r}; expected an axis of the mesh of shard_map, jax.set_mesh, q or"
+            f" `with mesh:`, which has {mesh.axis_names}"
+        )
+    return mesh
+
+
+def _placed_on(mesh: Mesh, q: Any) -> Any:
+    """`with mesh:` alone gives a program neither its devices nor its arrays a mesh."""
+    if mesh.explicit_axes or not isinstance(q, jax.core.Tracer):
+        return jax.device_put(q, NamedSharding(mesh, PartitionSpec()))
+    anywhere = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * q.ndim)
+    return jax.lax.with_sharding_constraint(q, NamedSharding(mesh, anywhere))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -112,7 +147,7 @@ def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
             padded[name] = jnp.minimum(arrays.get(name, lengths[axis]), lengths[axis])
     results = run_checked(padded, call)
     return {
-        name: narrow(result, -3 if name == "out" else -1, 0, lengths["T"])
+        name: narrow(result, axes_of(name).index("T") - len(axes_of(name)), 0, lengths["T"])
         for name, result in results.items()
     }
 
