@@ -169,6 +169,8 @@ def refuse_wrong_dtensors():
         attention(q, on_another_mesh if is_last_rank() else k, k)
     with pytest.raises(TypeError, match="k is a DTensor"):
         attention(k, q, q)
+    with pytest.raises((TypeError, ValueError), match="k is a DTensor"):
+        ring_attention(k if is_last_rank() else q, q, q)
     with pytest.raises(ValueError, match="one mesh dimension to shard its tokens"):
         ring_attention(shard(k, BATCH if is_last_rank() else TOKENS), k, k)
     with pytest.raises(ValueError, match=r"placement of k is Replicate on rank 0 but Shard\(0\)"):

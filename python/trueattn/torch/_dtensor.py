@@ -16,6 +16,7 @@ from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Scalars
 from trueattn._ring.layout import FARTHEST, PAIRWISE, Order, Ring, token_axis
 from trueattn.torch import _comparison, _dropout, _operators, _ring_operators
 from trueattn.torch._comparison import Dropout
+from trueattn.torch._inputs import refuse_dtensors
 from trueattn.torch._kernels import Tensors
 from trueattn.torch._partition import Partition, describe_placements
 
@@ -77,6 +78,8 @@ def _read(
 ) -> tuple[Partition, Dropout | None]:
     """Makes the checks that need no other rank. `order` is None outside a ring."""
     q, k = tensors[:2]
+    if not isinstance(q, DTensor):
+        refuse_dtensors(tensors)
     partition = Partition(q, k, ring=order is not None)
     if order is not None and partition.splits.count("T") != 1:
         raise ValueError(

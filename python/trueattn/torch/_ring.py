@@ -90,7 +90,9 @@ def ring_attention(
     Raises:
         TypeError, ValueError: On all ranks, if any has a wrong argument or they disagree.
     """
-    attend = _attend_whole if is_dtensor(q) else _attend_shards
+    # A q of the wrong kind must not part this rank from the others.
+    is_whole = is_dtensor(q) or (is_dtensor(k) and is_dtensor(v))
+    attend = _attend_whole if is_whole else _attend_shards
     results = attend(q, k, v, group, order, return_lse, dict(options))
     return (results[0], results[1]) if return_lse else results[0]
 
