@@ -139,4 +139,5 @@ def assert_collectives(found, mesh, expected):
         assert found.keys() == expected.keys()
         assert all(shapes in (None, found[kind]) for kind, shapes in expected.items()), found
     else:
-        assert {kind.replace("reduce-scatter", "all-reduce") for kind in found} <= expected.keys()
+        kinds = {kind.replace("reduce-scatter", "all-reduce") for kind in found}
+        assert kinds <= expected.keys(), found

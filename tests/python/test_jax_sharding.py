@@ -59,8 +59,10 @@ def test_4992_keys_with_a_bias_under_data_parallelism(make_mesh):
 @kinds
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_more_devices_than_key_heads(make_mesh, kind, kv_heads):
-    arguments = problems.problem(["dropout", "bias"], heads=8, kv_heads=kv_heads)
     mesh = make_mesh(kind, model=4)
+    if kv_heads >= mesh.size:
+        pytest.skip("needs four GPUs")
+    arguments = problems.problem(["dropout", "bias"], heads=8, kv_heads=kv_heads)
     _, found = run_sharded(arguments, mesh, H="model")
     assert_collectives(found, mesh, {"all-reduce": None})
 
@@ -220,9 +222,11 @@ def test_shard_map_over_some_axes_leaves_the_others_sharded(make_grid, kind):
         assert_collectives(found, mesh, {"all-reduce": None})
 
 
-def test_shard_map_that_leaves_two_automatic_axes(make_grid):
+def test_shard_map_that_leaves_two_automatic_axes(make_mesh):
+    if len(make_mesh.devices) < 4:
+        pytest.skip("two axes need four GPUs")
     arguments = problems.problem(EVERY_OPTION, batch=(4,), q_len=24)
-    mesh = make_grid(rows=1, model=2, data=2)
+    mesh = make_mesh(rows=1, model=2, data=2)
     function = in_shard_map(mesh, {"rows"}, T="rows")
     with jax.set_mesh(mesh):
         run_sharded(arguments, mesh, function, B="data", H="model", G="model")

@@ -97,7 +97,7 @@ def _tokens(descriptor: Any, totals: tuple[int, int]) -> tuple[list[Pair], jax.A
                         f"sequence_descriptor has lengths of shape {lengths.shape} and offsets of "
                         f"shape {offsets.shape}; expected (B, n) and (B, n + 1)"
                     )
-            rows, fit = (jax.vmap(f, (0, 0, None)) for f in (_tokens_of_row, _fit_in_row))
+            rows, fit = jax.vmap(_tokens_of_row, (0, 0, None)), jax.vmap(_fit_in_row, (0, 0, None))
             return [rows(*side) for side in sides], fit(*sides[0]) & fit(*sides[1])
     raise ValueError(
         "sequence_descriptor does not say where sequences start; a THD qkv_layout expects one "

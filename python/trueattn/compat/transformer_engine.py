@@ -231,11 +231,9 @@ def fused_attn(
             "context_parallel_causal_load_balanced are striped"
         )
     devices = _ring_size(context_parallel_axis, q) if context_parallel_axis else 1
-    striped = {"strategy": ReorderStrategy.Striped, "cp_size": devices, "stripe_size": stripe_size}
-    stripe, unstripe = (
-        functools.partial(reorder, **striped)  # type: ignore[arg-type]
-        for reorder in (reorder_causal_load_balancing, inverse_reorder_causal_load_balancing)
-    )
+    striping: dict[str, Any] = {"cp_size": devices, "stripe_size": stripe_size}
+    striping["strategy"] = ReorderStrategy.Striped
+    unstripe = functools.partial(inverse_reorder_causal_load_balancing, **striping)
     if isinstance(sequence_descriptor, SequenceDescriptor):
         sequence_descriptor = jax.tree.map(_replicated, sequence_descriptor)
     is_striped = is_balanced and qkv_layout.is_thd()
@@ -255,8 +253,9 @@ def fused_attn(
     if found.used is not None:
         q = sequences.zero_unused(q, found.used[0])
         k, v = (sequences.zero_unused(x, found.used[1]) for x in (k, v))
-    arguments = {"q": q, "k": k, "v": v, "bias": bias, "causal": causal, "window": window}
-    arguments |= {"scale": scale, "sinks": _sinks(softmax_offset, softmax_type, q.shape[2])}
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "bias": bias, "scale": scale}
+    arguments |= {"causal": causal, "window": window}
+    arguments["sinks"] = _sinks(softmax_offset, softmax_type, q.shape[2])
     arguments |= _dropout(dropout_probability, read_flag("is_training", is_training), seed)
 
     run: Callable[..., Any] = attend
@@ -270,7 +269,7 @@ def fused_attn(
     if found.is_possible is not None:
         out = sequences.refuse_impossible(out, found.is_possible)
     if is_striped and devices > 1:
-        out = stripe(out, seq_dim=1)
+        out = reorder_causal_load_balancing(out, seq_dim=1, **striping)
     return checkpoint_name((out, max_logit) if wants_max else out, context_checkpoint_name)
 
 

@@ -127,7 +127,7 @@ def _local_inputs(
         None if tensor is None else partition.local(tensor, axes or "")
         for tensor, axes in zip(tensors, AXES, strict=False)
     ]
-    inputs = Inputs(*local)
+    inputs: Inputs[Any] = Inputs(*local)
     return inputs._replace(q=inputs.q * agreed) if torch.compiler.is_compiling() else inputs
 
 
