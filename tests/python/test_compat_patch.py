@@ -1,13 +1,38 @@
 """Unchanged code under `trueattn.torch.patch()`."""
 
+import concurrent.futures
+import contextlib
+import warnings
+
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_early
 from torch.utils.checkpoint import checkpoint
 
 from compat_support import kernel_calls, normal, with_gradients
-from trueattn.torch import patch
+from trueattn.torch import _support, functional, patch, scaled_dot_product_attention
+
+# A block that warns when it should not fails its test.
+pytestmark = pytest.mark.filterwarnings("error:trueattn")
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def one_warning(words):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        yield
+    (warning,) = [warning for warning in seen if "trueattn" in str(warning.message)]
+    assert words in str(warning.message)
+    assert warning.filename == __file__
 
 
 def assert_patched(call, leaves, layers, tolerance=1e-10):
@@ -77,21 +102,179 @@ def test_checkpointing_recomputes_the_same_dropout():
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_compiled_code_follows_the_patch():
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_code_follows_the_patch_and_compiles_once_for_each_state(backend):
     x = normal(2, 3, 9, 8)
+    counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(
-        lambda: torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True),
-        backend="aot_eager",
-        fullgraph=True,
+        lambda: imported_early(x, x, x, is_causal=True), backend=counter, fullgraph=True
     )
-    assert_patched(compiled, [x], 1)
+    for _ in range(2):
+        assert_patched(compiled, [x], 1)
+        with kernel_calls() as calls:
+            compiled()
+        assert not calls
+    assert counter.frame_count == 2
+
+
+def test_other_threads_are_patched_also_in_the_caches_on_disk():
+    x = torch.ones(1, 2, 3, 4)
+    compiled = torch.compile(lambda: imported_early(x, x, x))
+    with patch(), kernel_calls() as calls, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: imported_early(x, x, x) + compiled()).result()
+    assert calls == {"forward": 2}
+    torch.compiler.reset()
+    with kernel_calls() as calls:
+        compiled()
+    assert not calls
+
+
+def test_compiled_inference():
+    x = torch.randn(1, 2, 3, 4)
+    compiled = torch.compile(lambda x: imported_early(x, x, x), backend="aot_eager", fullgraph=True)
+    with patch(), torch.inference_mode(), kernel_calls() as calls:
+        compiled(x.clone())
+    assert calls == {"forward": 1}
+
+
+def test_per_sample_gradients():
+    x = normal(5, 2, 3, 9, 8)
+    run = torch.vmap(torch.func.grad(lambda x: imported_early(x, x, x).square().sum()))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = run(x)
+    with patch(strict=True), kernel_calls() as calls:
+        torch.testing.assert_close(run(x), expected)
+    assert calls == {"forward": 1, "backward": 1}
+
+
+class SelfAttention(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_in_the_block_holds_our_operator(strict):
+    x = torch.randn(1, 2, 3, 4)
+    with patch():
+        program = torch.export.export(SelfAttention(), (x,), strict=strict)
+    with kernel_calls() as calls:
+        torch.testing.assert_close(program.module()(x), SelfAttention()(x))
+    assert calls == {"forward": 1}
+    assert "trueattn" not in str(torch.export.export(SelfAttention(), (x,)).graph)
+
+
+def test_autocast_leaves_a_float32_mask_alone(device):
+    x, mask = torch.randn(1, 2, 5, 8, device=device), 100 + torch.randn(5, 5, device=device)
+    with patch(), torch.autocast(device, torch.bfloat16):
+        out = imported_early(x, x, x, mask)
+    assert torch.equal(out, scaled_dot_product_attention(*[x.bfloat16()] * 3, mask))
+
+
+def attend(x, **options):
+    return imported_early(x, x, x, **options)
+
+
+def nested(layout):
+    rows = [torch.linspace(-1, 1, length * 16).view(length, 2, 8) for length in (3, 5)]
+    x = torch.nested.nested_tensor(rows, layout=layout).transpose(1, 2)
+    return attend(x if layout == torch.jagged else x.contiguous()).unbind()
+
+
+def dual_tensors(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(attend(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def gradient_penalty(x):
+    x, bias = x.requires_grad_(), x[0, 0, :, :3].detach().clone().requires_grad_()
+    first = torch.autograd.grad(attend(x, attn_mask=bias).sin().sum(), (x, bias), create_graph=True)
+    return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), (x, bias))
+
+
+def twice(transform, x):
+    return transform(lambda x: transform(lambda x: attend(x).sin().sum())(x).square().sum())(x)
+
+
+BEYOND_US = {
+    "jagged": (lambda x: nested(torch.jagged), "query is a nested tensor"),
+    "nested": (lambda x: nested(torch.strided), "query is a nested tensor"),
+    "wide": (lambda x: attend(x[..., :1].expand(1, 2, 3, 8193)), "head size 8193"),
+    "scale": (lambda x: attend(x, scale=float("inf")).isnan(), "scale is inf"),
+    "jvp": (lambda x: torch.func.jvp(attend, (x,), (x.cos(),)), "forward-mode"),
+    "dual_tensors": (dual_tensors, "forward-mode"),
+    "grad_of_grad": (lambda x: twice(torch.func.grad, x), "second derivative"),
+    "gradient_penalty": (gradient_penalty, "second derivative"),
+    "vectorize": (
+        lambda x: torch.autograd.functional.jacobian(attend, x, vectorize=True),
+        "batched gradients",
+    ),
+    "five_batch_axes": (lambda x: torch.vmap(attend)(x[(None,) * 4]), "5 batch axes"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:`torch.jit.script`")
+@pytest.mark.parametrize("case", BEYOND_US)
+def test_what_we_cannot_serve_goes_to_pytorch_or_raises(case):
+    run, reason = BEYOND_US[case]
+    x = torch.randn(1, 2, 3, 4, dtype=torch.float64)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = run(x.clone())
+        with one_warning(reason), patch():
+            results = [run(x.clone()) for _ in range(2)]
+        with pytest.raises(NotImplementedError, match=reason), patch(strict=True):
+            run(x.clone())
+    torch.testing.assert_close(results, [expected] * 2)
+
+
+def test_second_derivatives_keep_the_dropout_mask():
+    def run(q, k, v):
+        torch.manual_seed(0)
+        return imported_early(q, k, v, dropout_p=0.4, is_causal=True, enable_gqa=True)
+
+    with one_warning("second derivative"), patch():
+        assert torch.autograd.gradgradcheck(run, [normal(1, h, 3, 2) for h in (2, 1, 1)])
+
+
+def test_the_head_size_at_which_pytorch_takes_over_is_the_cores_limit():
+    x = torch.ones(1, 1, 2, _support.MAX_HEAD_SIZE + 1)
+    with patch(strict=True):
+        attend(x[..., 1:])
+    with pytest.raises(ValueError, match="head size"):
+        scaled_dot_product_attention(x, x, x)
+
+
+def test_compiled_code_that_fell_back_is_not_reused_under_strict():
+    x = torch.randn(1, 1, 2, 8193)
+    compiled = torch.compile(attend, backend="aot_eager")
+    with one_warning("head size 8193"), patch():
+        torch.testing.assert_close(compiled(x), x)
+    with pytest.raises(RuntimeError, match="head size 8193"), patch(strict=True):
+        compiled(x)
+
+
+def test_the_innermost_block_says_whether_to_be_strict():
+    x = torch.ones(1, 1, 2, 8193)
+    with patch(strict=True):
+        with one_warning("head size"), patch():
+            attend(x)
+        with pytest.raises(NotImplementedError):
+            attend(x)
+
+
+def test_a_block_without_a_call_warns_once():
+    x = torch.ones(3, 1, 4)
+    with one_warning("served no call"), patch(), patch():
+        torch.nn.MultiheadAttention(4, 2)(x, x, x)
+        functional.relu(x)
+    with patch():
+        attend(x.to("meta"))
 
 
 def test_everything_is_restored_after_nesting_and_errors():
     x = torch.ones(1, 2, 3, 4)
     with pytest.raises(KeyError), patch():
         with patch():
-            pass
+            imported_early(x, x, x)
         with kernel_calls() as calls:
             imported_early(x, x, x)
         assert calls == {"forward": 1}

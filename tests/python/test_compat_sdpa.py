@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention` against PyTorch's own, and on its OpInfo samples."""
 
+import itertools
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from compat_support import assert_twins, kernel_calls, normal
+from compat_support import assert_twins, kernel_calls, normal, with_gradients
 from trueattn.torch import scaled_dot_product_attention as sdpa
 
 
@@ -113,11 +114,83 @@ def test_bfloat16(mask_type, device):
     assert_twins(lambda: sdpa(*leaves), lambda: stock(*leaves), leaves, tolerance=2e-2)
 
 
-def test_the_output_has_the_layout_of_the_query():
-    x = normal(2, 3, 5, 4)
-    assert sdpa(x, x, x).is_contiguous()
-    x = x.transpose(1, 2)
-    assert sdpa(x, x, x).transpose(1, 2).is_contiguous()
+def in_memory_order(x, order):
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def test_the_output_has_the_strides_of_pytorchs():
+    x = torch.randn(2, 3, 5, 4)
+    queries = [in_memory_order(x, order) for order in itertools.permutations(range(4))]
+    queries += [
+        torch.randn(2, 3, 5, 12)[..., :4],
+        torch.randn(2, 5, 3, 3, 4).permute(2, 0, 3, 1, 4)[0],
+        torch.randn(5, 2, 3, 12).permute(1, 2, 0, 3)[..., 4:8],
+        x[:1].expand(2, -1, -1, -1),
+    ]
+    for q in queries:
+        expected = torch.nn.functional.scaled_dot_product_attention(q, x, x)
+        torch.testing.assert_close(sdpa(q, x, x), expected, check_stride=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_output_keeps_the_querys_order_at_any_rank_and_value_size(compiled):
+    run = torch.compile(sdpa, backend="aot_eager", fullgraph=True, dynamic=True)
+    for order in [(1, 0, 2), (3, 1, 0, 2, 4)]:
+        q = in_memory_order(torch.randn(*[2, 3, 4, 5, 6][-len(order) :]), order)
+        v = torch.randn(*q.shape[:-1], 7)
+        out = (run if compiled else sdpa)(q, q, v)
+        assert out.permute(order).is_contiguous()
+        torch.testing.assert_close(out, stock(q, q, v))
+
+
+@pytest.mark.parametrize("empty", ["B", "H", "L", "S", "D", "E", "DE", "LS", "SD", "BHLSDE"])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 2.0, "enable_gqa": True}])
+def test_size_0_on_any_axis(empty, options, device):
+    sizes = dict(zip("BHLSDE", (2, 3, 4, 5, 6, 7), strict=True)) | dict.fromkeys(empty, 0)
+    shapes = ["BHLD", "BHSD", "BHSE"] + ["HLS"] * (not options)
+    leaves = [normal(*[sizes[axis] for axis in axes], device=device) for axes in shapes]
+    results = with_gradients(sdpa(*leaves, **options), leaves)
+    torch.testing.assert_close(results, with_gradients(stock(*leaves, **options), leaves))
+
+
+def test_with_nothing_to_sum_the_output_has_the_querys_shape_and_autocasts_type():
+    q, no_keys, k = torch.ones(1, 3, 4, 5), torch.ones(2, 3, 0, 5), torch.ones(1, 3, 6, 5)
+    with torch.autocast("cpu"):
+        for key, value in ((no_keys, no_keys), (k, k[..., :0]), (k[:0], k[:0])):
+            torch.testing.assert_close(sdpa(q, key, value), stock(q, key, value))
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(1024, 1024), (8192, 3), (3, 8192)])
+def test_wide_heads(dim, v_dim, device):
+    qkv = [normal(1, 1, 9, size, device=device) for size in (dim, dim, v_dim)]
+    assert_twins(lambda: sdpa(*qkv), lambda: stock(*qkv), qkv)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": torch.tensor(0.3)},
+        {"scale": torch.tensor(2)},
+        {"scale": True},
+        {"scale": -1, "dropout_p": False},
+        {"dropout_p": torch.tensor(1.0)},
+    ],
+)
+def test_numbers_in_the_forms_that_pytorch_takes(options, device):
+    qkv = [normal(2, 5, 4, device=device) for _ in range(3)]
+    assert_twins(lambda: sdpa(*qkv, **options), lambda: stock(*qkv, **options), qkv)
+
+
+def test_a_tensor_scale_is_an_input_of_compiled_code():
+    qkv = [normal(2, 5, 4) for _ in range(3)]
+    compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True)
+    for scale in torch.tensor([0.25, 2.0]):
+        torch.testing.assert_close(compiled(*qkv, scale=scale), stock(*qkv, scale=scale))
+
+
+def test_a_mask_may_have_more_leading_axes_of_size_1():
+    qkv, mask = [normal(2, 5, 4) for _ in range(3)], normal(1, 2, 5, 5)
+    assert_twins(lambda: sdpa(*qkv, mask), lambda: stock(*qkv, mask[0]), [*qkv, mask])
 
 
 def test_compiles_as_one_graph_with_dynamic_lengths():
@@ -141,6 +214,9 @@ def test_compiles_as_one_graph_with_dynamic_lengths():
         ({"attn_mask": causal_upper_left(5, 5), "is_causal": True}, ValueError, "is_causal"),
         ({"attn_mask": causal_lower_right(4, 5)}, ValueError, "CausalBias of size"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"scale": torch.ones(2)}, TypeError, r"scale is a tensor of shape \(2,\)"),
+        ({"scale": torch.ones((), requires_grad=True)}, TypeError, "requires_grad=True"),
+        ({"value": torch.ones(2, 4, 5, 0).double()}, TypeError, "value has type torch.float64"),
     ],
 )
 def test_bad_input_is_named(changes, error, message):

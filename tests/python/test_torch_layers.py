@@ -239,9 +239,21 @@ def test_cross_entropy_keeps_nothing_of_the_logits_size():
         (lambda x: ours.gelu(x, "fast"), ValueError, "approximate is 'fast'"),
         (lambda x: ours.softmax(x, 3), ValueError, "dim is 3"),
         (lambda x: ours.softmax(x, 0, dtype="float32"), TypeError, "dtype is 'float32'"),
-        (lambda x: ours.cross_entropy(x, CLASSES + 1), ValueError, "target holds 5; expected a"),
-        (lambda x: ours.cross_entropy(x, CLASSES.T), ValueError, r"target has shape \(3, 4\)"),
-        (lambda x: ours.cross_entropy(x, CLASSES, x[0, 0]), ValueError, "weight has shape"),
+        (
+            lambda x: ours.cross_entropy(x, CLASSES.to(x.device) + 1),
+            ValueError,
+            "target holds 5; expected a",
+        ),
+        (
+            lambda x: ours.cross_entropy(x, CLASSES.to(x.device).T),
+            ValueError,
+            r"target has shape \(3, 4\)",
+        ),
+        (
+            lambda x: ours.cross_entropy(x, CLASSES.to(x.device), x[0, 0]),
+            ValueError,
+            "weight has shape",
+        ),
         (lambda x: ours.cross_entropy(x, x, ignore_index=0), ValueError, "ignore_index is 0"),
         (lambda x: ours.cross_entropy(x, x, reduction="max"), ValueError, "reduction is 'max'"),
         (lambda x: ours.cross_entropy(x, x, label_smoothing=2), ValueError, "label_smoothing is 2"),
@@ -262,6 +274,11 @@ def test_cross_entropy_keeps_nothing_of_the_logits_size():
         ),
     ],
 )
-def test_bad_input_names_the_argument(call, error, message):
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_bad_input_names_the_argument(call, error, message, where):
+    x = torch.ones(ROWS, device=where)
+    if where == "meta" and "holds" in message:
+        assert call(x).is_meta  # A meta tensor holds nothing.
+        return
     with pytest.raises(error, match=message):
-        call(torch.ones(ROWS))
+        call(x)

@@ -271,7 +271,8 @@ def test_compiled_autocast_and_checkpoint(device):
     v = eye.clone().requires_grad_()
     out = compile_whole(run)(eye, eye, v)
     out.backward(eye.bfloat16())
-    assert_same_bits(v.grad[:, 0].T.bfloat16(), out[:, 0])
+    # Kernels with bfloat16 products round the weights, and at another point in each pass.
+    torch.testing.assert_close(v.grad[:, 0].T.bfloat16(), out[:, 0], rtol=2**-7, atol=0)
 
 
 def test_numpy_scalars_compile():

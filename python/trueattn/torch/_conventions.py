@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from trueattn.torch._runtime import cast
+
 
 def check_rank(name: str, tensor: object, axes: str, lowest: int, highest: int | None) -> None:
     """Checks a tensor before a drop-in moves its axes, so that the error speaks of the caller's."""
@@ -27,10 +29,31 @@ def mask_or_bias(
     if not attn_mask.is_floating_point():
         raise TypeError(f"{name} has type {attn_mask.dtype}; expected bool or a float type")
     is_accepted = attn_mask.dtype in (q.dtype, torch.float32)
-    return None, attn_mask if is_accepted else attn_mask.to(score_dtype(q))
+    return None, attn_mask if is_accepted else cast(name, attn_mask, score_dtype(q))
 
 
 def heads_first(out: Tensor, query: Tensor) -> Tensor:
-    """Our (..., T, H, E) as (..., H, T, E), contiguous if the query was: callers `view` it."""
+    """Our (..., T, H, E) as (..., H, T, E), with the query's order of axes in memory.
+
+    Callers `view` it. As in PyTorch, it is contiguous if the query's last axis is not innermost.
+    """
     out = out.transpose(-2, -3)
-    return out.contiguous() if query.is_contiguous() else out
+    if query.is_contiguous() or query.ndim != out.ndim or query.stride(-1) != 1:
+        return out.contiguous()
+    if query.transpose(-2, -3).is_contiguous():
+        return out
+    order = _axes_outermost_first(query)
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(out.ndim)])
+
+
+def _axes_outermost_first(tensor: Tensor) -> list[int]:
+    """The last axis keeps its place, and so does one along which the tensor does not move."""
+    moving = [
+        dim for dim in range(tensor.ndim - 1) if tensor.stride(dim) != 0 and tensor.shape[dim] != 1
+    ]
+    # Sorted by hand, since `torch.compile` can compare symbolic strides but not sort by them.
+    ordered: list[int] = []
+    for dim in moving:
+        outer = [other for other in ordered if tensor.stride(other) >= tensor.stride(dim)]
+        ordered.insert(len(outer), dim)
+    return [ordered[moving.index(dim)] if dim in moving else dim for dim in range(tensor.ndim)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from trueattn import _native
 from trueattn._arguments import origin_items, read_integer, read_seed
 from trueattn.torch import _library
-from trueattn.torch._runtime import context, is_plain
+from trueattn.torch._runtime import cast, context, is_plain, readable, to_device
 
 _INTEGER_TYPES = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 
@@ -21,7 +21,7 @@ def _read_integers(
         raise TypeError(f"{name} has type {tensor.dtype}; expected a 32-bit or 64-bit integer type")
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {shape}")
-    return tensor.to(device, torch.int64)
+    return to_device(name, cast(name, readable(name, tensor), torch.int64), device)
 
 
 def check_seed(seed: object, device: torch.device) -> int | Tensor:

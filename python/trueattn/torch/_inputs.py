@@ -16,6 +16,7 @@ from trueattn._arguments import (
     read_scalars,
 )
 from trueattn.torch._kernels import Tensors
+from trueattn.torch._runtime import cast, to_device
 
 _NAMES = tuple("q_offset" if name == "q_offsets" else name for name in Inputs._fields)
 _ONE_PER_ENTRY = ("q_offset", "q_lengths", "kv_lengths")
@@ -68,7 +69,7 @@ def _read_tensors(given: tuple[Any, ...]) -> Tensors:
         if value is not None and not (isinstance(value, Tensor) and value.ndim):
             given = tuple(_to_tensor(name, x, q) for name, x in zip(_NAMES, given, strict=False))
             break
-    return _autocast(given) if torch._C._is_any_autocast_enabled() else given
+    return autocast(given)
 
 
 def _to_tensor(name: str, value: Any, q: Tensor) -> Tensor | None:
@@ -76,20 +77,24 @@ def _to_tensor(name: str, value: Any, q: Tensor) -> Tensor | None:
         return None
     if isinstance(value, Tensor):
         # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
-        return value.to(q.device) if value.ndim == 0 and value.is_cpu else value
+        return to_device(name, value, q.device) if value.ndim == 0 and value.is_cpu else value
     value = plain_number(value)
     if name not in _ONE_PER_ENTRY or not (is_integer(value) or is_symbolic(value)):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
     return torch.full((), read_integer(name, value), dtype=torch.int64, device=q.device)
 
 
-def _autocast(tensors: Tensors) -> Tensors:
-    device_type = tensors[0].device.type
-    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
+def autocast(tensors: Tensors) -> Tensors:
+    """Lowers q, k and v if autocast is on. The bias, which follows them, is never rounded."""
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type) or tensors[0].device.type != device_type:
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
-    q, k, v = [x.to(dtype) if x.dtype in (torch.float32, *_HALF_TYPES) else x for x in tensors[:3]]
-    bias = tensors[3]
+    q, k, v, bias, *others = tensors
+    q, k, v = [
+        cast(name, x, dtype) if x.dtype in (torch.float32, *_HALF_TYPES) else x
+        for name, x in (("q", q), ("k", k), ("v", v))
+    ]
     if bias is not None and bias.dtype in _HALF_TYPES and bias.dtype != q.dtype:
-        bias = bias.float()
-    return (q, k, v, bias, *tensors[4:])
+        bias = cast("bias", bias, torch.float32)
+    return (q, k, v, bias, *others)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Layout, Scalars
-from trueattn.torch._runtime import context
+from trueattn._arguments import Inputs, Scalars
+from trueattn.torch._conventions import score_dtype
+from trueattn.torch._private import example_value
+from trueattn.torch._runtime import check_devices, context, layout_of, readable
 
 # The fields of `Inputs`. A bare tuple is quicker to build.
 Tensors = tuple[Any, ...]
@@ -27,20 +29,12 @@ def check(
 
     Symbolic sizes count at their example values.
     """
-
-    def example(size: Any) -> Any:
-        return size.node.hint if isinstance(size, torch.SymInt) else size
-
-    def layout(at: int) -> Layout:
-        mapped = mapped_dims[at] if mapped_dims else None
-        shape = [example(size) for dim, size in enumerate(inputs[at].shape) if dim != mapped]
-        return Layout(str(inputs[at].dtype).removeprefix("torch."), shape)
-
-    for name, tensor in zip(Inputs._fields, inputs, strict=True):
-        if tensor is not None and tensor.device != inputs[0].device:
-            raise ValueError(f"{name} is on {tensor.device}; expected q's {inputs[0].device}")
-    layouts = tuple(None if tensor is None else layout(at) for at, tensor in enumerate(inputs))
-    scalars = Scalars(*map(example, scalars))
+    check_devices(zip(Inputs._fields, inputs, strict=True))
+    layouts = tuple(
+        None if tensor is None else layout_of(tensor, mapped_dims[at] if mapped_dims else None)
+        for at, tensor in enumerate(inputs)
+    )
+    scalars = Scalars(*map(example_value, scalars))
     if None not in scalars and all(x is None or None not in x.shape for x in layouts):
         validate(layouts, scalars)
 
@@ -51,7 +45,7 @@ def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> Tensors:
     out = q.new_empty(*batch, q_len, heads, v.shape[-1])
     if not (lse or saved):
         return out, None, None, None
-    wide = torch.float64 if q.dtype == torch.float64 else torch.float32
+    wide = score_dtype(q)
     return (
         out,
         torch.empty_like(out) if saved and q.dtype != wide else None,
@@ -79,7 +73,7 @@ def backward(
     d_out, d_lse, out, row_stats, residue = rows
     if d_out.is_cuda and (d_out.stride(-1) != 1 or d_out.stride(-3) == 0):
         # As after `out.sum().backward()`. The GPU's fast loads need real, dense rows.
-        d_out = d_out.contiguous()
+        d_out = readable("d_out", d_out).contiguous()
     gradients = new_gradients(inputs, wanted)
     given = iter(gradients)
     slots = (d_out, d_lse, *[next(given) if on else None for on in wanted])

@@ -11,16 +11,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
+
+from trueattn.torch import _private
+from trueattn.torch._runtime import exports_to_onnx
 
 Operator = Callable[..., Sequence[Tensor]]
 
 _LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
 
 
-class FirstOrder(torch.autograd.function._SingleLevelFunction):
+class FirstOrder(_private.SingleLevelFunction):
     """Calls `run(*arguments)`. Every derivative raises, until a subclass gives `backward`."""
 
     apply: Callable[..., Any]
@@ -39,7 +39,7 @@ class FirstOrder(torch.autograd.function._SingleLevelFunction):
 
     @staticmethod
     def _compiled_autograd_key(ctx: Any) -> tuple[int]:
-        return torch.autograd.Function._compiled_autograd_key(ctx)  # type: ignore[no-any-return]
+        return _private.compiled_autograd_key(ctx)  # type: ignore[no-any-return]
 
     @classmethod
     def record(cls, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
@@ -56,14 +56,14 @@ def needs_gradient(*arguments: object) -> bool:
 
 
 def _below_autograd(operator: Operator) -> Operator:
-    reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    reverse, forward = torch.is_grad_enabled(), _private.is_forward_grad_enabled()
 
     def run(*arguments: Any) -> Sequence[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            if not torch._C._are_functorch_transforms_active():
+        with _private.below_autograd():
+            if not _private.transforms_are_active():
                 return operator(*arguments)
             # A Function turns both modes off, but the outer transforms must see this call.
-            with torch.set_grad_enabled(reverse), _set_fwd_grad_enabled(forward):
+            with torch.set_grad_enabled(reverse), _private.set_forward_grad_enabled(forward):
                 return operator(*arguments)
 
     return run
@@ -77,31 +77,43 @@ def define(
     fake: Operator,
     vmap: Callable[..., Sequence[Tensor]],
     autograd: Operator | None,
+    formula: Operator | None = None,
 ) -> Operator:
     """Defines `torch.ops.trueattn.<name>`, which returns a list of tensors.
 
     `vmap(size, in_dims, *arguments)` returns them mapped along axis 0. `autograd(run, *arguments)`
     records `run(*arguments)`, usually by `FirstOrder.record`; it is None if no input is a float.
+    `formula(*arguments)` computes the same with PyTorch's operators, for export to ONNX.
     """
     _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     operator: Operator = getattr(torch.ops.trueattn, name).default
 
     def autograd_kernel(*arguments: Any) -> Sequence[Tensor]:
         assert autograd is not None
-        with enable_single_level_autograd_function():
+        if formula is not None and exports_to_onnx():
+            return formula(*arguments)
+        with _private.allow_single_level_functions():
             return autograd(_below_autograd(operator), *arguments)
 
     def vmap_rule(info: Any, in_dims: Any, *arguments: Any) -> tuple[list[Tensor], list[int]]:
         results = list(vmap(info.batch_size, in_dims, *arguments))
         return results, [0] * len(results)
 
-    device_kernel = _disable_dynamo(lambda *arguments: kernel(*arguments))
+    device_kernel = _private.disable_compiler(lambda *arguments: kernel(*arguments))
     _LIBRARY.impl(name, device_kernel, "CompositeExplicitAutograd")
     if autograd is not None:
-        _LIBRARY.impl(name, _disable_dynamo(autograd_kernel), "Autograd")
+        _LIBRARY.impl(name, _private.disable_compiler(autograd_kernel), "Autograd")
     torch.library.register_fake(f"trueattn::{name}", fake, lib=_LIBRARY)
     torch.library.register_vmap(f"trueattn::{name}", vmap_rule, lib=_LIBRARY)
-    return operator
+
+    def call(*arguments: Any) -> Sequence[Tensor]:
+        # The Autograd kernel serves programs that hold the operator already, but it comes too late
+        # for TorchScript's exporter, and inference mode skips it.
+        if formula is not None and not torch.compiler.is_dynamo_compiling() and exports_to_onnx():
+            return formula(*arguments)
+        return operator(*arguments)
+
+    return call
 
 
 def mapped_first(tensor: Tensor, dim: int, rank: int) -> Tensor:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import AXES, Inputs, Scalars
-from trueattn.torch import _kernels, _library
+from trueattn.torch import _fallback_gradients, _flops, _formula, _kernels, _library
 from trueattn.torch._inputs import refuse_dtensors
 from trueattn.torch._kernels import TRAINABLE, Tensors
 from trueattn.torch._library import FirstOrder, Operator, mapped_first, needs_gradient
-from trueattn.torch._runtime import is_plain
+from trueattn.torch._runtime import check_devices, is_checked_without_data, is_plain, profiled
 
 _INPUTS = len(Inputs._fields)
 _COMMON = _INPUTS + len(Scalars._fields)
@@ -40,6 +40,7 @@ class Operators:
 
     The arguments of both start with the fields of `Inputs`, those of `Scalars`, and `settings`.
     The three functions are like their namesakes in `_kernels`, with the settings added last.
+    `formula` takes the forward operator's arguments, and is what ONNX gets in its place.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Operators:
         check: Callable[..., None],
         forward: Callable[..., Tensors],
         backward: Callable[..., list[Tensor]],
+        formula: Operator | None = None,
     ) -> None:
         self._check, self._forward, self._backward = check, forward, backward
+        self.backward_name = f"{name}_backward"
         common = ", ".join([*_COMMON_PARAMETERS, *settings])
         self.forward = _library.define(
             name,
@@ -59,12 +62,13 @@ class Operators:
             fake=self._forward_fake,
             vmap=self._forward_vmap,
             autograd=self._forward_autograd,
+            formula=formula,
         )
         self.backward = _library.define(
-            f"{name}_backward",
+            self.backward_name,
             f"{common}, {', '.join(_ROW_PARAMETERS)}, bool[] wanted",
             kernel=self.backward_kernel,
-            fake=lambda *arguments: _kernels.new_gradients(arguments, arguments[-1]),
+            fake=_backward_fake,
             vmap=self._backward_vmap,
             autograd=FirstOrder.record,
         )
@@ -79,8 +83,7 @@ class Operators:
 
     def _forward_fake(self, *arguments: Any) -> list[Tensor]:
         q, _, v = arguments[:3]
-        # Any other call is checked when it runs, where no compiler wraps the exception.
-        if any(x is not None and x.device.type == "meta" for x in arguments[:_INPUTS]):
+        if is_checked_without_data(arguments):
             self._check(*_split(arguments), (), *arguments[_COMMON:-1])
         return _to_list(_kernels.new_outputs(q, v, True, arguments[-1]))
 
@@ -122,7 +125,7 @@ class Operators:
 
 
 class _Attention(FirstOrder):
-    """Every argument and result costs time, so only those that may have a derivative are such."""
+    """Takes only the float inputs as arguments of its own, since each costs host time."""
 
     @staticmethod
     def forward(ctx: Any, call: Any, *floats: Any) -> Any:
@@ -142,10 +145,45 @@ class _Attention(FirstOrder):
         if d_out is None:
             d_out = out.new_zeros(()).expand(out.shape)
         rows = (d_out, d_lse, out, row_stats, residue)
-        direct = is_plain(*rows, *inputs) and not torch.is_grad_enabled()
-        run = ctx.operators.backward_kernel if direct else ctx.operators.backward
-        gradients = iter(run(*inputs, *ctx.settings, *rows, wanted))
-        return None, *[next(gradients) if on else None for on in wanted], None
+        arguments = (*inputs, *ctx.settings, *rows, wanted)
+        if is_plain(*rows, *inputs) and not torch.is_grad_enabled():
+            kernel = profiled(ctx.operators.backward_name, ctx.operators.backward_kernel, inputs)
+            gradients = kernel(*arguments)
+        elif hasattr(ctx, "notify_of_fallback"):
+            run = functools.partial(ctx.operators.backward, *arguments)
+            backward = _fallback_gradients.Backward(
+                Scalars(*ctx.settings), wanted, run, ctx.notify_of_fallback
+            )
+            gradients = _fallback_gradients.gradients(backward, d_out, tuple(inputs))
+        else:
+            gradients = ctx.operators.backward(*arguments)
+        given = iter(gradients)
+        return None, *[next(given) if on else None for on in wanted], None
+
+
+def allow_fallback_gradients(out: Tensor, notify: _fallback_gradients.Notify) -> None:
+    """Lets the eager call that gave `out`, and no LSE, turn to `_fallback_gradients`."""
+    node: Any = out.grad_fn
+    if getattr(node, "operators", None) is _ONE_DEVICE:
+        node.notify_of_fallback = notify
+
+
+def _backward_fake(*arguments: Any) -> list[Tensor]:
+    *_, wanted = arguments
+    if is_checked_without_data(arguments):
+        names = (*Inputs._fields, *[parameter.split()[1] for parameter in _ROW_PARAMETERS])
+        check_devices(zip(names, (*arguments[:_INPUTS], *arguments[_ROWS]), strict=True))
+    return _kernels.new_gradients(arguments, wanted)
+
+
+def _forward_formula(*arguments: Any) -> list[Tensor]:
+    inputs, scalars = _split(arguments)
+    _kernels.check(inputs, scalars, ())
+    if scalars.dropout:
+        raise NotImplementedError(
+            f"dropout is {scalars.dropout}; expected 0 in an export to ONNX, as after model.eval()"
+        )
+    return list(_formula.attention(Inputs(*inputs), scalars, fuse=True))
 
 
 def _to_list(outputs: Tensors) -> list[Tensor]:
@@ -178,7 +216,10 @@ def _spread(size: int, tensor: Tensor, dim: int | None, rank: int) -> Tensor:
     return mapped_first(tensor, dim, rank)
 
 
-_ONE_DEVICE = Operators("attention", (), _kernels.check, _kernels.forward, _kernels.backward)
+_ONE_DEVICE = Operators(
+    "attention", (), _kernels.check, _kernels.forward, _kernels.backward, _forward_formula
+)
+_flops.count("attention")
 
 
 def attend(inputs: Tensors, scalars: Scalars, lse: bool) -> Sequence[Tensor]:
@@ -186,8 +227,9 @@ def attend(inputs: Tensors, scalars: Scalars, lse: bool) -> Sequence[Tensor]:
     if not is_plain(*inputs):
         refuse_dtensors(inputs)
         return _ONE_DEVICE.forward(*inputs, *scalars, False)
-    floats = _pick_floats(inputs)
+    floats, kernel = _pick_floats(inputs), profiled("attention", _kernels.forward, inputs)
     if needs_gradient(*floats) and not torch.is_inference_mode_enabled():
-        compute = functools.partial(_kernels.forward, inputs, scalars, lse, True)
+        compute = functools.partial(kernel, inputs, scalars, lse, True)
         return _Attention.apply((compute, _ONE_DEVICE, inputs, scalars), *floats)  # type: ignore[no-any-return]
-    return _kernels.forward(inputs, scalars, lse, False)[::2]
+    out, _, log_sums, _ = kernel(inputs, scalars, lse, False)
+    return out, log_sums

@@ -1,13 +1,18 @@
 """Where a call runs, and whether it may bypass PyTorch's dispatcher."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
-_is_wrapped = torch._C._dispatch_isTensorSubclassLike
+from trueattn import _native
+from trueattn._arguments import Layout
+from trueattn.torch import _private
+from trueattn.torch._private import is_subclass_like, is_zero_tensor
 
 
 @functools.cache
@@ -20,27 +25,105 @@ def context(tensor: Tensor) -> tuple[int, int, Callable[[int], Tensor]]:
     """The stream, thread count and workspace allocator of a `_native` call on this tensor."""
     if tensor.is_cuda:
         index = tensor.get_device()
-        return torch._C._cuda_getCurrentRawStream(index), 0, _allocator(index)
+        return _private.current_cuda_stream(index), 0, _allocator(index)
     return 0, torch.get_num_threads(), _allocator(-1)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors in memory, and nothing traces or transforms the call.
+    """Whether these are ordinary tensors in memory, and nothing watches or transforms the call.
 
     `_native` may then read them directly, which takes a fraction of an operator's time.
     """
     if (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _private.transforms_are_active()
+        or _private.is_in_dual_level()
+        or _private.is_jit_tracing()
+        or has_torch_function(tensors)
     ):
         return False
     for tensor in tensors:
-        # The first test also covers dispatch modes and the meta device. Autograd makes zero
-        # tensors, which have no memory.
+        # Autograd makes zero tensors, which have no memory.
         if tensor is not None and (
-            _is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor()
+            is_subclass_like(tensor) or tensor.is_neg() or is_zero_tensor(tensor)
         ):
             return False
     return True
+
+
+def profiled(name: str, kernel: Callable[..., Any], inputs: Iterable[Any]) -> Callable[..., Any]:
+    """The kernel of an operator that a call bypasses, with that operator's entry in a profile."""
+    if not _private.is_profiling():
+        return kernel
+
+    def run(*arguments: Any) -> Any:
+        with _private.record_operator(f"trueattn::{name}", list(inputs)):
+            return kernel(*arguments)
+
+    return run
+
+
+def exports_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_checked_without_data(arguments: Iterable[object]) -> bool:
+    """Whether an operator's shape rule has to validate these arguments.
+
+    A compiled call is left to fail when it runs, where no compiler wraps the exception. A meta
+    tensor's call never runs.
+    """
+    return not torch.compiler.is_compiling() or any(
+        isinstance(argument, Tensor) and argument.device.type == "meta" for argument in arguments
+    )
+
+
+def check_devices(tensors: Iterable[tuple[str, Tensor | None]]) -> None:
+    """All must be on the device of the first."""
+    (first_name, first), *others = [(name, x) for name, x in tensors if x is not None]
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; expected {first_name}'s {first.device}"
+            )
+
+
+def layout_of(tensor: Tensor, without_dim: int | None = None) -> Layout:
+    """A tensor for the core's validators. Symbolic sizes count at their example values."""
+    shape = [size for dim, size in enumerate(tensor.shape) if dim != without_dim]
+    return Layout(str(tensor.dtype).removeprefix("torch."), [*map(_private.example_value, shape)])
+
+
+def readable(name: str, tensor: Tensor) -> Tensor:
+    """Checks a tensor's storage before PyTorch copies from it, which it would do unchecked."""
+    if not (
+        torch.compiler.is_compiling()
+        or is_subclass_like(tensor)
+        or is_zero_tensor(tensor)
+        or tensor.is_neg()
+    ):
+        _native.check_storage(name, tensor)
+    return tensor
+
+
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else readable(name, tensor).to(dtype)
+
+
+def to_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Brings one number, or a short row of them, to a call's device.
+
+    From the CPU each travels as a kernel's argument. A copy would wait for the device, and fail
+    while a CUDA graph is captured.
+    """
+    if tensor.device == device:
+        return tensor
+    if tensor.device.type == "meta":
+        raise ValueError(f"{name} is on meta; expected the CPU or {device}")
+    readable(name, tensor)
+    # Under vmap a number may stand for a whole tensor.
+    if tensor.device.type != "cpu" or _private.transforms_are_active():
+        return tensor.to(device)
+    if tensor.ndim:
+        return torch.stack([to_device(name, item, device) for item in tensor.unbind()])
+    return torch.zeros((), dtype=tensor.dtype, device=device) + tensor

@@ -1,21 +1,235 @@
 """The twin of `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
+from trueattn.torch import _private
 from trueattn.torch._attention import attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
+from trueattn.torch._fallback_gradients import Notify
+from trueattn.torch._inputs import autocast, is_dtensor
+from trueattn.torch._operators import allow_fallback_gradients
+from trueattn.torch._ring import ring_attention
+from trueattn.torch._runtime import check_devices, readable
 
 
-def _causal_bias_offset(causal_bias: Any, q_len: int, kv_len: int) -> int:
-    lengths = causal_bias.seq_len_q, causal_bias.seq_len_kv
-    if lengths != (q_len, kv_len):
-        raise ValueError(f"attn_mask is a CausalBias of size {lengths}; expected {(q_len, kv_len)}")
-    return kv_len - q_len if causal_bias.variant.name == "LOWER_RIGHT" else 0
+class Call(NamedTuple):
+    """The arguments of PyTorch's function."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Any = None
+    dropout_p: Any = 0.0
+    is_causal: bool = False
+    scale: Any = None
+    enable_gqa: bool = False
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float | Tensor = 0.0,
+    is_causal: bool = False,
+    scale: float | Tensor | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's call of this name, computed by trueattn.
+
+    Args:
+        query: (..., H, L, D). The leading dimensions of the three tensors broadcast.
+        key: (..., H, S, D).
+        value: (..., H, S, E).
+        attn_mask: Broadcasts to (..., H, L, S): boolean, where True means visible, or added to the
+            scores and trainable. Or a `torch.nn.attention.bias.CausalBias`.
+        dropout_p: The probability of dropping a weight. There is no training switch.
+        is_causal: Query i sees the keys up to i. It applies together with `attn_mask`.
+        scale: A number or a 0-d tensor; 1 / sqrt(D) by default.
+        enable_gqa: Key and value may have head counts that divide H.
+
+    Returns:
+        (..., H, L, E) in the query's order of axes in memory, with zeros in rows that see no key.
+    """
+    tensors = (query, key, value, attn_mask)
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not (has_torch_function(tensors) and any(intercepts_functions(type(x)) for x in tensors)):
+        return attend(call)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    if not all(x is None or isinstance(x, Tensor) for x in tensors):  # As under `torch.fx`.
+        return handle_torch_function(
+            scaled_dot_product_attention, tensors, *tensors, dropout_p, is_causal, **options
+        )
+    _check_tensors(call)
+    # A subclass knows only PyTorch's function, so it is asked in that name.
+    with _AfterSubclasses():
+        return _private.pytorch_attention(*tensors, dropout_p, is_causal, **options)
+
+
+def intercepts_functions(kind: type) -> bool:
+    """Whether a type has its own `__torch_function__`. CausalBias's is one that `attend` knows."""
+    for base in kind.__mro__:
+        if "__torch_function__" in base.__dict__:
+            is_off = base.__dict__["__torch_function__"] is torch.nn.Parameter.__torch_function__
+            return not (is_off or base is Tensor or base.__name__ == "CausalBias")
+    return False
+
+
+class _AfterSubclasses(TorchFunctionMode):
+    """Serves the calls of PyTorch's function that subclasses hand on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not _private.pytorch_attention:
+            return func(*args, **(kwargs or {}))
+        if any(intercepts_functions(kind) for kind in types):
+            return NotImplemented
+        return attend(Call(*args, **(kwargs or {})))
+
+
+def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None) -> Tensor:
+    """Computes a call in which no subclass wants a say.
+
+    With `ends_align`, `is_causal` lets the last query see the last key, and not the first the
+    first. With `notify`, the backward pass may turn to `_fallback_gradients`.
+    """
+    _check_tensors(call)
+    query, attn_mask = call.query, call.attn_mask
+    causal = read_flag("is_causal", call.is_causal)
+    # Known by its attribute, because importing CausalBias loads the whole compiler.
+    if attn_mask is not None and hasattr(attn_mask, "seq_len_kv"):
+        _check_causal_bias(call)
+        ends_align = attn_mask.variant.name == "LOWER_RIGHT"
+        attn_mask, causal = None, True
+    dropout = read_real("dropout_p", _number("dropout_p", call.dropout_p))
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout_p is {dropout}; expected a probability in [0, 1]")
+
+    q, k, v = (x if x.ndim > 2 else x[None] for x in (query, call.key, call.value))
+    has_heads_axis = max(query.ndim, call.key.ndim, call.value.ndim) > 2
+    if _is_empty(q, k, v):
+        return _zeros(call)
+    q, k, scale = _read_scale(q, k, call.scale)
+    q, k, v = _match_heads(q, k, v, read_flag("enable_gqa", call.enable_gqa))
+    batch = _batch_shape(q, k, v)
+    if q.shape[:-3] != batch:
+        q = q.expand(*batch, -1, -1, -1)
+    if attn_mask is not None:
+        attn_mask = _read_mask(attn_mask, q.ndim)
+    if len(batch) > MAX_BATCH_AXES:
+        q, k, v = (_merge_leading_axes(x, batch) for x in (q, k, v))
+        attn_mask = None if attn_mask is None else _merge_leading_axes(attn_mask, batch)
+    mask, bias = mask_or_bias("attn_mask", attn_mask, q)
+
+    q_offset = k.shape[-2] - q.shape[-2] if ends_align else 0
+    out = (_attend_dtensors if is_dtensor(q) else attention)(
+        q.transpose(-2, -3),
+        k.transpose(-2, -3),
+        v.transpose(-2, -3),
+        bias=bias,
+        mask=mask,
+        causal=causal,
+        q_offset=q_offset if causal else None,
+        scale=scale,
+        dropout=dropout if dropout < 1 else 0.0,
+    )
+    if notify is not None:
+        allow_fallback_gradients(out, notify)
+    out = out if dropout < 1 else out * 0
+    if len(batch) > MAX_BATCH_AXES:
+        out = out.reshape(*batch, *out.shape[-3:])
+    out = heads_first(out, query)
+    return out if has_heads_axis else out[0]
+
+
+def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """PyTorch's context parallelism passes shards of tokens that it may have reordered."""
+    balances_load = _private.context_parallel_balances_load()
+    if balances_load is None or not any(part.is_shard(q.ndim - 3) for part in q.placements):
+        return attention(q, k, v, **options)  # type: ignore[no-any-return]
+    if options["mask"] is not None or options["bias"] is not None:
+        raise NotImplementedError(
+            "attn_mask is given under PyTorch's context parallelism, which leaves the order of its "
+            "keys open; expected None. trueattn.torch.ring_attention takes a mask"
+        )
+    order: Any = "zigzag" if balances_load else "contiguous"
+    return ring_attention(q, k, v, order=order, **options)  # type: ignore[no-any-return]
+
+
+def _check_tensors(call: Call) -> None:
+    for name, tensor in (("query", call.query), ("key", call.key), ("value", call.value)):
+        check_rank(name, tensor, "(..., length, head size)", 2, None)
+
+
+def _check_causal_bias(call: Call) -> None:
+    if call.is_causal:
+        raise ValueError("is_causal is True; expected False, since attn_mask is a CausalBias")
+    lengths = call.attn_mask.seq_len_q, call.attn_mask.seq_len_kv
+    expected = call.query.shape[-2], call.key.shape[-2]
+    if lengths != expected:
+        raise ValueError(f"attn_mask is a CausalBias of size {lengths}; expected {expected}")
+
+
+def _number(name: str, value: Any) -> Any:
+    """PyTorch takes a bool or a 0-d tensor for a float."""
+    if isinstance(value, Tensor):
+        _check_constant(name, value)
+        return float(readable(name, value))
+    return float(value) if type(value) is bool else value
+
+
+def _check_constant(name: str, value: Tensor) -> None:
+    if value.ndim or value.requires_grad or value.is_complex():
+        raise TypeError(
+            f"{name} is a tensor of shape {tuple(value.shape)} and type {value.dtype}, with "
+            f"requires_grad={value.requires_grad}; expected one real number that has no gradient"
+        )
+
+
+def _read_scale(q: Tensor, k: Tensor, scale: Any) -> tuple[Tensor, Tensor, Any]:
+    """q, k and a scale for the kernels, which take no tensor for it and no head size of 0."""
+    if q.shape[-1] == 0 and k.shape[-1] == 0:
+        return torch.nn.functional.pad(q, (0, 1)), torch.nn.functional.pad(k, (0, 1)), 1.0
+    if isinstance(scale, Tensor) and (
+        torch.compiler.is_compiling() or _private.is_subclass_like(scale)
+    ):
+        _check_constant("scale", scale)
+        return q * scale, k, 1.0  # Its value is not known yet.
+    return q, k, _number("scale", scale)
+
+
+def _read_mask(attn_mask: Tensor, rank: int) -> Tensor:
+    while isinstance(attn_mask, Tensor) and attn_mask.ndim > rank and attn_mask.shape[0] == 1:
+        attn_mask = attn_mask[0]
+    check_rank("attn_mask", attn_mask, "no more dimensions than the scores", 0, rank)
+    return attn_mask
+
+
+def _is_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a size is 0 where the kernels need 1, or where PyTorch then does not broadcast."""
+    if q.shape[-3] == 0 or k.shape[-3] == 0 or v.shape[-3] == 0 or v.shape[-1] == 0:
+        return True
+    broadcasts = not q.shape[:-3] == k.shape[:-3] == v.shape[:-3] or q.shape[-3] < k.shape[-3]
+    return broadcasts and any(math.prod(x.shape[:-1]) == 0 for x in (q, k, v))
+
+
+def _zeros(call: Call) -> Tensor:
+    """The output of a call with nothing to sum. All its gradients are zeros too."""
+    query, key, value = autocast((call.query, call.key, call.value, None))[:3]
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype != query.dtype:
+            raise TypeError(f"{name} has type {tensor.dtype}; expected query's {query.dtype}")
+    check_devices([("query", query), ("key", key), ("value", value)])
+    out = query.new_zeros((*query.shape[:-1], value.shape[-1]))
+    for tensor in (call.query, call.key, call.value, call.attn_mask):
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            out = out + tensor[None][:0].sum()
+    return out  # type: ignore[no-any-return]
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
@@ -60,71 +274,3 @@ def _merge_leading_axes(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     if math.prod(x.shape[:merged]) != 1:
         x = x.expand(*batch[:merged], *x.shape[merged:])
     return x.flatten(0, merged - 1)
-
-
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """PyTorch's call of this name, computed by trueattn.
-
-    Args:
-        query: (..., H, L, D). The leading dimensions of the three tensors broadcast.
-        key: (..., H, S, D).
-        value: (..., H, S, E).
-        attn_mask: Broadcasts to (..., H, L, S): boolean, where True means visible, or added to the
-            scores and trainable. Or a `torch.nn.attention.bias.CausalBias`.
-        dropout_p: The probability of dropping a weight. There is no training switch.
-        is_causal: Query i sees the keys up to i. It applies together with `attn_mask`.
-        scale: 1 / sqrt(D) by default.
-        enable_gqa: Key and value may have head counts that divide H.
-
-    Returns:
-        (..., H, L, E), with zeros in rows that see no key.
-    """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_rank(name, tensor, "(..., length, head size)", 2, None)
-    causal, q_offset = read_flag("is_causal", is_causal), 0
-    # Known by its attribute, because importing CausalBias loads the whole compiler.
-    if attn_mask is not None and hasattr(attn_mask, "seq_len_kv"):
-        if causal:
-            raise ValueError("is_causal is True; expected False, since attn_mask is a CausalBias")
-        q_offset = _causal_bias_offset(attn_mask, query.shape[-2], key.shape[-2])
-        attn_mask, causal = None, True
-    dropout = read_real("dropout_p", dropout_p)
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout_p is {dropout}; expected a probability in [0, 1]")
-
-    q, k, v = (x if x.ndim > 2 else x[None] for x in (query, key, value))
-    q, k, v = _match_heads(q, k, v, read_flag("enable_gqa", enable_gqa))
-    batch = _batch_shape(q, k, v)
-    if q.shape[:-3] != batch:
-        q = q.expand(*batch, -1, -1, -1)
-    if attn_mask is not None:
-        check_rank("attn_mask", attn_mask, "no more dimensions than the scores", 0, q.ndim)
-    if len(batch) > MAX_BATCH_AXES:
-        q, k, v = (_merge_leading_axes(x, batch) for x in (q, k, v))
-        attn_mask = None if attn_mask is None else _merge_leading_axes(attn_mask, batch)
-    mask, bias = mask_or_bias("attn_mask", attn_mask, q)
-
-    out = attention(
-        q.transpose(-2, -3),
-        k.transpose(-2, -3),
-        v.transpose(-2, -3),
-        bias=bias,
-        mask=mask,
-        causal=causal,
-        q_offset=q_offset if causal else None,
-        scale=scale,
-        dropout=dropout if dropout < 1 else 0.0,
-    )
-    out = heads_first(out if dropout < 1 else out * 0, query)
-    if len(batch) > MAX_BATCH_AXES:
-        return out.reshape(*batch, *out.shape[-3:])
-    return out if max(query.ndim, key.ndim, value.ndim) > 2 else out[0]

@@ -6,14 +6,19 @@ thread count. docs/layers.md has the details.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 from trueattn._arguments import read_flag, read_integer, read_real
-from trueattn.torch import _layers
+from trueattn.torch import _private
+from trueattn.torch._conventions import score_dtype
+from trueattn.torch._inputs import is_dtensor
+from trueattn.torch._layers import activation, norm, pool
+from trueattn.torch._layers import cross_entropy as cross_entropy_layer
+from trueattn.torch._layers import softmax as softmax_layer
+from trueattn.torch._runtime import cast, readable
 
 __all__ = [
     "avg_pool1d",
@@ -50,7 +55,7 @@ _WIDENED = frozenset(
         "avg_pool3d",
     )
     for device in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+    if _private.has_autocast_rule(name, device)
 )
 
 
@@ -58,6 +63,8 @@ def _check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) and (tensor is not None or name in ("input", "target")):
             raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
+        if tensor is not None and tensor.is_nested:
+            raise TypeError(f"{name} is a nested tensor; expected a dense one")
 
 
 def _autocasts(input: Tensor) -> bool:
@@ -68,48 +75,49 @@ def _autocasts(input: Tensor) -> bool:
 
 def _autocast(name: str, input: Tensor) -> Tensor:
     widens = _autocasts(input) and f"{name} on {input.device.type}" in _WIDENED
-    return input.float() if widens else input
+    return cast("input", input, torch.float32) if widens else input
 
 
 def _activate(input: Tensor, kind: int, inplace: bool = False, alpha: float = 1.0) -> Tensor:
     _check_tensors(input=input)
     if not read_flag("inplace", inplace):
-        return _layers.activation(input, kind, alpha)[0]
+        return activation.run(activation.Call(input, kind, alpha))[0]
     # The backward pass reads the input as it was.
-    kept = input.clone() if torch.is_grad_enabled() and kind != _layers.RELU else input
-    return input.copy_(_layers.activation(kept, kind, alpha)[0])
+    is_read_later = torch.is_grad_enabled() and kind != activation.RELU
+    kept = readable("input", input).clone() if is_read_later else input
+    return input.copy_(activation.run(activation.Call(kept, kind, alpha))[0])
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)"""
-    return _activate(input, _layers.RELU, inplace)
+    return _activate(input, activation.RELU, inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
     """1 / (1 + exp(-x))"""
-    return _activate(input, _layers.SIGMOID)
+    return _activate(input, activation.SIGMOID)
 
 
 def tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent."""
-    return _activate(input, _layers.TANH)
+    return _activate(input, activation.TANH)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, else alpha * (exp(x) - 1)."""
-    return _activate(input, _layers.ELU, inplace, read_real("alpha", alpha))
+    return _activate(input, activation.ELU, inplace, read_real("alpha", alpha))
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)"""
-    return _activate(input, _layers.SILU, inplace)
+    return _activate(input, activation.SILU, inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x times the normal distribution function at x, or its approximation by tanh."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}; expected 'none' or 'tanh'")
-    return _activate(input, _layers.GELU if approximate == "none" else _layers.GELU_TANH)
+    return _activate(input, activation.GELU if approximate == "none" else activation.GELU_TANH)
 
 
 def _softmax(
@@ -124,8 +132,9 @@ def _softmax(
         raise TypeError(f"dtype is {dtype!r}; expected a torch.dtype")
     rank = max(input.ndim, 1)
     axis = read_integer("dim", dim, -rank, rank) % rank
-    input = _autocast(f"{name}.int", input) if dtype is None else input.to(dtype)
-    return _layers.softmax(input, 1 << axis if input.ndim else 0, int(name == "log_softmax"))[0]
+    input = _autocast(f"{name}.int", input) if dtype is None else cast("input", input, dtype)
+    flags = softmax_layer.LOG if name == "log_softmax" else 0
+    return softmax_layer.run(softmax_layer.Call(input, 1 << axis if input.ndim else 0, flags))[0]
 
 
 def softmax(
@@ -158,8 +167,8 @@ def cross_entropy(
     """
     _check_tensors(input=input, target=target, weight=weight)
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    if reduction not in _layers.REDUCTIONS:
+        reduction = _legacy_reduction(size_average, reduce)
+    if reduction not in cross_entropy_layer.REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}; expected 'mean', 'sum' or 'none'")
     if input.ndim == 0:
         raise ValueError("input has shape (); expected (C) or (N, C, ...)")
@@ -171,20 +180,39 @@ def cross_entropy(
         for factor in (target, target if weight is None else weight):
             loss_type = torch.promote_types(loss_type, factor.dtype)
         if loss_type == torch.float64 and input.is_floating_point():
-            input = input.double()
+            input = cast("input", input, torch.float64)
     else:
-        target = target.int() if target.dtype == torch.uint8 else target
+        target = cast("target", target, torch.int32) if target.dtype == torch.uint8 else target
         target = target[0] if input.ndim == 1 and target.shape == (1,) else target
-    return _layers.cross_entropy(
+    call = cross_entropy_layer.Call(
         input,
         target,
         weight,
-        1 if input.ndim == 1 else 2,
-        _layers.REDUCTIONS.index(reduction),
-        ignore_index,
-        read_real("label_smoothing", label_smoothing),
-        loss_type != input.dtype or _autocasts(input),
-    )[0]
+        axes=1 if input.ndim == 1 else 2,
+        reduction=cross_entropy_layer.REDUCTIONS.index(reduction),
+        ignore_index=ignore_index,
+        label_smoothing=read_real("label_smoothing", label_smoothing),
+        wide_loss=loss_type != input.dtype or _autocasts(input),
+    )
+    return cross_entropy_layer.run(call)[0]
+
+
+def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """Either counts as true if it is None."""
+    averages, reduces = size_average is None or size_average, reduce is None or reduce
+    reduction = ("mean" if averages else "sum") if reduces else "none"
+    message = f"size_average and reduce are deprecated; pass reduction={reduction!r}"
+    warnings.warn(message, stacklevel=3)
+    return reduction
+
+
+class _Windows(NamedTuple):
+    """Each has one size for each pooled axis."""
+
+    window: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
 
 
 def _read_sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
@@ -200,8 +228,7 @@ def _read_sizes(name: str, value: Any, rank: int, least: int) -> list[int]:
 
 def _read_windows(
     rank: int, input: Tensor, kernel_size: _Sizes, stride: Any, padding: _Sizes, dilation: _Sizes
-) -> list[list[int]]:
-    """The window, stride, padding and dilation of each pooled axis."""
+) -> _Windows:
     _check_tensors(input=input)
     if input.ndim not in (rank + 1, rank + 2):
         raise ValueError(
@@ -213,36 +240,34 @@ def _read_windows(
     paddings = _read_sizes("padding", padding, rank, 0)
     if any(pad > size // 2 for pad, size in zip(paddings, window, strict=True)):
         raise ValueError(f"padding is {padding!r}; expected at most half of kernel_size, {window}")
-    return [window, strides, paddings, _read_sizes("dilation", dilation, rank, 1)]
+    return _Windows(window, strides, paddings, _read_sizes("dilation", dilation, rank, 1))
 
 
-def _max_pool(
-    input: Tensor, windows: list[list[int]], ceil_mode: bool, return_indices: bool
-) -> Any:
-    flags = _layers.POOL_CEIL if read_flag("ceil_mode", ceil_mode) else 0
+def _max_pool(input: Tensor, windows: _Windows, ceil_mode: bool, return_indices: bool) -> Any:
+    flags = pool.CEIL if read_flag("ceil_mode", ceil_mode) else 0
     if read_flag("return_indices", return_indices):
-        return tuple(_layers.pool(input, _layers.POOL_MAX, flags, *windows, 0, torch.int64))
+        return tuple(pool.run(pool.Call(input, pool.MAX, flags, *windows, 0, torch.int64)))
     # Without indices the backward pass finds the maxima again.
     index_type = torch.int32 if input.requires_grad and torch.is_grad_enabled() else None
-    input = _autocast(f"max_pool{len(windows[0])}d", input)
-    return _layers.pool(input, _layers.POOL_MAX, flags, *windows, 0, index_type)[0]
+    input = _autocast(f"max_pool{len(windows.window)}d", input)
+    return pool.run(pool.Call(input, pool.MAX, flags, *windows, 0, index_type))[0]
 
 
 def _avg_pool(
     input: Tensor,
-    windows: list[list[int]],
+    windows: _Windows,
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    flags = _layers.POOL_CEIL if read_flag("ceil_mode", ceil_mode) else 0
+    flags = pool.CEIL if read_flag("ceil_mode", ceil_mode) else 0
     if not read_flag("count_include_pad", count_include_pad):
-        flags |= _layers.POOL_EXCLUDE_PADDING
+        flags |= pool.EXCLUDE_PADDING
     divisor = 0 if divisor_override is None else read_integer("divisor_override", divisor_override)
     if divisor_override == 0:
         raise ValueError("divisor_override is 0; expected any other integer, or None")
-    input = _autocast(f"avg_pool{len(windows[0])}d", input)
-    return _layers.pool(input, _layers.POOL_MEAN, flags, *windows, divisor, None)[0]
+    input = _autocast(f"avg_pool{len(windows.window)}d", input)
+    return pool.run(pool.Call(input, pool.MEAN, flags, *windows, divisor, index_type=None))[0]
 
 
 def max_pool1d(
@@ -337,9 +362,19 @@ def _normalize(
         raise ValueError(
             f"normalized_shape is {shape!r}; expected the last sizes of input, {tuple(input.shape)}"
         )
-    axes = (1 << input.ndim) - (1 << input.ndim - len(shape))
-    eps = read_real("eps", eps)
-    return _layers.norm(input, weight, bias, None, None, kind, axes, False, eps, 0.0)[0]
+    call = norm.Call(
+        input,
+        weight,
+        bias,
+        running_mean=None,
+        running_var=None,
+        kind=kind,
+        axes=(1 << input.ndim) - (1 << input.ndim - len(shape)),
+        use_running=False,
+        eps=read_real("eps", eps),
+        momentum=0.0,
+    )
+    return norm.run(call)[0]
 
 
 def layer_norm(
@@ -352,7 +387,7 @@ def layer_norm(
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
     _check_tensors(input=input, weight=weight, bias=bias)
     input = _autocast("layer_norm", input)
-    return _normalize(_layers.NORM_LAYER, input, normalized_shape, weight, bias, eps)
+    return _normalize(norm.LAYER, input, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(
@@ -364,9 +399,9 @@ def rms_norm(
     """x / sqrt(mean(x^2) + eps) * weight, over the last axes."""
     _check_tensors(input=input, weight=weight)
     if eps is None:
-        eps = torch.finfo(_layers.sum_type(input)).eps
+        eps = torch.finfo(score_dtype(input)).eps
     input = _autocast("rms_norm", input)
-    return _normalize(_layers.NORM_RMS, input, normalized_shape, weight, None, eps)
+    return _normalize(norm.RMS, input, normalized_shape, weight, None, eps)
 
 
 def batch_norm(
@@ -396,19 +431,21 @@ def batch_norm(
         raise ValueError(
             "running_mean or running_var is None; expected both, or neither in training"
         )
-    result, _, *moved = _layers.norm(
+    call = norm.Call(
         input,
         weight,
         bias,
         running_mean,
         running_var,
-        _layers.NORM_BATCH,
-        (1 << input.ndim) - 1 - 2,
-        not training,
-        read_real("eps", eps),
-        read_real("momentum", momentum) if training and running else 0.0,
+        kind=norm.BATCH,
+        axes=(1 << input.ndim) - 1 - 2,
+        use_running=not training,
+        eps=read_real("eps", eps),
+        momentum=read_real("momentum", momentum) if training and running else 0.0,
     )
+    result, _, *moved = norm.run(call)
     with torch.no_grad():
-        for at, new in enumerate(moved):
-            running[at].copy_(new)
+        for old, new in zip(running, moved, strict=False):
+            is_gathered = is_dtensor(new) and not is_dtensor(old)
+            old.copy_(new.full_tensor() if is_gathered else new)  # type: ignore[attr-defined]
     return result

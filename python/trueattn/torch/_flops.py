@@ -1,0 +1,35 @@
+"""Attention in PyTorch's FLOP counter, which counts matrix products, with no regard to masks."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+
+from trueattn.torch._imports import when_imported
+
+Shape = Sequence[int]
+
+
+def _products(q: Shape, k: Shape, v: Shape, *, of_q_size: int, of_v_size: int) -> int:
+    scores = math.prod(q[:-1]) * k[-3]
+    return 2 * scores * (of_q_size * q[-1] + of_v_size * v[-1])
+
+
+def _forward(q: Shape, k: Shape, v: Shape, *_: object, **__: object) -> int:
+    return _products(q, k, v, of_q_size=1, of_v_size=1)
+
+
+def _backward(q: Shape, k: Shape, v: Shape, *_: object, **__: object) -> int:
+    """The scores again and the gradients of q and k; those of the weights and of v."""
+    return _products(q, k, v, of_q_size=3, of_v_size=2)
+
+
+def count(name: str) -> None:
+    """Registers `trueattn::<name>` and its backward operator, whose first arguments are q, k, v."""
+
+    def register(counter: ModuleType) -> None:
+        counter.register_flop_formula(getattr(torch.ops.trueattn, name))(_forward)
+        counter.register_flop_formula(getattr(torch.ops.trueattn, f"{name}_backward"))(_backward)
+
+    when_imported("torch.utils.flop_counter", register)

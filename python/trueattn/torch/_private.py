@@ -1,0 +1,169 @@
+"""The private names of PyTorch that this front needs, none of which has a public form.
+
+The operators cannot do without those of the first part. All others are looked up with a fallback.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+# Operators that serve one level of `torch.func` at a time; `_library` says why.
+
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+allow_single_level_functions = enable_single_level_autograd_function
+compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+# Unlike `torch.compiler.disable`, this does not import the compiler.
+disable_compiler = _disable_dynamo
+
+
+def _find(path: str, fallback: Any) -> Any:
+    """`torch.<path>`, in modules that are loaded already."""
+    found: Any = torch
+    for name in path.split("."):
+        found = vars(found).get(name) if found is torch else getattr(found, name, None)
+    return fallback if found is None else found
+
+
+# The eager fast path. Where a name is missing, the answer is the one that takes the slow route.
+
+
+def _yes(*_: object) -> bool:
+    return True
+
+
+# Also true under a dispatch mode, and for sparse and meta tensors.
+is_subclass_like: Callable[[Tensor], bool] = _find("_C._dispatch_isTensorSubclassLike", _yes)
+is_zero_tensor: Callable[[Tensor], bool] = _find("Tensor._is_zerotensor", _yes)
+transforms_are_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _yes)
+current_cuda_stream: Callable[[int], int] = _find(
+    "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def is_in_dual_level() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+
+
+# Unlike `record_function`, this makes an operator's entry in a profile, with the inputs' shapes.
+record_operator: Callable[[str, list[Any]], contextlib.AbstractContextManager[Any]] = _find(
+    "_C._profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
+)
+
+
+# Questions about a call.
+
+# Whether this is a cotangent under `is_grads_batched`, which predates `torch.vmap`.
+is_legacy_batched: Callable[[Tensor], bool] = _find(
+    "_C._functorch.is_legacy_batchedtensor", lambda tensor: False
+)
+_interpreters = _find("_C._functorch.get_interpreter_stack", list)
+
+
+def active_transforms() -> list[str]:
+    """The kind of each `torch.func` transform around this call: "Vmap", "Grad", "Jvp", ..."""
+    return [interpreter.key().name for interpreter in _interpreters() or ()]
+
+
+def example_value(size: Any) -> Any:
+    """What a symbolic size was when it was traced; None if that depends on data."""
+    if isinstance(size, Tensor):  # As under `torch.jit.trace`.
+        return int(size)
+    return getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+
+
+def has_autocast_rule(operator: str, device_type: str) -> bool:
+    has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+    return bool(has_kernel(f"aten::{operator}", f"Autocast{device_type.upper()}"))
+
+
+def context_parallel_balances_load() -> bool | None:
+    """Whether PyTorch's context parallelism has reordered the tokens; None if it is off."""
+    module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    if module is None:
+        return None
+    handlers = module.DTensor._op_dispatcher._custom_op_handlers
+    is_on = any(operator in handlers for operator in module.custom_ops)
+    return bool(module._cp_options.enable_load_balance) if is_on else None
+
+
+# What `patch` takes over.
+
+# The function itself, whatever has been put in its place in `torch.nn.functional`.
+pytorch_attention: Callable[..., Tensor] = _find(
+    "_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention
+)
+# The module, class and name of what serves a subclass's call without reaching the operator.
+CAUSAL_BIAS_ATTENTION = ("torch.nn.attention.bias", "CausalBias", "_dispatch")
+JAGGED_ATTENTION = ("torch.nested._internal.ops", None, "jagged_scaled_dot_product_attention")
+
+
+def scoped_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
+    """A library whose kernels go at the end of the block, and not when it is collected."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+@contextlib.contextmanager
+def export_kernel(operator: Any, kernel: Callable[..., Any]) -> Iterator[None]:
+    """Has `torch.export` trace `kernel(record, ...)`, where `record(...)` records the operator."""
+    resolve = getattr(operator, "_get_dispatch", None)
+
+    def resolve_with_kernel(key: Any) -> Any:
+        found = resolve(key)  # type: ignore[misc]
+        is_recorded = key == torch.DispatchKey.PreDispatch and callable(found)
+        return functools.partial(kernel, found) if is_recorded else found
+
+    operator._get_dispatch = resolve_with_kernel
+    try:
+        yield
+    finally:
+        del operator._get_dispatch
+
+
+@contextlib.contextmanager
+def compile_cache_suffix(suffix: str) -> Iterator[None]:
+    """Sets what is compiled meanwhile apart in the caches on disk."""
+    config: Any = torch.compiler.config
+    tag = config.cache_key_tag + suffix
+    entry = getattr(config, "_config", {}).get("cache_key_tag")
+    if entry is None or not hasattr(entry, "env_value_force"):
+        with config.patch(cache_key_tag=tag):  # The public setting holds for one thread only.
+            yield
+        return
+    before, entry.env_value_force = entry.env_value_force, tag
+    try:
+        yield
+    finally:
+        entry.env_value_force = before
+
+
+def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
+    """What was compiled since the last call runs only while `holds()`, and else compiles anew."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return
+    try:
+        entries_of = dynamo.eval_frame._debug_get_cache_entry_list
+        codes = [reference() for reference in dynamo.convert_frame.input_codes.seen]
+        for entry in [entry for code in codes if code is not None for entry in entries_of(code)]:
+            guards = entry.guard_manager
+            if guards.root is not None and not hasattr(guards, "guarded_by_trueattn"):
+                guards.guarded_by_trueattn = True
+                guards.root.add_epilogue_lambda_guard(lambda _: holds(), [reason], None)
+    except (AttributeError, TypeError):
+        torch.compiler.reset()

@@ -1,0 +1,82 @@
+"""The layers on DTensors against one device. Each test has a part that all four ranks run."""
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+
+import trueattn.torch.functional as ours
+from test_torch_dtensor import mesh, shard
+from test_torch_layers import CALLS, CLASSES, ROWS, network, on, random, step
+
+
+def placed(tensor, placements):
+    whole = DTensor.from_local(tensor, mesh(len(placements)), [Replicate()] * len(placements))
+    return whole.redistribute(placements=placements)
+
+
+def match_one_device(dims):
+    for name, (_, *shapes) in CALLS.items():
+        inputs = random(*shapes)
+
+        def sharded(x, *others, name=name):
+            first = [Shard(dim % x.ndim) if x.ndim else Replicate() for dim in dims]
+            rest = [Shard(0)] + [Replicate()] * (len(dims) - 1)
+            return on(ours, name)(
+                placed(x, first), *[placed(y, rest) for y in others]
+            ).full_tensor()
+
+        results, expected = step(sharded, inputs), step(on(ours, name), inputs)
+        torch.testing.assert_close(results, expected, msg=lambda text, at=name: f"{at}: {text}")
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (-1,), (0, 1)])
+def test_every_layer_matches_one_device(on_four_ranks, dims):
+    on_four_ranks(match_one_device, dims)
+
+
+def keep_rows_in_place():
+    x, weight = random((8, 6, 4), (4,))
+    x = shard(x.detach(), [Shard(0), Shard(1)])
+    with CommDebugMode() as traffic:
+        y = ours.max_pool1d(ours.softmax(ours.gelu(ours.layer_norm(x, (4,), weight)), 2), 2)
+    assert (traffic.get_total_counts(), y.placements) == (0, x.placements)
+    parts = DTensor.from_local(torch.tensor([mesh(1).get_rank() - 1.0]), mesh(1), [Partial()])
+    assert ours.relu(parts).full_tensor().tolist() == [2]
+
+
+def test_independent_rows_do_not_travel_and_sums_are_finished_first(on_four_ranks):
+    on_four_ranks(keep_rows_in_place)
+
+
+def train_a_network(compiled):
+    run = torch.compile(network, backend="aot_eager", fullgraph=True) if compiled else network
+    x, weight = random((4, 5, 9, 7), (5,))
+    running = torch.ones(2, 2, 5, dtype=torch.float64)
+    expected = network(x, weight, *running[0], CLASSES[:, 0])
+    mean, variance = running[1, 0].clone(), shard(running[1, 1], [Replicate()])
+    loss = run(placed(x, [Shard(1)]), weight, mean, variance, shard(CLASSES[:, 0], [Shard(0)]))
+    torch.testing.assert_close(
+        (loss.to_local(), mean, variance.to_local(), *torch.autograd.grad(loss, (x, weight))),
+        (expected, *running[0], *torch.autograd.grad(expected, (x, weight))),
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_network_with_running_statistics(on_four_ranks, compiled):
+    on_four_ranks(train_a_network, compiled)
+
+
+def refuse_bad_input():
+    x, classes = shard(torch.ones(ROWS), [Shard(0)]), CLASSES.clone()
+    classes[3, 0] = 5
+    with pytest.raises(ValueError, match="target holds 5"):
+        ours.cross_entropy(x, shard(classes, [Shard(0)]))
+    with pytest.raises(ValueError, match=r"weight has shape \(4\)"):
+        ours.layer_norm(x, (3,), torch.ones(4))
+    with pytest.raises(ValueError, match="weight is on DeviceMesh"):
+        ours.layer_norm(x, (3,), shard(torch.ones(3), [Replicate()] * 2))
+
+
+def test_bad_input_raises_on_every_rank(on_four_ranks):
+    on_four_ranks(refuse_bad_input)
