@@ -233,7 +233,9 @@ def fused_attn(
     devices = _ring_size(context_parallel_axis, q) if context_parallel_axis else 1
     striping: dict[str, Any] = {"cp_size": devices, "stripe_size": stripe_size}
     striping["strategy"] = ReorderStrategy.Striped
-    unstripe = functools.partial(inverse_reorder_causal_load_balancing, **striping)
+    unstripe: Callable[..., jax.Array] = functools.partial(
+        inverse_reorder_causal_load_balancing, **striping
+    )
     if isinstance(sequence_descriptor, SequenceDescriptor):
         sequence_descriptor = jax.tree.map(_replicated, sequence_descriptor)
     is_striped = is_balanced and qkv_layout.is_thd()
