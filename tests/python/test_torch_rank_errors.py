@@ -128,6 +128,21 @@ def test_compiled(on_ranks, form, common, change, words):
     on_ranks(raise_on_every_rank, form, common, change, words, True)
 
 
+def free_one_ranks_storage(form):
+    for function, place in calls(form):
+        own = ones(2, 1, 6, 2, 4)[1]
+        x = place(own)
+        if is_last_rank():
+            own.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="q has a storage of 0 bytes"):
+            function(x, x, x)
+
+
+@pytest.mark.parametrize("form", ["shards", "ring", "batch"])
+def test_a_freed_storage(on_ranks, form):
+    on_ranks(free_one_ranks_storage, form)
+
+
 def mix_compiled_and_eager_ranks():
     x = DTensor.from_local(ones(1, 6, 2, 4), *meshes(1), [BATCH])
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager", dynamic=False)

@@ -1,9 +1,9 @@
 """What the values of cumulative lengths say. They are read only where that costs no wait."""
 
-import torch
 from torch import Tensor
 
 from trueattn.compat._packing import sequence_of_each_token
+from trueattn.torch._private import assert_on_device
 from trueattn.torch._runtime import is_plain
 
 
@@ -16,7 +16,7 @@ def check_order(name: str, starts: Tensor, total: int) -> None:
     is_ordered = (starts[0] >= 0) & (starts[-1] <= total) & (starts[1:] >= starts[:-1]).all()
     expected = "expected numbers that never fall, from 0 up to at most the number of tokens"
     if not _is_free_to_read(starts):
-        torch._assert_async(is_ordered, f"{name} is impossible; {expected}")
+        assert_on_device(is_ordered, f"{name} is impossible; {expected}")
     elif not is_ordered:
         raise ValueError(f"{name} is {starts}; {expected}, {total}")
 

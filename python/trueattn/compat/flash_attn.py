@@ -17,6 +17,7 @@ from trueattn.compat._boundaries import check_order, may_have_gaps, used_tokens
 from trueattn.compat._window import read_window_size, unwrap
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank
+from trueattn.torch._private import assert_on_device
 
 __all__ = [
     "flash_attn_func",
@@ -86,7 +87,7 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> Any:
 def _pad(name: str, x: Tensor, starts: Tensor, longest: int) -> Tensor:
     """Packed tokens as (sequences, longest, ...). The padding holds other tokens."""
     longest = read_integer(name, unwrap(longest), 0)
-    torch._assert_async((starts.diff() <= longest).all(), f"{name} is shorter than a sequence")
+    assert_on_device((starts.diff() <= longest).all(), f"{name} is shorter than a sequence")
     tokens = starts[:-1, None] + torch.arange(min(longest, len(x)), device=x.device)
     return x[tokens.clamp(max=len(x) - 1)]
 

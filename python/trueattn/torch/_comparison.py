@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trueattn._arguments import Inputs, Scalars
-from trueattn.torch import _agreement, _dropout, _groups, _kernels, _library
+from trueattn.torch import _agreement, _dropout, _kernels, _library, _private
 
 Groups = Sequence["dist.ProcessGroup"]
 
@@ -120,7 +120,7 @@ def _validated_problem(call: _Arguments, scalars: Scalars) -> tuple[Tensor | Non
 
 def _kernel(*arguments: Any) -> list[Tensor]:
     call, scalars = _split(arguments)
-    groups = [_groups.by_name(name) for name in call.group_names]
+    groups = [_private.process_group_named(name) for name in call.group_names]
     try:
         if call.complaint:
             raise ValueError(call.complaint)

@@ -90,8 +90,10 @@ def _read(
             continue
         if isinstance(tensor, DTensor) and tensor.device_mesh != partition.mesh:
             raise ValueError(f"{name} is on {tensor.device_mesh}; expected q's {partition.mesh}")
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+        if not torch.compiler.is_compiling():
+            with torch.no_grad():
+                own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            _ring_operators.check_readable(name, own)
         # A plain tensor on another kind of device is moved to the mesh's.
         if tensor.device != q.device and (tensor.device.type in (q.device.type, "meta")):
             raise ValueError(f"{name} is on {tensor.device}; expected q's {q.device}")

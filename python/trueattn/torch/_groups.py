@@ -7,11 +7,6 @@ import torch
 import torch.distributed as dist
 
 
-def by_name(name: Any) -> "dist.ProcessGroup":
-    """An operator cannot take a group, so it takes the group's name."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, no-any-return, unused-ignore]
-
-
 def _backends(group: "dist.ProcessGroup") -> dict[str, str]:
     """The back end of each device type, from a text like "cpu:gloo,cuda:nccl"."""
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))

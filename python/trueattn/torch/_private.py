@@ -27,6 +27,16 @@ set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 disable_compiler = _disable_dynamo
 
 
+def process_group_named(name: Any) -> Any:
+    """An operator cannot take a process group, so it takes the group's name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, unused-ignore]
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Fails when the device reaches it, so the host does not wait."""
+    torch._assert_async(holds, message)
+
+
 def _find(path: str, fallback: Any) -> Any:
     """`torch.<path>`, in modules that are loaded already."""
     found: Any = torch

@@ -11,10 +11,11 @@ from trueattn._arguments import Inputs, Scalars
 from trueattn._ring import schedule
 from trueattn._ring.arrays import ArrayOps, Arrays
 from trueattn._ring.layout import Order, Ring, token_axis
-from trueattn.torch import _dropout, _groups, _kernels
+from trueattn.torch import _dropout, _groups, _kernels, _private
 from trueattn.torch._agreement import check_ranks_agree, describe_call, share_error
 from trueattn.torch._kernels import TRAINABLE, Tensors
 from trueattn.torch._operators import Operators
+from trueattn.torch._runtime import readable
 
 State = TypeVar("State")
 
@@ -38,7 +39,7 @@ class _Rank:
     ops = ARRAY_OPS
 
     def __init__(self, group_name: Any, order: Order) -> None:
-        self.group = _groups.by_name(group_name)
+        self.group = _private.process_group_named(group_name)
         self.ring, self.rank = Ring(self.group.size(), order), self.group.rank()
 
     def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
@@ -111,7 +112,8 @@ def _check(
     rank = _Rank(*settings)
     try:
         _kernels.check(inputs, scalars, mapped_dims, rank.validate)
-        _check_dense(inputs)
+        for name, tensor in _named(Inputs._fields, inputs).items():
+            check_readable(name, tensor)
         _groups.check_can_send(rank.group, inputs[0].device)
     except Exception as error:
         if not torch.compiler.is_compiling():
@@ -119,11 +121,11 @@ def _check(
         raise
 
 
-def _check_dense(inputs: Tensors) -> None:
-    """The kernels would refuse these too, but only once the other ranks wait for a block."""
-    for name, tensor in _named(Inputs._fields, inputs).items():
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+def check_readable(name: str, tensor: Tensor) -> None:
+    """The kernels would refuse such a tensor too, but only once the other ranks are waiting."""
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+    readable(name, tensor)
 
 
 def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any) -> Tensors:
