@@ -19,6 +19,11 @@ class Fields {
 
   const trueattn_tensor* tensor(const char* name) { return tensors_.add(name, items_[next_++]); }
 
+  // For a result, which the caller has just allocated.
+  const trueattn_tensor* result(const char* name) {
+    return tensors_.add_new(name, items_[next_++]);
+  }
+
   template <class Number>
   Number number() {
     return nb::cast<Number>(items_[next_++]);
@@ -59,10 +64,13 @@ trueattn_attention_inputs read_inputs(const nb::tuple& arrays, const nb::tuple& 
           .dropout = scalar.number<double>()};
 }
 
-trueattn_attention_outputs read_outputs(const nb::tuple& arrays, Tensors& tensors) {
+trueattn_attention_outputs read_outputs(const nb::tuple& arrays, Tensors& tensors, bool are_new) {
   Fields array(arrays, 4, tensors);
-  return {sizeof(trueattn_attention_outputs), array.tensor("out"), array.tensor("out_residue"),
-          array.tensor("lse"), array.tensor("row_stats")};
+  const auto read = [&](const char* name) {
+    return are_new ? array.result(name) : array.tensor(name);
+  };
+  return {sizeof(trueattn_attention_outputs), read("out"), read("out_residue"), read("lse"),
+          read("row_stats")};
 }
 
 trueattn_attention_gradients read_gradients(const nb::tuple& arrays, Tensors& tensors) {
@@ -70,18 +78,18 @@ trueattn_attention_gradients read_gradients(const nb::tuple& arrays, Tensors& te
   return {sizeof(trueattn_attention_gradients),
           array.tensor("d_out"),
           array.tensor("d_lse"),
-          array.tensor("d_q"),
-          array.tensor("d_k"),
-          array.tensor("d_v"),
-          array.tensor("d_bias"),
-          array.tensor("d_sinks")};
+          array.result("d_q"),
+          array.result("d_k"),
+          array.result("d_v"),
+          array.result("d_bias"),
+          array.result("d_sinks")};
 }
 
 class Forward {
  public:
   Forward(const nb::tuple& inputs, const nb::tuple& scalars, const nb::tuple& outputs)
       : inputs_(read_inputs(inputs, scalars, tensors_)),
-        outputs_(read_outputs(outputs, tensors_)) {}
+        outputs_(read_outputs(outputs, tensors_, /*are_new=*/true)) {}
 
   trueattn_status query(const trueattn_context* context, size_t* bytes) const {
     return trueattn_attention_forward_workspace(&inputs_, &outputs_, context, bytes);
@@ -101,7 +109,7 @@ class Backward {
   Backward(const nb::tuple& inputs, const nb::tuple& scalars, const nb::tuple& outputs,
            const nb::tuple& gradients)
       : inputs_(read_inputs(inputs, scalars, tensors_)),
-        outputs_(read_outputs(outputs, tensors_)),
+        outputs_(read_outputs(outputs, tensors_, /*are_new=*/false)),
         gradients_(read_gradients(gradients, tensors_)) {}
 
   trueattn_status query(const trueattn_context* context, size_t* bytes) const {
@@ -148,8 +156,8 @@ void dropout_words(const nb::tuple& arrays, uint64_t seed, const nb::tuple& orig
   Fields first(origin, 4, tensors);
   const trueattn_dropout_arguments arguments{
       .struct_size = sizeof(trueattn_dropout_arguments),
-      .q_words = array.tensor("q_words"),
-      .kv_words = array.tensor("kv_words"),
+      .q_words = array.result("q_words"),
+      .kv_words = array.result("kv_words"),
       .seeds = array.tensor("seed"),
       .origins = array.tensor("dropout_origin"),
       .seed = seed,

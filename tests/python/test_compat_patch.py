@@ -129,6 +129,14 @@ def test_other_threads_are_patched_also_in_the_caches_on_disk():
     assert not calls
 
 
+def test_the_compiler_leaves_the_patch_alone_in_code_that_it_skips():
+    x, counter = torch.ones(1, 2, 3, 4), CompileCounterWithBackend("eager")
+    skipped = torch.compiler.disable(lambda x: imported_early(x, x, x), recursive=False)
+    with patch(), kernel_calls() as calls:
+        torch.compile(lambda x: skipped(x), backend=counter)(x)
+    assert (calls, counter.frame_count) == ({"forward": 1}, 0)
+
+
 def test_compiled_inference():
     x = torch.randn(1, 2, 3, 4)
     compiled = torch.compile(lambda x: imported_early(x, x, x), backend="aot_eager", fullgraph=True)

@@ -54,8 +54,10 @@ def test_causal_bias(sdpa, compiled):
 
 def test_a_causal_bias_imported_inside_the_block_is_never_made_dense():
     script = """
-import torch, trueattn.torch
+import sys, torch, trueattn.torch
 with trueattn.torch.patch(strict=True):
+    torch.nn.functional.scaled_dot_product_attention(*[torch.ones(2, 2)] * 3)
+    assert "torch._dynamo" not in sys.modules
     from torch.nn.attention.bias import CausalBias, causal_lower_right
     CausalBias._materialize = None
     q, k = torch.zeros(1, 1, 2, 1), torch.arange(1.0, 5).view(1, 1, 4, 1)

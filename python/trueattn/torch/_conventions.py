@@ -40,7 +40,7 @@ def heads_first(out: Tensor, query: Tensor) -> Tensor:
     out = out.transpose(-2, -3)
     if query.is_contiguous() or query.ndim != out.ndim or query.stride(-1) != 1:
         return out.contiguous()
-    if query.transpose(-2, -3).is_contiguous():
+    if query.ndim == 4 and query.stride(0) > query.stride(2) > query.stride(1) > 0:  # As ours is.
         return out
     order = _axes_outermost_first(query)
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(out.ndim)])

@@ -123,6 +123,17 @@ CAUSAL_BIAS_ATTENTION = ("torch.nn.attention.bias", "CausalBias", "_dispatch")
 JAGGED_ATTENTION = ("torch.nested._internal.ops", None, "jagged_scaled_dot_product_attention")
 
 
+def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `disable_compiler`, but no call imports the compiler or passes through a wrapper."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return disable_compiler(function)
+    return function
+
+
 def scoped_library(namespace: str) -> contextlib.AbstractContextManager[torch.library.Library]:
     """A library whose kernels go at the end of the block, and not when it is collected."""
     return torch.library._scoped_library(namespace, "IMPL")

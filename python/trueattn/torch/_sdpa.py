@@ -111,14 +111,19 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
         raise ValueError(f"dropout_p is {dropout}; expected a probability in [0, 1]")
 
     q, k, v = (x if x.ndim > 2 else x[None] for x in (query, call.key, call.value))
-    has_heads_axis = max(query.ndim, call.key.ndim, call.value.ndim) > 2
-    if _is_empty(q, k, v):
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    is_aligned = q_shape[:-2] == k_shape[:-2] == v_shape[:-2]
+    if q_shape[-3] == 0 or v_shape[-1] == 0 or (not is_aligned and _is_empty(q, k, v)):
         return _zeros(call)
-    q, k, scale = _read_scale(q, k, call.scale)
-    q, k, v = _match_heads(q, k, v, read_flag("enable_gqa", call.enable_gqa))
-    batch = _batch_shape(q, k, v)
-    if q.shape[:-3] != batch:
-        q = q.expand(*batch, -1, -1, -1)
+    if q_shape[-1] == 0 and k_shape[-1] == 0:  # All products are 0, as those of one zero are.
+        q, k, scale = torch.nn.functional.pad(q, (0, 1)), torch.nn.functional.pad(k, (0, 1)), 1.0
+    else:
+        q, scale = _read_scale(q, call.scale)
+    enable_gqa, batch = read_flag("enable_gqa", call.enable_gqa), tuple(q_shape[:-3])
+    if not is_aligned:
+        q, k, v = _match_heads(q, k, v, enable_gqa)
+        batch = _batch_shape(q, k, v)
+        q = q if q.shape[:-3] == batch else q.expand(*batch, -1, -1, -1)
     if attn_mask is not None:
         attn_mask = _read_mask(attn_mask, q.ndim)
     if len(batch) > MAX_BATCH_AXES:
@@ -126,7 +131,7 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
         attn_mask = None if attn_mask is None else _merge_leading_axes(attn_mask, batch)
     mask, bias = mask_or_bias("attn_mask", attn_mask, q)
 
-    q_offset = k.shape[-2] - q.shape[-2] if ends_align else 0
+    q_offset = k_shape[-2] - q_shape[-2] if ends_align else 0
     out = (_attend_dtensors if is_dtensor(q) else attention)(
         q.transpose(-2, -3),
         k.transpose(-2, -3),
@@ -144,7 +149,7 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     if len(batch) > MAX_BATCH_AXES:
         out = out.reshape(*batch, *out.shape[-3:])
     out = heads_first(out, query)
-    return out if has_heads_axis else out[0]
+    return out if max(query.ndim, call.key.ndim, call.value.ndim) > 2 else out[0]
 
 
 def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -177,6 +182,8 @@ def _check_causal_bias(call: Call) -> None:
 
 def _number(name: str, value: Any) -> Any:
     """PyTorch takes a bool or a 0-d tensor for a float."""
+    if value is None or type(value) is float:
+        return value
     if isinstance(value, Tensor):
         _check_constant(name, value)
         return float(readable(name, value))
@@ -191,16 +198,14 @@ def _check_constant(name: str, value: Tensor) -> None:
         )
 
 
-def _read_scale(q: Tensor, k: Tensor, scale: Any) -> tuple[Tensor, Tensor, Any]:
-    """q, k and a scale for the kernels, which take no tensor for it and no head size of 0."""
-    if q.shape[-1] == 0 and k.shape[-1] == 0:
-        return torch.nn.functional.pad(q, (0, 1)), torch.nn.functional.pad(k, (0, 1)), 1.0
+def _read_scale(q: Tensor, scale: Any) -> tuple[Tensor, Any]:
+    """q and a number. A tensor whose value is not known yet goes into q."""
     if isinstance(scale, Tensor) and (
         torch.compiler.is_compiling() or _private.is_subclass_like(scale)
     ):
         _check_constant("scale", scale)
-        return q * scale, k, 1.0  # Its value is not known yet.
-    return q, k, _number("scale", scale)
+        return q * scale, 1.0
+    return q, _number("scale", scale)
 
 
 def _read_mask(attn_mask: Tensor, rank: int) -> Tensor:
@@ -211,8 +216,8 @@ def _read_mask(attn_mask: Tensor, rank: int) -> Tensor:
 
 
 def _is_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a size is 0 where the kernels need 1, or where PyTorch then does not broadcast."""
-    if q.shape[-3] == 0 or k.shape[-3] == 0 or v.shape[-3] == 0 or v.shape[-1] == 0:
+    """Whether there are no key heads, or no elements where PyTorch then does not broadcast."""
+    if k.shape[-3] == 0 or v.shape[-3] == 0:
         return True
     broadcasts = not q.shape[:-3] == k.shape[:-3] == v.shape[:-3] or q.shape[-3] < k.shape[-3]
     return broadcasts and any(math.prod(x.shape[:-1]) == 0 for x in (q, k, v))

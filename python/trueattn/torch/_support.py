@@ -14,6 +14,7 @@ from trueattn.torch._sdpa import Call
 
 MAX_HEAD_SIZE = 8192
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in _FLOAT_TYPES}
 # PyTorch's own subclasses that hand on any operator. They go by name to spare their imports.
 _TRANSPARENT = ("FakeTensor", "FunctionalTensor", "DTensor", "AsyncCollectiveTensor")
 
@@ -34,7 +35,7 @@ def why_not(call: Call) -> str | None:
     for name, tensor in (("query", query), ("value", value)):
         if tensor.ndim and tensor.shape[-1] > MAX_HEAD_SIZE:
             return f"{name} has head size {tensor.shape[-1]}, beyond {MAX_HEAD_SIZE}"
-    if call.scale is not None and not abs(call.scale) <= torch.finfo(score_dtype(query)).max:
+    if call.scale is not None and not abs(call.scale) <= _LARGEST[score_dtype(query)]:
         return f"scale is {call.scale}"
     if _private.transforms_are_active():
         return _why_not_transformed(rank=max(query.ndim, call.key.ndim, value.ndim))
@@ -48,10 +49,10 @@ def why_not(call: Call) -> str | None:
 def _why_unreadable(tensor: Tensor) -> str | None:
     if tensor.is_nested:
         return "is a nested tensor"
-    if tensor.layout != torch.strided:
+    if tensor.layout is not torch.strided:
         return f"has layout {tensor.layout}"
     kind = type(tensor)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+    if kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
         return None
     is_transparent = kind.__module__.startswith("torch.") and kind.__name__ in _TRANSPARENT
     return None if is_transparent else f"is a {kind.__name__}, which has operators of its own"

@@ -20,6 +20,7 @@ from torch import Tensor
 from trueattn.torch import _private, _sdpa
 from trueattn.torch._fallback_gradients import Notify as Notify
 from trueattn.torch._imports import when_imported
+from trueattn.torch._library import needs_gradient
 from trueattn.torch._runtime import exports_to_onnx
 from trueattn.torch._sdpa import Call
 from trueattn.torch._support import why_not
@@ -77,7 +78,7 @@ def _kernel_before(key: str) -> Callable[..., Tensor]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
         return _serve_operator(functools.partial(previous.call_boxed, keys), *args, **kwargs)
 
-    return _private.disable_compiler(kernel)
+    return _private.hide_from_compiler(kernel)
 
 
 def _serve_operator(pytorchs: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -88,14 +89,17 @@ def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = Fals
     assert _observer is not None
     if _thread.is_in_pytorch:
         return by_pytorch()
-    if exports_to_onnx():  # ONNX's runtime will compute it, whoever traces it.
+    is_traced = type(call.query) is not Tensor or _private.is_jit_tracing()
+    if is_traced and exports_to_onnx():  # ONNX's runtime will compute it, whoever traces it.
         _observer.note_call(call.query)
     elif reason := why_not(call):
         _observer.note_fallback(reason)
     else:
         _observer.note_call(call.query)
-        is_eager = not (torch.compiler.is_compiling() or _private.transforms_are_active())
-        notify = _observer.fallback_notifier() if is_eager and torch.is_grad_enabled() else None
+        trains_eagerly = needs_gradient(call.query, call.key, call.value, call.attn_mask) and not (
+            torch.compiler.is_compiling() or _private.transforms_are_active()
+        )
+        notify = _observer.fallback_notifier() if trains_eagerly else None
         return _sdpa.attend(call, ends_align=ends_align, notify=notify)
     _thread.is_in_pytorch = True
     try:
