@@ -175,6 +175,8 @@ def attend_on_dtensors():
             out = maybe_compiled(run, compiled)(*parts)
         assert (out.placements, calls) == ((Shard(dim),), {"forward": 1})
         torch.testing.assert_close(out.full_tensor(), expected)
+    out = maybe_compiled(ours, True)(*parts, is_causal=True)
+    torch.testing.assert_close(out.full_tensor(), expected)
 
 
 def test_dtensors(on_four_ranks):

@@ -23,6 +23,11 @@ class Backward(NamedTuple):
     notify: Notify
 
 
+def are_needed(d_out: Tensor) -> bool:
+    """Whether this backward pass is recorded, or is batched in the way that operators lack."""
+    return torch.is_grad_enabled() or _private.is_legacy_batched(d_out)
+
+
 def gradients(backward: Backward, d_out: Tensor, inputs: Tensors) -> Sequence[Tensor]:
     """The wanted gradients, in a form that autograd can differentiate again."""
     if not _private.is_legacy_batched(d_out):

@@ -149,7 +149,7 @@ class _Attention(FirstOrder):
         if is_plain(*rows, *inputs) and not torch.is_grad_enabled():
             kernel = profiled(ctx.operators.backward_name, ctx.operators.backward_kernel, inputs)
             gradients = kernel(*arguments)
-        elif hasattr(ctx, "notify_of_fallback"):
+        elif hasattr(ctx, "notify_of_fallback") and _fallback_gradients.are_needed(d_out):
             run = functools.partial(ctx.operators.backward, *arguments)
             backward = _fallback_gradients.Backward(
                 Scalars(*ctx.settings), wanted, run, ctx.notify_of_fallback

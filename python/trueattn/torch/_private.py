@@ -102,14 +102,11 @@ def has_autocast_rule(operator: str, device_type: str) -> bool:
     return bool(has_kernel(f"aten::{operator}", f"Autocast{device_type.upper()}"))
 
 
-def context_parallel_balances_load() -> bool | None:
+def context_parallel_balances_load(dtensor: Any) -> bool | None:
     """Whether PyTorch's context parallelism has reordered the tokens; None if it is off."""
-    module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
-    if module is None:
-        return None
-    handlers = module.DTensor._op_dispatcher._custom_op_handlers
-    is_on = any(operator in handlers for operator in module.custom_ops)
-    return bool(module._cp_options.enable_load_balance) if is_on else None
+    handlers = type(dtensor)._op_dispatcher._custom_op_handlers
+    handler = handlers.get(torch.ops.aten._scaled_dot_product_flash_attention.default)
+    return None if handler is None else handler.__globals__["_cp_options"].enable_load_balance
 
 
 # What `patch` takes over.
@@ -185,6 +182,9 @@ def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
             guards = entry.guard_manager
             if guards.root is not None and not hasattr(guards, "guarded_by_trueattn"):
                 guards.guarded_by_trueattn = True
-                guards.root.add_epilogue_lambda_guard(lambda _: holds(), [reason], None)
+                try:
+                    guards.root.add_epilogue_lambda_guard(lambda _: holds(), [reason], None)
+                except TypeError:  # Older releases take no stack.
+                    guards.root.add_epilogue_lambda_guard(lambda _: holds(), [reason])
     except (AttributeError, TypeError):
         torch.compiler.reset()
