@@ -137,6 +137,16 @@ def test_the_compiler_leaves_the_patch_alone_in_code_that_it_skips():
     assert (calls, counter.frame_count) == ({"forward": 1}, 0)
 
 
+def test_blocks_may_begin_and_end_while_another_thread_calls():
+    x = torch.ones(1, 2, 3, 4)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        job = pool.submit(lambda: all(attend(x).allclose(x) for _ in range(2000)))
+        while not job.done():
+            with patch():
+                attend(x)
+    assert job.result()
+
+
 def test_compiled_inference():
     x = torch.randn(1, 2, 3, 4)
     compiled = torch.compile(lambda x: imported_early(x, x, x), backend="aot_eager", fullgraph=True)

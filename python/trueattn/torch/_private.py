@@ -102,9 +102,11 @@ def has_autocast_rule(operator: str, device_type: str) -> bool:
     return bool(has_kernel(f"aten::{operator}", f"Autocast{device_type.upper()}"))
 
 
-def context_parallel_balances_load(dtensor: Any) -> bool | None:
+def context_parallel_balances_load() -> bool | None:
     """Whether PyTorch's context parallelism has reordered the tokens; None if it is off."""
-    handlers = type(dtensor)._op_dispatcher._custom_op_handlers
+    from torch.distributed.tensor import DTensor
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
     handler = handlers.get(torch.ops.aten._scaled_dot_product_flash_attention.default)
     return None if handler is None else handler.__globals__["_cp_options"].enable_load_balance
 

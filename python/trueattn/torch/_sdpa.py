@@ -154,7 +154,7 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
 
 def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """PyTorch's context parallelism passes shards of tokens that it may have reordered."""
-    balances_load = _private.context_parallel_balances_load(q)
+    balances_load = _private.context_parallel_balances_load()
     if balances_load is None or not any(part.is_shard(q.ndim - 3) for part in q.placements):
         return attention(q, k, v, **options)  # type: ignore[no-any-return]
     if options["mask"] is not None or options["bias"] is not None:

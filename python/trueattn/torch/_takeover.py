@@ -5,6 +5,7 @@ function modes and other patches see the function that they know, and act first.
 arrives here, however it was spelled or imported.
 """
 
+import collections
 import contextlib
 import functools
 import sys
@@ -49,6 +50,9 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _observer: Observer | None = None
+# Another thread may be inside a kernel, waiting for the interpreter's lock, when the patch ends.
+# PyTorch would free the kernel under it.
+_recent_kernels: collections.deque[Any] = collections.deque(maxlen=4096)
 
 
 def install(observer: Observer, undo: contextlib.ExitStack) -> None:
@@ -59,6 +63,7 @@ def install(observer: Observer, undo: contextlib.ExitStack) -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in _DISPATCH_KEYS:
             library.impl(_OPERATOR, _kernel_before(key), key, with_keyset=True)
+            _recent_kernels.append(_registered_kernel(key))
     undo.enter_context(_private.export_kernel(_OPERATOR, _serve_operator))
     undo.enter_context(_private.compile_cache_suffix("+trueattn"))
     for detour in _DETOURS:
@@ -71,9 +76,13 @@ def install(observer: Observer, undo: contextlib.ExitStack) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
 
 
-def _kernel_before(key: str) -> Callable[..., Tensor]:
+def _registered_kernel(key: str) -> Any:
     # An alias cannot be looked up, but the meta device has no kernel other than the composite one.
-    previous = torch.library.get_kernel(_OPERATOR, key.replace("CompositeImplicitAutograd", "Meta"))
+    return torch.library.get_kernel(_OPERATOR, key.replace("CompositeImplicitAutograd", "Meta"))
+
+
+def _kernel_before(key: str) -> Callable[..., Tensor]:
+    previous = _registered_kernel(key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
         return _serve_operator(functools.partial(previous.call_boxed, keys), *args, **kwargs)
