@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from compat_support import kernel_calls, normal
+from ranks import meshes
 from trueattn.torch import attention, patch
 from trueattn.torch import scaled_dot_product_attention as ours
 
@@ -163,7 +163,7 @@ def test_a_symbolic_trace_records_our_function():
 
 def attend_on_dtensors():
     torch.manual_seed(0)
-    mesh, qkv = init_device_mesh("cpu", (4,)), [normal(4, 4, 9, 8) for _ in range(3)]
+    mesh, qkv = meshes(1)[0], [normal(4, 4, 9, 8) for _ in range(3)]
 
     def run(*qkv):
         return imported_early(*qkv, is_causal=True)
@@ -187,7 +187,7 @@ def attend_in_context_parallel(order, causal):
     from torch.distributed.tensor.experimental import _attention as parallel
 
     torch.manual_seed(0)
-    mesh, qkv = init_device_mesh("cpu", (4,)), [normal(2, 3, 16, 8) for _ in range(3)]
+    mesh, qkv = meshes(1)[0], [normal(2, 3, 16, 8) for _ in range(3)]
     d_out = torch.randn(2, 3, 16, 8, dtype=torch.float64)
     out = imported_early(*qkv, is_causal=causal)
     expected = [out, *torch.autograd.grad(out, qkv, d_out)]

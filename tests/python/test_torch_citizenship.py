@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import problems
 import trueattn.torch.functional as ours
-from test_torch_layers import CALLS, ONE_OF_EACH, on, random
+from layer_calls import CALLS, ONE_OF_EACH, on, random
 from torch_support import to_torch
 from trueattn.torch import attention, patch, scaled_dot_product_attention
 

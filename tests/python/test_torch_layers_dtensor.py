@@ -2,12 +2,20 @@
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import trueattn.torch.functional as ours
-from test_torch_dtensor import mesh, shard
-from test_torch_layers import CALLS, CLASSES, ROWS, network, on, random, step
+from layer_calls import CALLS, CLASSES, ROWS, network, on, random, step
+from ranks import meshes
+
+
+def mesh(dimensions):
+    return meshes(dimensions)[0]
+
+
+def shard(tensor, placements):
+    return distribute_tensor(tensor, mesh(len(placements)), placements, src_data_rank=None)
 
 
 def placed(tensor, placements):
@@ -65,6 +73,21 @@ def train_a_network(compiled):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_network_with_running_statistics(on_four_ranks, compiled):
     on_four_ranks(train_a_network, compiled)
+
+
+def compile_for_any_length():
+    def block(x):
+        return ours.softmax(ours.layer_norm(x, (4,)), -1)
+
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
+    for length in (7, 8, 13):
+        (x,) = random((length, 4))
+        results = step(lambda x: compiled(placed(x, [Shard(0)])).full_tensor(), [x])
+        torch.testing.assert_close(results, step(block, [x]))
+
+
+def test_compiled_code_takes_new_lengths_and_uneven_shards(on_four_ranks):
+    on_four_ranks(compile_for_any_length)
 
 
 def refuse_bad_input():

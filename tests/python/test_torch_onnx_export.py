@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import problems
 import trueattn.torch.functional as ours
-from test_torch_layers import CALLS, random
+from layer_calls import CALLS, random
 from torch_support import to_torch
 from trueattn.torch import attention, patch, scaled_dot_product_attention
 
