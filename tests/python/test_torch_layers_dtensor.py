@@ -80,7 +80,8 @@ def compile_for_any_length():
         return ours.softmax(ours.layer_norm(x, (4,)), -1)
 
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
-    for length in (7, 8, 13):
+    # PyTorch reuses a static graph on a rank whose shard keeps its size, so every shard changes.
+    for length in (7, 18, 23):
         (x,) = random((length, 4))
         results = step(lambda x: compiled(placed(x, [Shard(0)])).full_tensor(), [x])
         torch.testing.assert_close(results, step(block, [x]))
