@@ -29,6 +29,12 @@ def test_matches_eager_attention(kind):
     assert "sdpa" not in result["checks"].values()
 
 
+@pytest.mark.parametrize("kind", ["bridgetower", "diffusion_gemma", "informer"])
+def test_models_that_pass_no_mask(kind):
+    result = checks.examine(kind)
+    assert (result["verdict"], result["checks"]["training"]) == ("matches", "eager")
+
+
 def test_own_attention():
     assert checks.examine("gpt_neo")["verdict"] == "own attention"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from trueattn.compat._transformers_packing import assign_roles
+from trueattn.compat._transformers_layers import label_layers
 from trueattn.compat._transformers_watch import NAME, watch
 
 
@@ -47,7 +47,7 @@ class _AsIfEager:
 def _prepare(
     model: PreTrainedModel, attn_implementation: object = None, *_: Any, **__: Any
 ) -> None:
-    assign_roles(model)
+    label_layers(model)
     module: Any
     for module in model.modules():
         if type(module).__name__ == "MiniMaxM3VLIndexer" and type(module.config) is not _AsIfEager:

@@ -1,112 +1,16 @@
-"""`cu_seq_lens_q` and `cu_seq_lens_k`: which layers they describe, and what they mean there.
+"""transformers' `cu_seq_lens_q` and `cu_seq_lens_k`, in the layers whose tokens they count."""
 
-transformers hands a call's keywords to every attention layer, a vision tower's too. The boundaries
-count the call's tokens, and a layer's shapes cannot tell whether it attends over those: an image
-may have as many patches. So each layer's role is read from the structure of its model.
-"""
-
-import enum
-import inspect
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from trueattn.compat import _packing
+from trueattn.compat._transformers_layers import Role, role_of
 from trueattn.compat._transformers_mask import CompactMask, move
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
-_MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "grid_thw")
-_CROSS_ATTENTION = re.compile(r"cross|encoder_att|encdec", re.IGNORECASE)
-_ROLE = "_trueattn_attends_over"
-
-
-class _Role(enum.StrEnum):
-    """What a layer attends over. Layers hold the plain string, which unpickles without trueattn."""
-
-    TOKENS = "tokens"
-    OTHER = "other"
-    UNKNOWN = "unknown"
-
-
-class _Layer(NamedTuple):
-    """A module that may call the attention interface, within its innermost model."""
-
-    stack: PreTrainedModel
-    path: str
-    module: Any
-
-
-def _layers(parent: Module, stack: PreTrainedModel, path: str = "") -> Iterator[_Layer]:
-    for name, module in parent.named_children():
-        if isinstance(module, PreTrainedModel):
-            yield from _layers(module, module)
-            continue
-        # A layer needs a config to look its attention function up.
-        if isinstance(vars(module).get("config"), PreTrainedConfig):
-            yield _Layer(stack, f"{path}.{name}", module)
-        yield from _layers(module, stack, f"{path}.{name}")
-
-
-def _reads_tokens(stack: PreTrainedModel) -> bool:
-    inputs = inspect.signature(stack.forward).parameters
-    if "input_ids" in inputs:
-        return True
-    has_vocabulary = hasattr(stack.config, "vocab_size")
-    return has_vocabulary and stack.main_input_name == "input_ids" and not inputs.keys() & _MEDIA
-
-
-def _text_config(model: PreTrainedModel) -> PreTrainedConfig | None:
-    try:
-        return model.config.get_text_config()
-    except (AttributeError, ValueError):
-        return None
-
-
-def _is_cross_attention(layer: _Layer, in_decoder: bool) -> bool:
-    return bool(
-        getattr(layer.module, "is_cross_attention", False)
-        or _CROSS_ATTENTION.search(layer.path + type(layer.module).__name__)
-        or (in_decoder and not getattr(layer.module, "is_causal", True))
-    )
-
-
-def assign_roles(model: PreTrainedModel) -> None:
-    """Parts are built first, so the outermost model has the last word."""
-    layers = list(_layers(model, model))
-    for layer in layers:
-        setattr(layer.module, _ROLE, _Role.OTHER.value)
-    stacks = {stack for stack in {layer.stack for layer in layers} if _reads_tokens(stack)}
-    layers = [layer for layer in layers if layer.stack in stacks]
-
-    # Beside the text there may be a Q-Former, a depth decoder, or a tower that is no model.
-    is_seq2seq = getattr(model.config, "is_encoder_decoder", False) and len(stacks) > 1
-    text_type = type(_text_config(model))
-    text = [layer for layer in layers if type(layer.module.config) is text_type]
-    if is_seq2seq or not text:
-        text = [layer for layer in layers if type(layer.module.config) is type(layer.stack.config)]
-    is_ambiguous = not is_seq2seq and len({type(layer.module.config) for layer in text}) > 1
-
-    decoders = {layer.stack for layer in text if getattr(layer.module, "is_causal", False)}
-    for layer in text:
-        in_decoder = layer.stack in decoders
-        if is_ambiguous or (is_seq2seq and in_decoder):
-            setattr(layer.module, _ROLE, _Role.UNKNOWN.value)
-        elif not _is_cross_attention(layer, in_decoder):
-            setattr(layer.module, _ROLE, _Role.TOKENS.value)
-
-
-def _role_of(module: Module) -> str:
-    """A layer outside any model has its boundaries straight from the caller.
-
-    So it seems, too, in a model that is older than our import, hence the look at the config.
-    """
-    is_for_text = not hasattr(module, "config") or hasattr(module.config, "vocab_size")
-    return getattr(module, _ROLE, (_Role.TOKENS if is_for_text else _Role.UNKNOWN).value)
 
 
 def _check_total(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
@@ -140,9 +44,9 @@ def explicit_packing(
 ) -> dict[str, Any]:
     """Options for `attention`. The boundaries count the tokens of the batch, row after row."""
     q_starts, kv_starts = given = [keywords.get(name) for name in _NAMES]
-    if (q_starts is None and kv_starts is None) or _role_of(module) == _Role.OTHER.value:
+    if (q_starts is None and kv_starts is None) or role_of(module) == Role.OTHER.value:
         return {}
-    if _role_of(module) == _Role.UNKNOWN.value:
+    if role_of(module) == Role.UNKNOWN.value:
         raise ValueError(
             f"cu_seq_lens_q is ambiguous: it may count other tokens than {type(module).__name__} "
             "attends over, such as an encoder's. Leave it out and give one sample in each row, as "

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trueattn.compat import _transformers_models
+from trueattn.compat._transformers_layers import heeds_is_causal
 from trueattn.compat._transformers_mask import CompactMask, build_mask
 from trueattn.compat._transformers_packing import explicit_packing
 from trueattn.compat._transformers_watch import NAME, note_call
@@ -61,6 +62,7 @@ def _without_mask(
 ) -> dict[str, Any]:
     """As in transformers' own routes, a lone query is the newest token, and others start at 0."""
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    causal = causal and heeds_is_causal(module)
     options: dict[str, Any] = {"causal": causal, "q_offset": kv_len - 1 if q_len == 1 else 0}
     # A model puts its window into the mask. DiffusionGemma names one and means every key.
     if width is not None and not hasattr(module, "config"):

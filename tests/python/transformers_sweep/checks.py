@@ -36,7 +36,8 @@ def outputs(model, inputs):
     result = model(**_cast(inputs, model))
     if isinstance(result, dict):
         has_logits = isinstance(result.get("logits"), torch.Tensor)
-        result = [result["logits"]] if has_logits else list(result.values())
+        names = ["logits"] if has_logits else [name for name in result if "attentions" not in name]
+        result = [result[name] for name in names]
     found = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_floating_point()]
     real = inputs.get("attention_mask")
     if real is not None and "decoder_input_ids" not in inputs:
@@ -111,8 +112,10 @@ def _cut_at_boundaries(attend, module, query, key, value, attention_mask=None, *
     return attend(module, query, key, value, attention_mask, **keywords)
 
 
-def _zero_empty_rows(attend, module, query, key, value, attention_mask=None, **keywords):
-    """Where eager attention averages the values, which some models let reach their outputs."""
+def _with_true_masks(attend, module, query, key, value, attention_mask=None, **keywords):
+    """Eager attention adds a boolean mask as 0 and 1, and averages in rows that see no key."""
+    if attention_mask is not None and attention_mask.dtype == torch.bool:
+        attention_mask = torch.where(attention_mask, 0, torch.finfo(query.dtype).min)
     out, weights = attend(module, query, key, value, attention_mask, **keywords)
     if attention_mask is not None:
         out = out * (attention_mask.amax(-1, keepdim=True) > -1e30).transpose(1, 2)
@@ -124,14 +127,6 @@ def _under_eager(check, eager, adjust=_cut_at_boundaries):
         return functools.partial(adjust, default)
 
     with mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface):
-        return check(eager)
-
-
-def _under_sdpa(check, eager):
-    if eager._supports_sdpa:
-        return check(models.twin(eager, "sdpa"))
-    sdpa = transformers.AttentionInterface()["sdpa"]
-    with mock.patch.object(transformers.AttentionInterface, "get_interface", lambda *_: sdpa):
         return check(eager)
 
 
@@ -181,14 +176,15 @@ def _compare(check, ours, eager, is_packed):
         precise = [copy.deepcopy(model).double() for model in (ours, eager)]
         if _distance(check(precise[0]), _under_eager(check, precise[1])) <= TOLERANCE:
             return "eager in float64", result
-    with contextlib.suppress(Exception):
-        zeroed = _under_eager(check, eager, _zero_empty_rows)
-        if not is_packed and _distance(result, zeroed) <= TOLERANCE:
-            return "eager with zeros in empty rows", result
-    # Eager attention adds a boolean mask as 0 and 1, and ignores `is_causal`.
-    with contextlib.suppress(Exception):
-        if not is_packed and _distance(result, _under_sdpa(check, eager)) <= TOLERANCE:
-            return "sdpa", result
+    others = {
+        "eager with true masks": lambda: _under_eager(check, eager, _with_true_masks),
+        # Eager attention ignores `is_causal`, on which a model that supports sdpa may rely.
+        "sdpa": lambda: check(models.twin(eager, "sdpa")),
+    }
+    for name, compute in () if is_packed else others.items():
+        with contextlib.suppress(Exception):
+            if _distance(result, compute()) <= TOLERANCE:
+                return name, result
     raise MismatchError(f"off by {distance:.2g}")
 
 
