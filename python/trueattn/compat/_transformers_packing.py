@@ -43,7 +43,8 @@ def explicit_packing(
     module: Module, keywords: dict[str, Any], mask: Tensor | None, q: Tensor, kv_len: int
 ) -> dict[str, Any]:
     """Options for `attention`. The boundaries count the tokens of the batch, row after row."""
-    q_starts, kv_starts = given = [keywords.get(name) for name in _NAMES]
+    given: list[Any] = [keywords.get(name) for name in _NAMES]
+    q_starts, kv_starts = given
     if (q_starts is None and kv_starts is None) or role_of(module) == Role.OTHER.value:
         return {}
     if role_of(module) == Role.UNKNOWN.value:
@@ -52,8 +53,7 @@ def explicit_packing(
             "attends over, such as an encoder's. Leave it out and give one sample in each row, as "
             'for attn_implementation="eager"'
         )
-    _packing.check_boundaries(_NAMES, *given)
-    assert q_starts is not None and kv_starts is not None
+    _packing.check_boundaries(_NAMES, q_starts, kv_starts)
     batch, q_len = q.shape[:2]
     _check_total(_NAMES[0], q_starts, batch * q_len, module)
     if type(module).__name__ == "DeepseekV4Attention" and module.compressor is not None:
@@ -62,7 +62,7 @@ def explicit_packing(
     _check_total(_NAMES[1], kv_starts, _keys_in_use(mask, batch, q_len, kv_len), module)
 
     q_ids, kv_ids, positions = _packing.unpack(
-        *(move(starts, q.device) for starts in (q_starts, kv_starts)), batch * q_len, batch * kv_len
+        move(q_starts, q.device), move(kv_starts, q.device), batch * q_len, batch * kv_len
     )
     q_ids, kv_ids = q_ids.view(batch, q_len), kv_ids.view(batch, kv_len)
     if isinstance(mask, CompactMask) and mask.segment_ids is not None:

@@ -79,7 +79,7 @@ def _selected_keys(indices: Any, q_len: int, kv_len: int) -> Tensor:
         )
     indices = indices[:, None] if indices.ndim == 3 else indices
     slots = indices.long().where((indices >= 0) & (indices < kv_len), kv_len)
-    selected = slots.new_zeros(*slots.shape[:-1], kv_len + 1, dtype=torch.bool)
+    selected: Tensor = slots.new_zeros(*slots.shape[:-1], kv_len + 1, dtype=torch.bool)
     return selected.scatter(-1, slots, True)[..., :kv_len]
 
 
