@@ -78,8 +78,11 @@ class _Watch:
             if not self.may_call:
                 _warn_once(self.name_and_serial)
             return
-        self.end()
-        if _calls() == self.calls_before and _asks_for_trueattn(model):
+        is_asking = _asks_for_trueattn(model)
+        # A part whose config was never told leaves the verdict to the whole.
+        if is_asking or _WATCH in vars(model):
+            self.end()
+        if is_asking and _calls() == self.calls_before:
             _warn_once(self.name_and_serial)
 
     def end(self) -> None:
