@@ -52,8 +52,8 @@ typedef struct trueattn_attention_outputs {
   /* Like `out`: what rounding took from it. The backward pass of a 16-bit type needs it. */
   const trueattn_tensor* out_residue;
   const trueattn_tensor* lse; /* (B, H, T). The backward pass does not read it. */
-  /* (B, H, T, 2): a shift near the row's largest logit, sink included, and the log of the sum of
-   * exp(logit - shift); (-inf, 0) for a row with no logit. The backward pass needs it. */
+  /* (B, H, T, 2): the row's largest logit, sink included, and the log of the sum of
+   * exp(logit - largest); (-inf, 0) for a row with no logit. The backward pass needs it. */
   const trueattn_tensor* row_stats;
 } trueattn_attention_outputs;
 

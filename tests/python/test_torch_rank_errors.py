@@ -106,8 +106,8 @@ def cases(forms, *tables):
 @pytest.mark.parametrize(
     ("form", "common", "change", "words"),
     [
-        *cases(["shards", "ring", "batch", "queries"], MISTAKES, DISAGREEMENTS),
-        *cases(["shards", "ring"], WRONG_PYTHON_TYPES, RING_MISTAKES),
+        *cases(["shards", "ring", "batch", "queries"], MISTAKES, DISAGREEMENTS, WRONG_PYTHON_TYPES),
+        *cases(["shards", "ring"], RING_MISTAKES),
         *cases(["shards"], [({"order": "zigzag"}, {"q": torch.ones(1, 5, 2, 4)}, "an even")]),
         *cases(["ring"], [({}, {"group": "world"}, "group is given with DTensors")]),
     ],
@@ -120,7 +120,7 @@ def test_eager(on_ranks, form, common, change, words):
     ("form", "common", "change", "words"),
     [
         *cases(["shards", "batch"], [(DROPOUT, {"seed": 8}, r"seed is 7 on rank \d but 8")]),
-        *cases(["shards", "ring"], [({}, {"causal": "yes"}, "causal is 'yes'")]),
+        *cases(["shards", "ring", "batch"], [({}, {"causal": "yes"}, "causal is 'yes'")]),
         *cases(["batch"], [({}, {"window": (-1, 0)}, "window")]),
     ],
 )

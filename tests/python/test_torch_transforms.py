@@ -263,16 +263,17 @@ def test_compiled_vmap_of_grad(device):
 def test_compiled_autocast_and_checkpoint(device):
     def run(q, k, v):
         with torch.autocast(device, torch.bfloat16):
-            layer = functools.partial(attention, causal=True, dropout=0.5)
+            layer = functools.partial(attention, dropout=0.5)
             return torch.utils.checkpoint.checkpoint(layer, q, k, v, use_reentrant=False)
 
     # With v and the output's gradient both the identity, v's gradient is the output transposed.
-    eye = torch.eye(12, device=device).view(12, 1, 12)
+    # The weights are all 1/16, so it does not matter where a kernel rounds them.
+    eye = torch.eye(16, device=device).view(16, 1, 16)
     v = eye.clone().requires_grad_()
-    out = compile_whole(run)(eye, eye, v)
+    out = compile_whole(run)(0 * eye, eye, v)
     out.backward(eye.bfloat16())
-    # Kernels with bfloat16 products round the weights, and at another point in each pass.
-    torch.testing.assert_close(v.grad[:, 0].T.bfloat16(), out[:, 0], rtol=2**-7, atol=0)
+    assert out.unique().tolist() == [0, 1 / 8]
+    assert_same_bits(v.grad[:, 0].T.bfloat16(), out[:, 0])
 
 
 def test_numpy_scalars_compile():

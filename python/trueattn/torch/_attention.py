@@ -111,19 +111,26 @@ def attention(
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
     """
-    # fmt: off
-    tensors, scalars = read_call(
-        q, k, v, bias, mask, causal, window, q_offset, q_positions, q_lengths, kv_lengths,
-        q_segment_ids, kv_segment_ids, scale, softcap, alibi_slopes, sinks, dropout,
-    )
-    # fmt: on
-    return_lse = read_flag("return_lse", return_lse)
-    run = _attend
-    if is_dtensor(q):
+    results: Sequence[Tensor]
+    try:
+        tensors, scalars = read_call(
+            q, k, v, bias, mask, causal, window, q_offset, q_positions, q_lengths, kv_lengths,
+            q_segment_ids, kv_segment_ids, scale, softcap, alibi_slopes, sinks, dropout,
+        )  # fmt: skip
+        return_lse = read_flag("return_lse", return_lse)
+    except Exception as error:
+        if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
+            raise
         from trueattn.torch import _dtensor
 
-        run = _dtensor.attend
-    results = run(tensors, scalars, seed, dropout_origin, return_lse)
+        results = _dtensor.fail(error, q, k, v)
+    else:
+        run = _attend
+        if is_dtensor(q):
+            from trueattn.torch import _dtensor
+
+            run = _dtensor.attend
+        results = run(tensors, scalars, seed, dropout_origin, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 
 

@@ -33,7 +33,7 @@ def describe_placements(tensor: DTensor) -> str:
     return ", ".join(words)
 
 
-def _fix_sizes_of_static_shards(tensor: DTensor) -> None:
+def fix_sizes_of_static_shards(tensor: DTensor) -> None:
     """Makes a whole size static for the compiler wherever it takes the shard's size as static.
 
     AOTAutograd would fix such a size only after counting it among the symbolic results, and fail.
@@ -109,7 +109,7 @@ class Partition:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         elif torch.compiler.is_compiling():
-            _fix_sizes_of_static_shards(tensor)
+            fix_sizes_of_static_shards(tensor)
         placements = self.placements(tensor.shape, axes)
         # Ranks that share an array but split the work each hold a part of its gradient.
         of_gradient = [

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers import cross_entropy
 from trueattn.torch._layers.base import Layer, selected_axes
-from trueattn.torch._partition import _fix_sizes_of_static_shards
+from trueattn.torch._partition import fix_sizes_of_static_shards
 
 
 def run(layer: Layer[Any], call: Any) -> list[Any]:
@@ -90,7 +90,7 @@ def _check(layer: Layer[Any], call: Any) -> tuple[DeviceMesh, Sequence[Tensor]]:
     device = tensors[first].device
     for name, tensor in tensors.items():
         if isinstance(tensor, DTensor) and torch.compiler.is_compiling():
-            _fix_sizes_of_static_shards(tensor)
+            fix_sizes_of_static_shards(tensor)
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}; expected {first}'s {device}")
     shapes = [
