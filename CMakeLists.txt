@@ -29,6 +29,7 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Highway.cmake)
+include(cmake/VectorKernels.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
@@ -37,8 +38,8 @@ target_include_directories(trueattn_objects PUBLIC include src)
 target_link_libraries(trueattn_objects PUBLIC trueattn_highway OpenMP::OpenMP_CXX Threads::Threads)
 # Forward and backward must round each score alike, so only the kernels may choose what is fused.
 target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
-add_subdirectory(src/core)
 add_subdirectory(src/cpu)
+add_subdirectory(src/core)
 add_subdirectory(src/cuda)
 add_subdirectory(src/layers)
 

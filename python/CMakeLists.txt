@@ -1,18 +1,29 @@
 # trueattn._native. A plain CMake build puts it in python/trueattn, ready for PYTHONPATH=python.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+# The stable ABI takes effect in a wheel for Python 3.12 or later.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/attention.cc
   binding/call.cc
   binding/layers.cc
-  binding/module.cc)
+  binding/module.cc
+  binding/xla/handlers.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})
-add_subdirectory(../src/xla xla)
+
+# The XLA handlers need jaxlib's headers, and link none of it.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(*u.find_spec('jaxlib').submodule_search_locations)"
+  OUTPUT_VARIABLE jaxlib_directory OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT EXISTS "${jaxlib_directory}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "XLA's FFI headers are missing: install jaxlib for ${Python_EXECUTABLE}")
+endif()
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_directory}/include")
 
 if(NOT SKBUILD)
   set(TRUEATTN_MODULE_FOLDER "${CMAKE_CURRENT_SOURCE_DIR}/trueattn" CACHE PATH "Where _native goes")
@@ -43,3 +54,5 @@ install(CODE [[
     file(INSTALL "${file}" DESTINATION "${CMAKE_INSTALL_PREFIX}/trueattn/lib" RENAME "${soname}")
   endforeach()
 ]] COMPONENT python)
+
+include(../cmake/Licenses.cmake)

@@ -33,7 +33,8 @@ const ExchangeApi& find_exchange_api(const char* name, nb::handle array) {
 
 // Calls `object.method()`. Unlike `attr`, this builds no bound method.
 nb::object call_method(nb::handle object, PyObject* method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
+  PyObject* self = object.ptr();
+  PyObject* result = PyObject_VectorcallMethod(method, &self, 1, nullptr);
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

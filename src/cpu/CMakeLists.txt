@@ -1,16 +1,13 @@
+# The slowest to compile comes first, so that the others fill the remaining cores meanwhile.
+add_vector_kernels(SCHEDULE layers/rows.cc layers/pool.cc layers/tiles.cc)
+add_vector_kernels(BF16_DOT attention/backward.cc attention/forward.cc attention/matmul.cc)
+add_vector_kernels(attention/passes.cc)
 target_sources(trueattn_objects PRIVATE
-  attention/backward.cc
-  attention/forward.cc
   attention/gradient_sums.cc
   attention/key_tile.cc
-  attention/matmul.cc
-  attention/passes.cc
   backend.cc
   dispatch.cc
   huge_pages.cc
+  layers/backend.cc
   threads.cc
 )
-
-# These are vectorised by hand: -O3 would only double their size and their compile time.
-set_source_files_properties(attention/backward.cc attention/forward.cc attention/matmul.cc
-  TARGET_DIRECTORY trueattn_objects PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)

@@ -7,7 +7,7 @@
 namespace trueattn::cpu {
 namespace {
 
-std::string describe(int /*device_id*/) { return name_of(active_instruction_set()); }
+std::string describe(int /*device_id*/) { return kInstructionSets[active_instruction_set()]; }
 
 KernelFamily run_forward(const Problem& p, const Outputs& outputs, const Context& context) {
   forward(p, outputs, context);

@@ -40,7 +40,7 @@ HWY_INLINE Vec<Real> load_as(const Stored* from) {
     return hn::LoadU(Tag<Real>(), from);
   } else {
     const auto x = hn::PromoteTo(Tag<Real>(), hn::LoadU(hn::Rebind<Stored, Tag<Real>>(), from));
-    if constexpr (hwy::IsSame<Stored, hwy::float16_t>() && HWY_TARGET > HWY_AVX2) {
+    if constexpr (hwy::IsSame<Stored, hwy::float16_t>() && HWY_TARGET == HWY_SSE2) {
       // Highway's stand-in for a missing instruction reads NaN and infinity as 2^16 and above.
       return hn::IfThenElse(hn::Abs(x) < splat(0x1p16F), x, hn::Or(x, splat(kInfinity<Real>)));
     }

@@ -33,5 +33,6 @@ target_include_directories(trueattn_cuda_runtime PUBLIC ${PROJECT_SOURCE_DIR}/in
 target_link_libraries(trueattn_cuda_runtime PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_libraries(trueattn_objects PUBLIC trueattn_cuda_runtime)
 
+target_sources(trueattn_objects PRIVATE layers.cc)
 add_subdirectory(attention)
 add_subdirectory(hopper)

@@ -13,6 +13,8 @@ add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc pr
 target_link_libraries(core_tests PRIVATE trueattn_test_support GTest::gmock_main)
 if(NOT TRUEATTN_SANITIZE)
   target_compile_options(core_tests PRIVATE -O0)  # Compiling them takes longer than running them.
+endif()
+if(NOT TRUEATTN_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
            -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
 endif()

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cfenv>
+#include <cstdlib>
 #include <future>
 
 #include "support/reference.h"
@@ -62,6 +63,13 @@ TEST(Process, TheCallersRoundingModeIsIgnoredAndKept) {
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(mode_after, FE_UPWARD);
   expect_same_bits(to_nearest, upward);
+}
+
+// An emulated processor's features are known, so there a kernel cannot go untested in silence.
+TEST(Process, TheBestInstructionSetIsFound) {
+  const char* expected = std::getenv("TRUEATTN_TEST_BEST_INSTRUCTION_SET");
+  if (expected == nullptr) GTEST_SKIP() << "this processor's features are not given";
+  EXPECT_STREQ(trueattn_cpu_instruction_set(0), expected);
 }
 
 }  // namespace

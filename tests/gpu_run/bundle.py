@@ -120,7 +120,7 @@ def add_sources(folder: Path, conformance: Path | None) -> None:
 
 
 def add_wheels(folder: Path, python: Path) -> None:
-    pins = ["--constraint", ROOT / "requirements-dev.txt"]
+    pins = ["--constraint", ROOT / "requirements/dev.txt"]
     for module, package in WHEELS.items():
         target = folder / "wheels" / module
         run(

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from trueattn.torch import _private
 
 MaskFunction = Callable[..., Any]
 Window = tuple[int | None, int | None]
@@ -49,11 +50,11 @@ class CompactMask(Tensor):
     segment_ids: Tensor | None
     dense: Tensor | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _private.no_torch_function
 
     @staticmethod
     def __new__(cls, shape: Sequence[int], like: Tensor, *_: Any) -> "CompactMask":
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        return _private.make_wrapper(cls, shape, dtype=like.dtype, device=like.device)
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class CompactMask(Tensor):
         kwargs = kwargs or {}
         mask, *cut = args or [None]
         if isinstance(mask, cls) and mask.dense is None:
-            if func is torch.ops.aten._to_copy.default:
+            if func is _private.to_copy:
                 like = func(mask.like, **kwargs)
                 if like.is_floating_point():
                     return mask._like(like)
@@ -100,12 +101,12 @@ class CompactMask(Tensor):
                 return mask._link(mask._like(mask.like), func)
             elif func is torch.ops.aten.slice.Tensor and (rows := mask._rows(*cut)) is not None:
                 return mask._link(rows, lambda dense: func(dense, *cut))
-        args, kwargs = tree_map_only(cls, cls._spell_out, (args, kwargs))
+        args, kwargs = _private.tree_map_only(cls, cls._spell_out, (args, kwargs))
         return func(*args, **kwargs)
 
     def _like(self, like: Tensor) -> "CompactMask":
         parts = [getattr(self, name) for name in _PARTS]
-        moved = tree_map_only(Tensor, lambda part: move(part, like.device), parts)
+        moved = [None if part is None else move(part, like.device) for part in parts]
         return CompactMask(self.shape, like, self.causal, self.window, *moved)
 
     def _rows(self, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:

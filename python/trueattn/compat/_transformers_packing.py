@@ -9,6 +9,7 @@ from torch.nn import Module
 from trueattn.compat import _packing
 from trueattn.compat._transformers_layers import Role, role_of
 from trueattn.compat._transformers_mask import CompactMask, move
+from trueattn.torch._private import assert_on_device
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
@@ -18,7 +19,7 @@ def _check_total(name: str, starts: Tensor, total: int | Tensor, module: Module)
     advice = 'Leave it out and pack by position_ids, as for attn_implementation="eager"'
     is_right = (starts[0] == 0) & (starts[-1] == total)
     if not starts.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(is_right, f"{name} does not count the layer's tokens. {advice}")
+        assert_on_device(is_right, f"{name} does not count the layer's tokens. {advice}")
     elif not is_right:
         raise ValueError(
             f"{name} runs from {int(starts[0])} to {int(starts[-1])}; expected 0 to {int(total)}, "

@@ -13,14 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import dispatch
 from jax.extend.core import Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, xla
 
 from trueattn._arguments import MAX_BATCH_AXES
 from trueattn._ring.arrays import Arrays
-from trueattn.jax import _sharding
+from trueattn.jax import _private, _sharding
 from trueattn.jax._call import OUTPUTS, TRAINABLE, Call, primal, result_type, saved_outputs
 from trueattn.jax._kernels import PLATFORMS
 
@@ -53,8 +52,7 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
-    axes = context.module_context.axis_context
-    devices = axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size
+    devices = _private.count_devices(context)
     body = functools.partial(_sharding.run, call, platform, devices, context.avals_out)
     results = mlir.lower_fun(body, multiple_results=True)(context, *operands)
     return [
@@ -156,14 +154,13 @@ def _no_second_order(*_: Any, **__: Any) -> Any:
 for _primitive in (forward_p, tangent_p, backward_p):
     _primitive.multiple_results = True
     _primitive.def_abstract_eval(_abstract_eval)
-    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+    _private.set_batching_rule(_primitive, functools.partial(_batch, _primitive))
     ad.primitive_jvps[_primitive] = _jvp if _primitive is forward_p else _no_second_order
 
 for _primitive in (forward_p, backward_p):
-    dispatch.simple_impl(_primitive)
-    partial_eval.dce_rules[_primitive] = _drop_unused
-    # custom_partitioning needs the devices, and JAX has no public way to ask for them.
-    dispatch.prim_requires_devices_during_lowering.add(_primitive)
+    _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+    _private.set_dead_code_rule(_primitive, _drop_unused)
+    _private.lower_with_devices(_primitive)
     for _platform in PLATFORMS:
         mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
 

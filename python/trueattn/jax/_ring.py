@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src import mesh as jax_mesh
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from trueattn import _native
@@ -16,6 +15,7 @@ from trueattn._arguments import Inputs
 from trueattn._ring import layout, merge
 from trueattn._ring.arrays import Arrays, narrow
 from trueattn._ring.layout import PAIRWISE, Order, Ring
+from trueattn.jax import _private
 from trueattn.jax._attention import (
     Operand,
     Options,
@@ -100,10 +100,8 @@ def attend_in_ring(
 
 def mesh_with_axis(name: str, axis: Hashable, q: Any) -> Mesh | AbstractMesh:
     """The mesh of `shard_map` or `jax.set_mesh`, else of q, else of the older `with mesh:`."""
-    # JAX has no public way to ask for the last, and means to remove it.
-    resources = getattr(jax_mesh, "thread_resources", None)
     meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(q).sharding.mesh]
-    meshes += [] if resources is None else [resources.env.physical_mesh]
+    meshes += _private.legacy_meshes()
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if axis not in mesh.axis_names:
         raise ValueError(

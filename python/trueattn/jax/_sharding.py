@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from trueattn._ring.layout import PAIRWISE
+from trueattn.jax import _private
 from trueattn.jax._call import Call, axes_of, primal, spec_of
 from trueattn.jax._shard import MeshAxes, Split, run_shard
 
@@ -205,7 +206,7 @@ def _decode(mesh: Any, sharding: Any, rank: int) -> list[MeshAxes]:
     XLA may split by a part of a mesh axis, on which JAX's own decoding raises. Such an axis is
     left out.
     """
-    tiling = sharding._to_xla_hlo_sharding(rank)
+    tiling = _private.hlo_sharding(sharding, rank)
     if not tiling.is_tiled():
         return [()] * rank
     places = np.argsort(tiling.tile_assignment_devices()).reshape(mesh.axis_sizes)

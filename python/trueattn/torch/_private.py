@@ -1,6 +1,6 @@
 """The private names of PyTorch that this front needs, none of which has a public form.
 
-The operators cannot do without those of the first part. All others are looked up with a fallback.
+Nothing works without those that come before `_find`. The others have a fallback where one can be.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 # Operators that serve one level of `torch.func` at a time; `_library` says why.
 
@@ -25,6 +26,13 @@ is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 # Unlike `torch.compiler.disable`, this does not import the compiler.
 disable_compiler = _disable_dynamo
+
+# A tensor subclass that has no memory of its own.
+
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+to_copy = torch.ops.aten._to_copy.default
+tree_map_only = _pytree.tree_map_only
 
 
 def process_group_named(name: Any) -> Any:

@@ -297,7 +297,7 @@ size_t forward_workspace(const Problem& p, const Outputs& /*outputs*/, const Con
 }
 
 void forward(const Problem& p, const Outputs& outputs, const Context& context) {
-  TRUEATTN_DISPATCH_FOR(p.q.type, run_forward)(p, outputs, context);
+  TRUEATTN_DISPATCH_PRODUCTS(p.q.type == DType::kBFloat16, run_forward)(p, outputs, context);
 }
 
 }  // namespace trueattn::cpu

@@ -108,7 +108,8 @@ auto runner_of(const RowProblem& p) {
   // Cross-entropy's time goes into its exponentials, and vocabularies have odd sizes.
   constexpr bool kIsLoss =
       Which >= Program::kCrossEntropyForward && Which <= Program::kCrossEntropyBackward;
-  if constexpr (sizeof(Real) == 4 && !kIsLoss) {
+  // Few processors are left with SSE2 alone, and each direct program takes long to compile.
+  if constexpr (sizeof(Real) == 4 && !kIsLoss && HWY_TARGET != HWY_SSE2) {
     if (can_go_direct(p)) return run_task<Which, Chunk<Real, true>>;
   }
   return run_task<Which, Chunk<Real, false>>;
