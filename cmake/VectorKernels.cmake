@@ -29,6 +29,9 @@ function(add_vector_kernels)
   endif()
   if(with_SCHEDULE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     list(APPEND options $<$<CONFIG:Release>:-fschedule-insns> $<$<CONFIG:Release>:-fsched-pressure>)
+  elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    # On Arm, GCC's early pass hoists loads until the register blocks spill.
+    list(APPEND options -fno-schedule-insns)
   endif()
   target_sources(trueattn_objects PRIVATE ${with_UNPARSED_ARGUMENTS})
   set_source_files_properties(${with_UNPARSED_ARGUMENTS} TARGET_DIRECTORY trueattn_objects PROPERTIES

@@ -50,7 +50,7 @@ class Matmul {
     const Real* a_block = panel.a.data;
     M c = panel.c;
     for (int block = 0; block < blocks; ++block) {
-      std::array<V, size_t{kRows} * kVectors> sums;
+      std::array<V, size_t{kRows} * kVectors> sums{};
 #pragma GCC unroll 24
       for (V& sum : sums) sum = splat<Real>(0);
 #pragma GCC unroll 24
@@ -61,7 +61,7 @@ class Matmul {
       const Real* a = a_block;
       const Real* b_row = b.data;
       const auto add_cell = [&]() HWY_ATTR __attribute__((always_inline)) {
-        std::array<V, kVectors> right;
+        std::array<V, kVectors> right{};
 #pragma GCC unroll 4
         for (int j = 0; j < kVectors; ++j) right[j] = load_as<Real>(b_row + j * kWidth);
 #pragma GCC unroll 6
