@@ -43,16 +43,10 @@ install(TARGETS _native LIBRARY DESTINATION trueattn COMPONENT python)
 install(TARGETS trueattn LIBRARY DESTINATION trueattn/lib COMPONENT python NAMELINK_SKIP)
 
 # The OpenMP runtime keeps its soname, so the loader shares one copy with PyTorch.
-install(CODE [[
-  file(GET_RUNTIME_DEPENDENCIES
-    LIBRARIES "$<TARGET_FILE:trueattn>"
-    RESOLVED_DEPENDENCIES_VAR linked
-    PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+)\\.so")
-  foreach(library IN LISTS linked)
-    get_filename_component(soname "${library}" NAME)
-    get_filename_component(file "${library}" REALPATH)
-    file(INSTALL "${file}" DESTINATION "${CMAKE_INSTALL_PREFIX}/trueattn/lib" RENAME "${soname}")
-  endforeach()
-]] COMPONENT python)
+list(GET OpenMP_CXX_LIBRARIES 0 openmp)
+file(REAL_PATH ${openmp} openmp)
+execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${openmp} OUTPUT_VARIABLE headers COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCH "SONAME +([^\n]+)" _ "${headers}")
+install(FILES ${openmp} DESTINATION trueattn/lib RENAME ${CMAKE_MATCH_1} COMPONENT python)
 
 include(../cmake/Licenses.cmake)

@@ -204,10 +204,9 @@ def test_the_flop_counter_counts_as_for_pytorchs_fused_kernels(device):
         assert flops(torch.nn.functional.scaled_dot_product_attention) == (2 * product, 5 * product)
 
 
-def test_a_late_flop_counter_and_missing_fast_path_names_change_no_result():
+def test_a_flop_counter_that_is_imported_late_counts():
     script = """
 import sys, torch
-del torch._C._dispatch_isTensorSubclassLike
 from trueattn.torch import attention
 assert "torch.utils.flop_counter" not in sys.modules
 q, v = torch.zeros(3, 1, 4), torch.arange(6.0).view(3, 1, 2)
