@@ -150,7 +150,9 @@ def test_size_0_on_any_axis(empty, options, device):
     shapes = ["BHLD", "BHSD", "BHSE"] + ["HLS"] * (not options)
     leaves = [normal(*[sizes[axis] for axis in axes], device=device) for axes in shapes]
     results = with_gradients(sdpa(*leaves, **options), leaves)
-    torch.testing.assert_close(results, with_gradients(stock(*leaves, **options), leaves))
+    # Each group has one head, and on none PyTorch 2.10 divides by zero.
+    expected = stock(*leaves, **options | {"enable_gqa": False})
+    torch.testing.assert_close(results, with_gradients(expected, leaves))
 
 
 def test_with_nothing_to_sum_the_output_has_the_querys_shape_and_autocasts_type():

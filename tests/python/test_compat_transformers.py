@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
 from compat_support import assert_twins, kernel_calls, normal
-from transformers_support import assert_generates_like_eager, assert_matches_eager, use
+from transformers_support import CACHE, assert_generates_like_eager, assert_matches_eager, use
 
 LAYERS, LENGTH, TOLERANCE = 2, 23, 1e-4
 SIZES = {
@@ -108,19 +108,18 @@ def test_the_users_own_mask(is_boolean):
     torch.testing.assert_close(logits, expected, rtol=TOLERANCE, atol=TOLERANCE)
 
 
-def masks_of(create, model, *args, **options):
-    embeddings = torch.empty(3, LENGTH, 0)
+def masks_of(create, model, padding, **options):
+    embeddings, options = torch.empty(3, LENGTH, 0), options | {CACHE: None}
     return [
-        create(use(model, n).config, embeddings, *args, **options) for n in ("trueattn", "eager")
+        create(use(model, name).config, embeddings, padding, **options)
+        for name in ("trueattn", "eager")
     ]
 
 
 def test_an_unknown_mask_function_is_evaluated():
     model, inputs = build("llama"), batch("right")
     prefix = {"or_mask_function": lambda batch, head, query, key: key < 4}
-    masks = masks_of(
-        masking_utils.create_causal_mask, model, inputs["attention_mask"], None, **prefix
-    )
+    masks = masks_of(masking_utils.create_causal_mask, model, inputs["attention_mask"], **prefix)
     ours, theirs = (
         use(model, name)(inputs["input_ids"], attention_mask=mask).logits
         for name, mask in zip(("trueattn", "eager"), masks, strict=True)
@@ -133,7 +132,7 @@ def test_a_model_that_reads_the_mask_gets_that_of_eager_attention(is_packed):
     padding = None if is_packed else batch("left")["attention_mask"]
     positions = packed([9, 14])["position_ids"] if is_packed else None
     create = masking_utils.create_sliding_window_causal_mask
-    ours, theirs = masks_of(create, build("mistral"), padding, None, positions)
+    ours, theirs = masks_of(create, build("mistral"), padding, position_ids=positions)
     ours = ours.detach().contiguous().to("cpu", torch.float64).float()
     with pytest.warns(UserWarning, match="whole mask is built"):
         assert torch.equal(ours, theirs)
@@ -141,7 +140,7 @@ def test_a_model_that_reads_the_mask_gets_that_of_eager_attention(is_packed):
 
 def test_writing_to_the_mask_counts():
     model, tokens = build("llama"), batch("none")["input_ids"]
-    ours, theirs = masks_of(masking_utils.create_causal_mask, model, None, None)
+    ours, theirs = masks_of(masking_utils.create_causal_mask, model, None)
     with pytest.warns(UserWarning, match="whole mask is built"):
         ours[..., :4] = theirs[..., :4] = 0
     logits = use(model, "trueattn")(tokens, attention_mask=ours).logits
@@ -151,7 +150,7 @@ def test_writing_to_the_mask_counts():
 
 def test_some_rows_of_the_mask_stay_compact():
     create = masking_utils.create_sliding_window_causal_mask
-    ours, theirs = masks_of(create, build("mistral"), batch("right")["attention_mask"], None)
+    ours, theirs = masks_of(create, build("mistral"), batch("right")["attention_mask"])
     rows = ours[:, :, 5:][:, :, -9:-2]
     q, k, v = (torch.randn(3, 2, length, 4) for length in (7, LENGTH, LENGTH))
     out, _ = transformers.AttentionInterface()["trueattn"](torch.nn.Module(), q, k, v, rows)

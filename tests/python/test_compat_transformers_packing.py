@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from transformers_support import use
+from transformers_support import CACHE, use
 
 SMALL = {
     "hidden_size": 32,
@@ -156,15 +156,15 @@ def test_boundaries_of_other_tokens_raise(starts):
 
 def test_cached_tokens_must_be_counted():
     model, tokens = llama(), torch.arange(7)[None]
-    cache = model(tokens[:, :2]).cache
+    cache = model(tokens[:, :2])[CACHE]
     with pytest.raises(ValueError, match="cu_seq_lens_k runs from 0 to 5; expected 0 to 7"):
-        model(tokens[:, 2:], cache=cache, **boundaries(0, 2, 5))
+        model(tokens[:, 2:], **{CACHE: cache}, **boundaries(0, 2, 5))
 
 
 def test_a_static_cache_has_room_to_spare():
     model, inputs = llama(), flatten([3, 4, 5], [6, 7, 8, 9])
     with torch.no_grad():
-        logits = model(**inputs, cache=transformers.StaticCache(model.config, 12)).logits
+        logits = model(**inputs, **{CACHE: transformers.StaticCache(model.config, 12)}).logits
     assert_close(logits, use(model, "eager")(**inputs, use_cache=False).logits)
 
 

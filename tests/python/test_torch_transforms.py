@@ -291,7 +291,8 @@ def test_numpy_scalars_compile():
 
 def test_a_compiled_call_names_bad_input():
     q, k, v = to_torch(problems.problem()).values()
-    with pytest.raises(ValueError, match="bias"):
+    wrapped = torch._dynamo.exc.TorchRuntimeError  # By older releases.
+    with pytest.raises((ValueError, wrapped), match=r"bias has shape \(3, 3\)"):
         compile_whole(attention)(q, k, v, bias=torch.zeros(3, 3))
 
 

@@ -25,7 +25,9 @@ def test_the_documented_versions_are_the_tested_ones(name):
 
 
 def test_the_oldest_accepted_versions_are_tested():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     floors = dict(need.split(">=") for needs in extras.values() for need in needs if ">=" in need)
     assert floors.keys() == {"torch", "jax", "transformers"}
     for package, floor in floors.items():

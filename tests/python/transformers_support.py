@@ -1,9 +1,12 @@
 """Compares a transformers model under trueattn with the same model under eager attention."""
 
 import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import trueattn.compat.transformers  # noqa: F401
 from compat_support import kernel_calls
+
+CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
 
 
 def use(model, attention):

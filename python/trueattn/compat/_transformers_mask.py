@@ -195,6 +195,8 @@ def _read(function: MaskFunction, rule: _Rule) -> bool:
     if function is masking_utils.causal_mask_function:
         rule.causal = True
         return True
+    if torch.compiler.is_dynamo_compiling() and not _private.compiler_reads_closures:
+        return False
     code = getattr(function, "__code__", False)
     if code is _AND:
         return all(_read(part, rule) for part in _captured(function, "mask_functions"))

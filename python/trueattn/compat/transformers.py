@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.versions import require_version
 
 from trueattn.compat import _transformers_models
 from trueattn.compat._transformers_layers import heeds_is_causal
@@ -20,6 +21,8 @@ from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
 __all__: list[str] = []
+
+require_version("transformers>=5.4.0.dev0", "trueattn builds masks by the interface of 5.4.")
 
 _ADVICE = 'use attn_implementation="eager"'
 _REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cache"}

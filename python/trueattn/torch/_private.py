@@ -86,6 +86,9 @@ record_operator: Callable[[str, list[Any]], contextlib.AbstractContextManager[An
 
 # Questions about a call.
 
+# Whether `torch.compile` can read what a function that it has seen made has captured.
+compiler_reads_closures = torch.__version__ >= "2.16"
+
 # Whether this is a cotangent under `is_grads_batched`, which predates `torch.vmap`.
 is_legacy_batched: Callable[[Tensor], bool] = _find(
     "_C._functorch.is_legacy_batchedtensor", lambda tensor: False
