@@ -28,7 +28,7 @@ class Problem:
     trains: bool = True
 
     def inputs(self, dtype: str) -> dict[str, Array]:
-        keys = (_BATCH, self.kv_len, self.kv_heads, self.dim)
+        keys: tuple[int, ...] = (_BATCH, self.kv_len, self.kv_heads, self.dim)
         shapes = {"q": (_BATCH, self.q_len, self.heads, self.dim), "k": keys, "v": keys}
         if self.bias:
             shapes["bias"] = (self.heads, self.q_len, self.kv_len)

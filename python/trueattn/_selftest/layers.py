@@ -1,6 +1,6 @@
 """The layers' problems of the self-test. Each runs both passes and returns what they wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from trueattn import _native
@@ -16,8 +16,8 @@ def _both_passes(
     layer: Callable[..., None],
     device: Device,
     dtype: str,
-    inputs: dict[str, tuple[int, ...]],
-    outputs: dict[str, tuple[int, ...]],
+    inputs: Mapping[str, tuple[int, ...]],
+    outputs: Mapping[str, tuple[int, ...]],
     **fields: object,
 ) -> dict[str, Layout]:
     given = {name: device.put(random_array(name, dtype, shape)) for name, shape in inputs.items()}

@@ -158,7 +158,8 @@ size_t backward_workspace(const Problem& p, const Outputs& /*saved*/, const Grad
 
 void backward(const Problem& p, const Outputs& saved, const Gradients& gradients,
               const Context& context) {
-  TRUEATTN_DISPATCH_PRODUCTS(p.q.type == DType::kBFloat16, run_backward)(p, saved, gradients, context);
+  const bool is_bfloat16 = p.q.type == DType::kBFloat16;
+  TRUEATTN_DISPATCH_PRODUCTS(is_bfloat16, run_backward)(p, saved, gradients, context);
 }
 
 }  // namespace trueattn::cpu

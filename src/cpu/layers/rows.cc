@@ -95,7 +95,7 @@ bool is_dense_narrow_relu(const RowProblem& p) {
          !p.across && has_contiguous_lanes(p);
 }
 
-bool can_go_direct(const RowProblem& p) {
+[[maybe_unused]] bool can_go_direct(const RowProblem& p) {
   const i64 run = p.columns.size[0];
   const bool whole = p.across ? p.rows.size[0] % kLanes<float> == 0 && run % 2 == 0
                               : run % (i64{2} * kLanes<float>) == 0;
