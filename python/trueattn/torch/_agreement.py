@@ -7,6 +7,7 @@ others have reached.
 import contextlib
 import hashlib
 import os
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -28,6 +29,18 @@ _OPTIONAL = {
     "scale": _arguments.HAS_SCALE,
     "softcap": _arguments.HAS_SOFTCAP,
 }
+
+
+class _Thread(threading.local):
+    comparisons = 0
+
+
+_thread = _Thread()
+
+
+def comparisons_so_far() -> int:
+    """How many this thread has taken part in."""
+    return _thread.comparisons
 
 
 def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Facts:
@@ -66,6 +79,7 @@ def check_ranks_agree(
 
     With several groups, as on a mesh, news of a disagreement spreads from each to the next.
     """
+    _thread.comparisons += 1
     groups = [group for group in groups if group.size() > 1]
     if _IS_ON and groups and not _is_capturing(q_device):
         for name, value in (values or {}).items():

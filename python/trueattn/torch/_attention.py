@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from torch import Tensor
 
 from trueattn._arguments import Scalars, read_flag
-from trueattn.torch import _dropout
+from trueattn.torch import _dropout, _dtensor
 from trueattn.torch._inputs import is_dtensor, read_call
 from trueattn.torch._kernels import Tensors
 from trueattn.torch._operators import attend
@@ -121,15 +121,9 @@ def attention(
     except Exception as error:
         if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
             raise
-        from trueattn.torch import _dtensor
-
         results = _dtensor.fail(error, q, k, v)
     else:
-        run = _attend
-        if is_dtensor(q):
-            from trueattn.torch import _dtensor
-
-            run = _dtensor.attend
+        run = _dtensor.attend if is_dtensor(q) else _attend
         results = run(tensors, scalars, seed, dropout_origin, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 

@@ -1,24 +1,55 @@
 """Attention on DTensors. Each rank attends for its part of q's batch, heads and queries.
 
-Plain tensors among the inputs count as replicated.
+Plain tensors among the inputs count as replicated. Importing this module does not import
+`torch.distributed.tensor`, which is slow, and which some builds lack.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial
 
 from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Scalars
 from trueattn._ring.layout import FARTHEST, PAIRWISE, Order, Ring, token_axis
-from trueattn.torch import _comparison, _dropout, _operators, _ring_operators
+from trueattn.torch import _agreement, _comparison, _dropout, _operators, _ring_operators
 from trueattn.torch._comparison import Dropout
-from trueattn.torch._inputs import refuse_dtensors
+from trueattn.torch._inputs import is_dtensor, refuse_dtensors
 from trueattn.torch._kernels import Tensors
-from trueattn.torch._partition import Partition, describe_placements
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from trueattn.torch._partition import Partition
+
+_NOTHING = contextlib.nullcontext()
+
+
+def errors_reach_all_ranks(*tensors: Any) -> contextlib.AbstractContextManager[None]:
+    """For a drop-in's own checks, which come before `attention` compares the ranks' calls.
+
+    If one of `tensors` is a DTensor, an error in the block raises on all ranks of its mesh. The
+    block may hold the call of `attention`, but no collective before it. It may be nested.
+    """
+    for tensor in tensors:
+        if type(tensor) is not Tensor and is_dtensor(tensor):
+            return _NOTHING if torch.compiler.is_compiling() else _sharing_errors(tensor)
+    return _NOTHING
+
+
+@contextlib.contextmanager
+def _sharing_errors(tensor: Any) -> Iterator[None]:
+    before = _agreement.comparisons_so_far()
+    try:
+        yield
+    except Exception as error:
+        if _agreement.comparisons_so_far() == before:  # Else the others no longer wait.
+            fail(error, tensor, None, None)
+        raise
 
 
 def attend(tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool) -> list[Tensor]:
@@ -63,13 +94,13 @@ def attend_in_ring(
 
 def fail(error: Exception, q: Any, k: Any, v: Any) -> list[Tensor]:
     """`_comparison.fail` for the ranks of the mesh of q, or else of k or v."""
-    meshes = [x.device_mesh for x in (q, k, v) if isinstance(x, DTensor)]
+    meshes = [x.device_mesh for x in (q, k, v) if is_dtensor(x)]
     if not meshes or meshes[0].get_coordinate() is None:
         raise error
     return _comparison.fail(error, groups_of(meshes[0]), q, v)
 
 
-def groups_of(mesh: DeviceMesh) -> list["dist.ProcessGroup"]:
+def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
     return [mesh.get_group(dim) for dim in range(mesh.ndim)]
 
 
@@ -77,8 +108,10 @@ def _read(
     tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, order: Order | None
 ) -> tuple[Partition, Dropout | None]:
     """Makes the checks that need no other rank. `order` is None outside a ring."""
+    from trueattn.torch._partition import Partition
+
     q, k = tensors[:2]
-    if not isinstance(q, DTensor):
+    if not is_dtensor(q):
         refuse_dtensors(tensors)
     partition = Partition(q, k, ring=order is not None)
     if order is not None and partition.splits.count("T") != 1:
@@ -88,11 +121,11 @@ def _read(
     for name, tensor in zip(Inputs._fields, tensors, strict=False):
         if tensor is None:
             continue
-        if isinstance(tensor, DTensor) and tensor.device_mesh != partition.mesh:
+        if is_dtensor(tensor) and tensor.device_mesh != partition.mesh:
             raise ValueError(f"{name} is on {tensor.device_mesh}; expected q's {partition.mesh}")
         if not torch.compiler.is_compiling():
             with torch.no_grad():
-                own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+                own = tensor.to_local() if is_dtensor(tensor) else tensor
             _ring_operators.check_readable(name, own)
         # A plain tensor on another kind of device is moved to the mesh's.
         if tensor.device != q.device and (tensor.device.type in (q.device.type, "meta")):
@@ -110,18 +143,20 @@ def _local_inputs(
     order: Order | None,
 ) -> Inputs[Any]:
     """This rank's part of each input, once all ranks are known to make the same valid call."""
+    from trueattn.torch._partition import describe_placements
+
     problem = {n: x for n, x in zip(Inputs._fields, tensors, strict=False) if x is not None}
     notes, values = {"order": str(order)}, {}
     for name, tensor in problem.items():
         is_replicated = True
-        if isinstance(tensor, DTensor):
+        if is_dtensor(tensor):
             notes[f"the placement of {name}"] = describe_placements(tensor)
             is_replicated = all(placement.is_replicate() for placement in tensor.placements)
         if tensor.requires_grad and torch.is_grad_enabled():
             notes[f"the need for a gradient of {name}"] = "True"
         # Those with more axes would take as long to compare as to use.
         if is_replicated and len(getattr(AXES, name)) <= 1:
-            values[name] = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            values[name] = tensor.to_local() if is_dtensor(tensor) else tensor
     agreed = _comparison.compare(
         groups_of(partition.mesh), tensors[0].device, scalars, dropout, problem, values, notes
     )
@@ -186,18 +221,15 @@ def _from_query(first: int, inputs: Inputs[Any], scalars: Scalars) -> tuple[Inpu
 def _whole(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return [_whole(item) for item in value]
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    return value.full_tensor() if is_dtensor(value) else value
 
 
 def _common_seed(partition: Partition, seed: int | Tensor | None, device: torch.device) -> Any:
     if seed is not None:
         return seed
     own: Any = _dropout.check_seed(None, device)
-    # Every rank draws, so that equal generators stay equal, and the first one's draw counts.
-    share = own * int(sum(partition.coordinate) == 0)
-    return DTensor.from_local(
-        share, partition.mesh, [Partial()] * partition.mesh.ndim
-    ).full_tensor()
+    # Every rank draws, so that equal generators stay equal.
+    return partition.first_ranks(own)
 
 
 def _local_origin(

@@ -121,6 +121,11 @@ class Partition:
             local = local.narrow(-2, self.start("H") * self.sizes["G"] // self.sizes["H"], 1)
         return local
 
+    def first_ranks(self, value: Tensor) -> Tensor:
+        """The integer `value` that the mesh's first rank holds."""
+        share = value * int(sum(self.coordinate) == 0)
+        return DTensor.from_local(share, self.mesh, [Partial()] * self.mesh.ndim).full_tensor()
+
     def join(self, local: Tensor, axes: str) -> DTensor:
         names = self.batch + axes
         shape = [self.sizes.get(name, size) for name, size in zip(names, local.shape, strict=True)]
