@@ -134,9 +134,66 @@ def test_the_sound_stays_whole():
 
 def test_an_encoder_of_text_is_cut():
     model = build(transformers.BertModel, transformers.BertConfig(vocab_size=50, **SMALL))
-    rows = [[3, 4, 5], [6, 7, 8, 9]]
+    assert_rows_are_apart(model, [[3, 4, 5], [6, 7, 8, 9]])
+
+
+def assert_rows_are_apart(model, rows, **options):
     alone = [model(torch.tensor([row]))[0] for row in rows]
-    assert_close(model(**flatten(*rows))[0], torch.cat(alone, 1))
+    assert_close(model(**flatten(*rows), **options)[0], torch.cat(alone, 1))
+
+
+def qwen():
+    config = transformers.Qwen2Config(vocab_size=50, num_key_value_heads=2, **SMALL)
+    return build(transformers.Qwen2Model, config)
+
+
+def test_a_teacher_inside_its_student_is_still_cut():
+    student = llama()
+    student.teacher = qwen()
+    assert_rows_are_apart(switched(student).teacher, [[3, 4, 5], [6, 7, 8, 9]])
+
+
+class Holder(transformers.PreTrainedModel):
+    """Two text models that its config names, and no `forward`."""
+
+    _supports_attention_backend = True
+
+    def __init__(self):
+        main, second = llama().model, qwen()
+        super().__init__(transformers.PreTrainedConfig(text_config=main.config, b=second.config))
+        self.main, self.second = main, second
+        self.post_init()
+
+
+class Caller(Holder):
+    def forward(self, input_ids, prompt, **keywords):
+        return self.second(prompt, **boundaries(0, 3, 7))[0], self.main(input_ids, **keywords)[0]
+
+
+def test_a_second_text_model_is_cut_if_only_the_caller_can_have_called_it():
+    assert_rows_are_apart(Holder().second, [[3, 4, 5], [6, 7, 8, 9]])
+
+
+def test_a_second_text_model_ignores_other_counts_and_refuses_its_own():
+    model, tokens = Caller(), torch.arange(7)[None]
+    whole, _ = model(tokens, tokens[:, :5], **boundaries(0, 3, 7))
+    assert torch.equal(whole, model.second(tokens[:, :5])[0])
+    with pytest.raises(ValueError, match="cu_seq_lens_q is ambiguous"):
+        model.second(tokens, **boundaries(0, 3, 7))
+
+
+def test_chunks_begin_with_each_sequence_or_the_call_raises():
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size_mlp": 32}
+    config = transformers.Llama4TextConfig(
+        vocab_size=50, attention_chunk_size=3, num_local_experts=2, **sizes, **SMALL
+    )
+    model = build(transformers.Llama4TextModel, config)
+    assert_rows_are_apart(model, [[1, 2, 3, 4, 5, 6], [7, 8, 9, 10]])
+    rows = [[1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    with pytest.raises(ValueError, match=r"within the chunks of 3 tokens.*use_cache=False"):
+        model(**flatten(*rows))
+    if hasattr(transformers.masking_utils, "remap_positions_for_packed_sequence"):
+        assert_rows_are_apart(model, rows, use_cache=False)
 
 
 def test_two_sequences_of_tokens_are_ambiguous():
@@ -148,8 +205,8 @@ def test_two_sequences_of_tokens_are_ambiguous():
     assert_close(encoded[:, :3], model.encoder(tokens[:, :3])[0])
 
 
-@pytest.mark.parametrize("starts", [(0, 3, 6), (0, 3, 8), (1, 3, 7)])
-def test_boundaries_of_other_tokens_raise(starts):
+@pytest.mark.parametrize("starts", [(0, 3, 6), (0, 3, 8), (1, 3, 7), (0, 5, 3, 7), (0, -3, 7)])
+def test_impossible_boundaries_and_those_of_other_tokens_raise(starts):
     with pytest.raises(ValueError, match="cu_seq_lens_q"):
         llama()(torch.arange(7)[None], **boundaries(*starts))
 

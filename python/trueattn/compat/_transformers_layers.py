@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from trueattn.compat._transformers_internals import has_fused_attention
+
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values", "grid_thw")
 _CROSS_ATTENTION = re.compile(r"cross|encoder_att|encdec", re.IGNORECASE)
 _ROLE = "_trueattn_attends_over"
@@ -25,6 +27,8 @@ class Role(enum.StrEnum):
 
     TOKENS = "tokens"
     OTHER = "other"
+    # The tokens of a second text model, such as a Q-Former, which may also be called by itself.
+    ASIDE = "aside"
     UNKNOWN = "unknown"
 
 
@@ -36,15 +40,29 @@ class _Layer(NamedTuple):
     module: Any
 
 
-def _layers(parent: Module, stack: PreTrainedModel, path: str = "") -> Iterator[_Layer]:
+def _config_types(config: PreTrainedConfig) -> set[type]:
+    parts = [part for part in vars(config).values() if isinstance(part, PreTrainedConfig)]
+    return {type(config)}.union(*map(_config_types, parts))
+
+
+def _submodels(parent: Module) -> Iterator[PreTrainedModel]:
+    for module in parent.children():
+        yield from [module] if isinstance(module, PreTrainedModel) else _submodels(module)
+
+
+def _layers(
+    parent: Module, stack: PreTrainedModel, own_configs: set[type], path: str = ""
+) -> Iterator[_Layer]:
+    """A model with a config of its own, such as a teacher, is no part of the one that holds it."""
     for name, module in parent.named_children():
         if isinstance(module, PreTrainedModel):
-            yield from _layers(module, module)
+            if type(module.config) in own_configs:
+                yield from _layers(module, module, own_configs)
             continue
         # A layer needs a config to look its attention function up.
         if isinstance(vars(module).get("config"), PreTrainedConfig):
             yield _Layer(stack, f"{path}.{name}", module)
-        yield from _layers(module, stack, f"{path}.{name}")
+        yield from _layers(module, stack, own_configs, f"{path}.{name}")
 
 
 def _reads_tokens(stack: PreTrainedModel) -> bool:
@@ -72,14 +90,19 @@ def _is_cross_attention(layer: _Layer, in_decoder: bool) -> bool:
 
 def _is_eager_only(model: PreTrainedModel) -> bool:
     is_builtin = type(model).__module__.startswith("transformers.models.")
-    return is_builtin and not (model._supports_sdpa or model._supports_flash_attn)
+    return is_builtin and not has_fused_attention(model)
 
 
 def label_layers(model: PreTrainedModel) -> None:
-    """Parts are built first, so the outermost model has the last word."""
-    layers = list(_layers(model, model))
+    """The outermost model that can be called has the last word."""
+    for part in _submodels(model):
+        label_layers(part)
+    if type(model).forward is Module.forward:
+        return
+    layers = list(_layers(model, model, _config_types(model.config)))
     for layer in layers:
-        setattr(layer.module, _ROLE, Role.OTHER.value)
+        is_text_alone = layer.stack is not model and role_of(layer.module) != Role.OTHER.value
+        setattr(layer.module, _ROLE, (Role.ASIDE if is_text_alone else Role.OTHER).value)
         setattr(layer.module, _EAGER_ONLY, _is_eager_only(layer.stack))
     stacks = {stack for stack in {layer.stack for layer in layers} if _reads_tokens(stack)}
     layers = [layer for layer in layers if layer.stack in stacks]
@@ -97,8 +120,9 @@ def label_layers(model: PreTrainedModel) -> None:
         in_decoder = layer.stack in decoders
         if is_ambiguous or (is_seq2seq and in_decoder):
             setattr(layer.module, _ROLE, Role.UNKNOWN.value)
-        elif not _is_cross_attention(layer, in_decoder):
-            setattr(layer.module, _ROLE, Role.TOKENS.value)
+        else:
+            role = Role.OTHER if _is_cross_attention(layer, in_decoder) else Role.TOKENS
+            setattr(layer.module, _ROLE, role.value)
 
 
 def role_of(module: Module) -> str:

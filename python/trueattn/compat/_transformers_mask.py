@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from trueattn.compat._transformers_internals import captured, code_of
 from trueattn.torch import _private
 
 MaskFunction = Callable[..., Any]
@@ -171,21 +172,11 @@ class _Rule:
     uses_position_ids: bool = False
 
 
-def _code_of(factory: str, *arguments: Any) -> object:
-    """What all mask functions from one of transformers' factories have in common."""
-    make = getattr(masking_utils, factory, None)
-    return make(*arguments).__code__ if make else None
-
-
-_AND = _code_of("and_masks")
-_LEFT_WINDOW = _code_of("sliding_window_overlay", 1)
-_BOTH_WINDOWS = _code_of("sliding_window_bidirectional_overlay", 1)
-_PACKED = _code_of("packed_sequence_mask_function", None)
-_BY_POSITION_IDS = _code_of("remap_positions_for_packed_sequence", None, None)
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+_AND = code_of("and_masks", "mask_functions")
+_LEFT_WINDOW = code_of("sliding_window_overlay", "sliding_window")
+_BOTH_WINDOWS = code_of("sliding_window_bidirectional_overlay", "sliding_window")
+_PACKED = code_of("packed_sequence_mask_function", "packed_sequence_mask")
+_BY_POSITION_IDS = code_of("remap_positions_for_packed_sequence", "mask_function", "position_ids")
 
 
 def _read(function: MaskFunction, rule: _Rule) -> bool:
@@ -199,16 +190,16 @@ def _read(function: MaskFunction, rule: _Rule) -> bool:
         return False
     code = getattr(function, "__code__", False)
     if code is _AND:
-        return all(_read(part, rule) for part in _captured(function, "mask_functions"))
+        return all(_read(part, rule) for part in captured(function, "mask_functions"))
     if code is _LEFT_WINDOW and rule.window is None:
-        rule.window = (_captured(function, "sliding_window") - 1, None)
+        rule.window = (captured(function, "sliding_window") - 1, None)
     elif code is _BOTH_WINDOWS and rule.window is None:
-        rule.window = (_captured(function, "sliding_window"),) * 2
+        rule.window = (captured(function, "sliding_window"),) * 2
     elif code is _PACKED and rule.segment_ids is None:
-        rule.segment_ids = _captured(function, "packed_sequence_mask")
+        rule.segment_ids = captured(function, "packed_sequence_mask")
     elif code is _BY_POSITION_IDS and rule.segment_ids is None:
         rule.uses_position_ids = True
-        return _read(_captured(function, "mask_function"), rule) and rule.segment_ids is None
+        return _read(captured(function, "mask_function"), rule) and rule.segment_ids is None
     else:
         return False
     return True

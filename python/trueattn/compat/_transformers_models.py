@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from trueattn.compat._transformers_internals import IMPLEMENTATION
 from trueattn.compat._transformers_layers import label_layers
 from trueattn.compat._transformers_watch import NAME, watch
 
@@ -38,7 +39,7 @@ class _AsIfEager:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.config, name)
-        return "eager" if name == "_attn_implementation" and value == NAME else value
+        return "eager" if name == IMPLEMENTATION and value == NAME else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.config, name, value)

@@ -14,17 +14,49 @@ from trueattn.torch._private import assert_on_device
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
-def _check_total(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
+def _can_read(holds: Tensor) -> bool:
+    return holds.is_cpu and not torch.compiler.is_compiling()
+
+
+def _require(holds: Tensor, message: str) -> None:
+    if not _can_read(holds):
+        assert_on_device(holds, message)
+    elif not holds:
+        raise ValueError(message)
+
+
+def _check_counts(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
     """A model that adds or drops tokens, as prompt tuning does, would be cut at wrong places."""
     advice = 'Leave it out and pack by position_ids, as for attn_implementation="eager"'
     is_right = (starts[0] == 0) & (starts[-1] == total)
-    if not starts.is_cpu or torch.compiler.is_compiling():
-        assert_on_device(is_right, f"{name} does not count the layer's tokens. {advice}")
-    elif not is_right:
-        raise ValueError(
-            f"{name} runs from {int(starts[0])} to {int(starts[-1])}; expected 0 to {int(total)}, "
-            f"the tokens of {type(module).__name__}. {advice}"
+    fault = "does not count the layer's tokens"
+    if _can_read(is_right) and not is_right:
+        fault = (
+            f"runs from {int(starts[0])} to {int(starts[-1])}; expected 0 to {int(total)}, "
+            f"the tokens of {type(module).__name__}"
         )
+    _require(is_right, f"{name} {fault}. {advice}")
+    _require((starts.diff() >= 0).all(), f"{name} falls; expected numbers that never do")
+
+
+def _check_chunks(module: Any, mask: Tensor | None, ids: Tensor, kv_len: int) -> None:
+    """Llama 4 counts its chunks from the row's start, unless it packs by position ids."""
+    size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    if not size or kv_len <= size or not isinstance(mask, CompactMask) or mask.causal:
+        return
+    message = (
+        f"cu_seq_lens_q starts sequences within the chunks of {size} tokens that the model lays "
+        "over the row. Pass position_ids too, with use_cache=False and no attention_mask"
+    )
+    visible = mask.visible
+    if visible is None or visible.shape[-2:] != (ids.shape[1],) * 2:
+        raise ValueError(message)
+    places = torch.arange(ids.shape[1], device=ids.device)
+    goes_on = ids.diff(prepend=ids[:, :1] - 1) == 0
+    in_sequence = places - places.where(~goes_on, 0).cummax(1).values
+    is_real, sees_previous = (visible[:, 0].diagonal(offset, -2, -1) for offset in (0, -1))
+    matters = goes_on[:, 1:] & is_real[:, 1:] & is_real[:, :-1]
+    _require((~matters | (sees_previous == (in_sequence[:, 1:] % size != 0))).all(), message)
 
 
 def _keys_in_use(mask: Tensor | None, batch: int, q_len: int, kv_len: int) -> int | Tensor:
@@ -48,24 +80,29 @@ def explicit_packing(
     q_starts, kv_starts = given
     if (q_starts is None and kv_starts is None) or role_of(module) == Role.OTHER.value:
         return {}
+    ambiguity = (
+        f"cu_seq_lens_q is ambiguous: it may count other tokens than {type(module).__name__} "
+        "attends over, such as an encoder's. Leave it out and give one sample in each row, as "
+        'for attn_implementation="eager"'
+    )
     if role_of(module) == Role.UNKNOWN.value:
-        raise ValueError(
-            f"cu_seq_lens_q is ambiguous: it may count other tokens than {type(module).__name__} "
-            "attends over, such as an encoder's. Leave it out and give one sample in each row, as "
-            'for attn_implementation="eager"'
-        )
+        raise ValueError(ambiguity)
     _packing.check_boundaries(_NAMES, q_starts, kv_starts)
     batch, q_len = q.shape[:2]
-    _check_total(_NAMES[0], q_starts, batch * q_len, module)
+    if role_of(module) == Role.ASIDE.value:
+        _require(q_starts[-1] != batch * q_len, ambiguity)
+        return {}
+    _check_counts(_NAMES[0], q_starts, batch * q_len, module)
     if type(module).__name__ == "DeepseekV4Attention" and module.compressor is not None:
-        _check_total(_NAMES[1], kv_starts, batch * q_len, module)
+        _check_counts(_NAMES[1], kv_starts, batch * q_len, module)
         return _before_compressed_keys(move(q_starts, q.device), batch, q_len, kv_len)
-    _check_total(_NAMES[1], kv_starts, _keys_in_use(mask, batch, q_len, kv_len), module)
+    _check_counts(_NAMES[1], kv_starts, _keys_in_use(mask, batch, q_len, kv_len), module)
 
     q_ids, kv_ids, positions = _packing.unpack(
         move(q_starts, q.device), move(kv_starts, q.device), batch * q_len, batch * kv_len
     )
     q_ids, kv_ids = q_ids.view(batch, q_len), kv_ids.view(batch, kv_len)
+    _check_chunks(module, mask, q_ids, kv_len)
     if isinstance(mask, CompactMask) and mask.segment_ids is not None:
         # The mask may separate more. Neither id ever falls, so the sum steps wherever one does.
         q_ids, kv_ids = (ids + mask.segment_ids for ids in (q_ids, kv_ids))

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 import trueattn
 from trueattn.compat import _transformers_mask
+from trueattn.compat._transformers_internals import IMPLEMENTATION
 
 NAME = "trueattn"
 _WATCH = "_trueattn_watch"
@@ -96,7 +97,7 @@ def _parts(model: Module) -> list[PreTrainedModel]:
 
 
 def _asks_for_trueattn(model: Module) -> bool:
-    return any(part.config._attn_implementation == NAME for part in _parts(model))
+    return any(getattr(part.config, IMPLEMENTATION) == NAME for part in _parts(model))
 
 
 def _owns_config(model: PreTrainedModel) -> bool:

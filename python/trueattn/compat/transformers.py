@@ -8,11 +8,11 @@ model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="trueattn
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.utils.versions import require_version
 
-from trueattn.compat import _transformers_models
+# The first refuses old releases of transformers, before another import fails on them.
+from trueattn.compat import _transformers_internals, _transformers_models  # noqa: F401
 from trueattn.compat._transformers_layers import heeds_is_causal
 from trueattn.compat._transformers_mask import CompactMask, build_mask
 from trueattn.compat._transformers_packing import explicit_packing
@@ -21,8 +21,6 @@ from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
 __all__: list[str] = []
-
-require_version("transformers>=5.4.0.dev0", "trueattn builds masks by the interface of 5.4.")
 
 _ADVICE = 'use attn_implementation="eager"'
 _REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cache"}
@@ -151,6 +149,6 @@ def _attention_forward(
     return _with_sink_per_query(out, lse, sinks), None
 
 
-AttentionInterface.register(NAME, _attention_forward)
-AttentionMaskInterface.register(NAME, build_mask)
+transformers.AttentionInterface.register(NAME, _attention_forward)
+transformers.AttentionMaskInterface.register(NAME, build_mask)
 _transformers_models.install()
