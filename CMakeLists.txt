@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(trueattn VERSION 0.1.0 LANGUAGES C CXX)
 
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|aarch64")
+  message(FATAL_ERROR "The processor is ${CMAKE_SYSTEM_PROCESSOR}; trueattn needs x86-64 or AArch64.")
+endif()
+
 option(TRUEATTN_BUILD_PYTHON "Build the Python extension module" OFF)
 option(TRUEATTN_BUILD_TESTS "Build the C++ tests" OFF)
 option(TRUEATTN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)

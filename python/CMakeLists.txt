@@ -44,6 +44,11 @@ install(TARGETS trueattn LIBRARY DESTINATION trueattn/lib COMPONENT python NAMEL
 
 # The OpenMP runtime keeps its soname, so the loader shares one copy with PyTorch.
 list(GET OpenMP_CXX_LIBRARIES 0 openmp)
+if("gomp" IN_LIST OpenMP_CXX_LIB_NAMES)
+  # In Red Hat's toolsets, libgomp.so is a linker script.
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so.1
+                  OUTPUT_VARIABLE openmp OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
 file(REAL_PATH ${openmp} openmp)
 execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${openmp} OUTPUT_VARIABLE headers COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCH "SONAME +([^\n]+)" _ "${headers}")
