@@ -76,7 +76,7 @@ def _json_records(text: str) -> Iterator[Line]:
         yield number, cells
 
 
-def _hides_rows(lines: list[str], cells: list[str], separator: str) -> bool:
+def _hides_rows(lines: list[str], cells: list[str], separator: str, width: int) -> bool:
     """Whether one quoted row could as well be several, with a stray quote in the first and last."""
     if len(lines) == 1:
         return False
@@ -87,16 +87,20 @@ def _hides_rows(lines: list[str], cells: list[str], separator: str) -> bool:
     if unspaced.search("\n".join(lines)) and not any(map(unspaced.search, cells)):
         return False
     rows = [[cell.strip(' "') for cell in line.split(separator)] for line in lines if line.strip()]
-    return all(len(row) >= len(cells) and sum(map(bool, row)) > 1 for row in rows)
+    return all(len(row) >= width and sum(map(bool, row)) > 1 for row in rows)
 
 
 def _quoted_rows(text: str, separator: str, is_sure: bool) -> Iterator[Line]:
     """The rows as spreadsheets write them, each with the number of its first line."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    lines, first = text.split("\n"), 1
+    lines, first, columns = text.split("\n"), 1, None
     try:
         for cells in reader:
-            if not is_sure and _hides_rows(lines[first - 1 : reader.line_num], cells, separator):
+            # A pair may leave out the columns that come after its source and target.
+            columns = columns or _named_columns(cells)
+            width = max(columns) + 1 if columns else len(cells)
+            own_lines = lines[first - 1 : reader.line_num]
+            if not is_sure and _hides_rows(own_lines, cells, separator, width):
                 raise ValueError(
                     f"line {first} opens a quotation that closes on line {reader.line_num}; pass "
                     "--quotes text if each line is a pair, or --quotes cells if they are one"

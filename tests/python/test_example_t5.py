@@ -151,6 +151,7 @@ def test_a_spreadsheets_cell_may_hold_line_breaks(separator, read_pairs, tmp_pat
         ("f.tsv", b'"a\tb\nnote\nc"\td\n', "line 1 opens a quotation"),
         ("f.csv", b'"Well, a,b\nc, d\ne",f\n', "line 1 opens a quotation"),
         ("f.csv", b'"a, b\nc, d\ne", f\n', "line 1 opens a quotation"),
+        ("f.csv", b'source,target,note\na,"b,n\nc,d\ne,f",n', "line 2 opens .* on line 4"),
         ("f.csv", b'a,b\n"c,d\ne,f\n', "line 2 is not valid CSV"),
         ("f.csv", b"a,b;c\nd;e,f\n", "comma or the semicolon"),
         ("f.csv", b"source,target\nwell, yes,ja\n", "line 2 has more columns"),
