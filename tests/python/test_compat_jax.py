@@ -1,5 +1,6 @@
 """`dot_product_attention` against JAX's own, and `attention_fn` inside Flax's layers."""
 
+import importlib
 import random
 
 import flax.linen as nn
@@ -121,6 +122,14 @@ def test_the_residual_a_traced_scale_and_a_bias_of_another_type(dtype, tolerance
     assert_twins(*calls, jnp.float32(0.3), *qkv, bias.astype(jnp.float32), tolerance=tolerance)
 
 
+@pytest.mark.parametrize("flag", [1, 0, None, np.int32(1)])
+def test_a_flag_may_be_an_integer_or_none(flag):
+    x = normal(0, 1, 5, 2, 4)
+    expected = jax.nn.dot_product_attention(x, x, x, is_causal=flag)
+    for function in (dot_product_attention, attention_fn):
+        np.testing.assert_allclose(function(x, x, x, is_causal=flag), expected, atol=2e-5)
+
+
 def test_nan_in_the_padding_reaches_no_gradient():
     lengths = {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([6, 13])}
 
@@ -140,6 +149,7 @@ def test_nan_in_the_padding_reaches_no_gradient():
         ({"implementation": "triton"}, ValueError),
         ({"local_window_size": (1, 2, 3)}, TypeError),
         ({"scale": np.ones(3)}, ValueError),
+        ({"is_causal": "no"}, TypeError),
     ],
 )
 def test_bad_input_is_named(options, error):
@@ -165,7 +175,9 @@ def test_linen(dtype):
 @pytest.fixture
 def nnx():
     # Flax 0.12.12 cannot import this part of itself beside JAX 0.12.2.
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if jax.__version_info__ >= (0, 12):
+        return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module("flax.nnx")
 
 
 def test_nnx_with_grouped_heads_and_causality(nnx):

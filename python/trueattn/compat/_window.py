@@ -3,14 +3,10 @@
 from typing import Any
 
 from trueattn._arguments import read_integer
+from trueattn.compat._values import unwrap
 
 # No two tokens are this far apart, and adding it to a position does not overflow an int32.
 _ENDLESS = 2**30
-
-
-def unwrap(value: Any) -> Any:
-    """The Python numbers in a tensor or an array, or else the value itself."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def read_window_size(window_size: Any) -> tuple[int | None, int | None] | None:

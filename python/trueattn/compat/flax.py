@@ -9,7 +9,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from trueattn._arguments import read_flag, read_real
+from trueattn._arguments import read_real
+from trueattn.compat._values import read_truth
 from trueattn.jax._attention import attend
 from trueattn.jax._conventions import as_bias
 
@@ -85,7 +86,7 @@ def attention_fn(
     # When it decodes, nnx 0.12.8 passes is_causal beside the mask of the cache's filled part, which
     # would leave only key 0. Later versions leave it out.
     is_decoding = mask is not None and jnp.shape(q)[-3:-2] == (1,)
-    is_causal = read_flag("is_causal", is_causal) and not is_decoding
+    is_causal = read_truth("is_causal", is_causal) and not is_decoding
     arguments = {"q": q, "k": k, "v": v, "bias": as_bias(bias, q), "causal": is_causal}
     if mask is not None:
         arguments["mask"] = jnp.asarray(mask).astype(bool)

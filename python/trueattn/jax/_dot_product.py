@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from trueattn._arguments import is_integer, read_flag, read_integer
+from trueattn._arguments import is_integer, read_integer
+from trueattn.compat._values import read_truth
 from trueattn.jax._attention import attention
 from trueattn.jax._conventions import as_bias, score_dtype
 
@@ -89,9 +90,9 @@ def dot_product_attention(
 
     optional = {"mask": mask, "q_lengths": query_seq_lengths, "kv_lengths": key_value_seq_lengths}
     options: dict[str, Any] = {n: jnp.asarray(x) for n, x in optional.items() if x is not None}
-    options |= _band(local_window_size, read_flag("is_causal", is_causal), k.shape[1])
+    options |= _band(local_window_size, read_truth("is_causal", is_causal), k.shape[1])
     options |= {"bias": as_bias(bias, q), "scale": factor}
-    if not read_flag("return_residual", return_residual):
+    if not read_truth("return_residual", return_residual):
         return attention(q, k, v, **options).astype(dtype)[added_axes]
     out, lse = attention(q, k, v, **options, return_lse=True)
     residual = jax.lax.stop_gradient(lse).swapaxes(1, 2)
