@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from compat_support import assert_twins, normal, softmax_or_zeros
+from ranks import meshes, own_device
 from trueattn.compat import flash_attn
 
 HEADS, DIM = 4, 8
@@ -148,11 +150,90 @@ def test_impossible_boundaries_raise(side, starts):
     arguments[side] = torch.tensor(starts, dtype=torch.int32)
     with pytest.raises(ValueError, match=side):
         flash_attn.flash_attn_varlen_func(**arguments)
+    with torch.device("cpu"), pytest.raises(ValueError, match=side):
+        flash_attn.flash_attn_varlen_func(**arguments)
     compiled = torch.compile(
         lambda: flash_attn.flash_attn_varlen_func(**arguments), backend="eager"
     )
     with pytest.raises(RuntimeError, match=f"{side} is impossible"):
         compiled()
+
+
+@pytest.mark.parametrize("how", ["plain", "nested", "gradient", "compiled"])
+@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["segments", "padded"])
+def test_vmap_over_boundaries(slopes, how):
+    def attend(x, starts):
+        return flash_attn.flash_attn_varlen_func(x, x, x, starts, starts, 5, 5, alibi_slopes=slopes)
+
+    one = torch.func.grad(lambda *x: attend(*x).square().sum()) if how == "gradient" else attend
+    mapped = torch.vmap(one)
+    if how == "nested":
+        mapped = lambda *x: torch.vmap(torch.vmap(one))(*(item[None] for item in x))[0]  # noqa: E731
+    if how == "compiled":
+        mapped = torch.compile(mapped, fullgraph=True, backend="aot_eager")
+    x, starts = torch.randn(2, 5, HEADS, DIM), torch.tensor([[0, 2, 5], [1, 3, 4]])
+    torch.testing.assert_close(mapped(x, starts), torch.stack([*map(one, x, starts)]))
+    with pytest.raises(RuntimeError, match="cu_seqlens_q is impossible"):
+        mapped(x, torch.tensor([[0, 2, 5], [0, 4, 3]]))
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+@pytest.mark.parametrize("sequences", [0, 2])
+@pytest.mark.parametrize("has_slopes", [False, True])
+def test_no_sequence_has_a_token(tokens, sequences, has_slopes):
+    x, starts = normal(tokens, HEADS, DIM), boundaries([0] * sequences)
+    slopes = torch.rand(sequences, HEADS) if has_slopes else None
+    out, lse, _ = flash_attn.flash_attn_varlen_func(
+        x, x, x, starts, starts, 0, 0, alibi_slopes=slopes, return_attn_probs=True
+    )
+    assert torch.equal(lse, torch.full((HEADS, tokens), torch.inf))
+    for result in (out, *torch.autograd.grad(out.sum(), x)):
+        assert torch.equal(result, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("flag", [1, 0, None, torch.tensor(1)])
+def test_causal_may_be_an_integer_or_none(flag):
+    q, v = torch.zeros(1, 2, 1, 1), torch.tensor([1.0, 3]).view(1, 2, 1, 1)
+    out = flash_attn.flash_attn_func(q, q, v, causal=flag)
+    assert out.flatten().tolist() == [1 if flag else 2, 2]
+
+
+def mistakes_of_one_rank():
+    (mesh,) = meshes(1)
+    torch.manual_seed(0)
+    x = torch.randn(6, HEADS, DIM).to(own_device())
+
+    def by_heads(tensor):
+        return distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 2)])
+
+    batch = {"q": by_heads(x[None]), "kv": by_heads(torch.stack([x, x], 1)[None])}
+    packed = dict.fromkeys("qkv", by_heads(x)) | {"max_seqlen_q": 4, "max_seqlen_k": 4}
+    packed |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), boundaries([4, 2]))
+    freed = by_heads(x)
+    freed.to_local().untyped_storage().resize_(0)
+    gaps = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), boundaries([3, 1]) + 1)
+    for call, arguments, mistakes in [
+        (flash_attn.flash_attn_varlen_func, packed | gaps, {"v": freed}),
+        (flash_attn.flash_attn_kvpacked_func, batch, {"window_size": (1,), "kv": None}),
+        (
+            flash_attn.flash_attn_varlen_func,
+            packed,
+            {"cu_seqlens_k": boundaries([4, 9]), "block_table": x, "dropout_p": "none"},
+        ),
+    ]:
+        for name, wrong in mistakes.items():
+            with pytest.raises((TypeError, ValueError, NotImplementedError), match=rf"\b{name} "):
+                call(**arguments | ({name: wrong} if mesh.get_rank() == 1 else {}))
+    for starts in (boundaries([4, 2]), boundaries([3, 1]) + 1):
+        packed |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        torch.testing.assert_close(
+            flash_attn.flash_attn_varlen_func(**packed).full_tensor(),
+            flash_attn.flash_attn_varlen_func(**packed | dict.fromkeys("qkv", x)),
+        )
+
+
+def test_an_error_on_one_rank_is_an_error_on_all(on_ranks):
+    on_ranks(mistakes_of_one_rank)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +280,8 @@ def test_dropout_keeps_the_given_share():
         ({"cu_seqlens_k": boundaries([6])}, ValueError, "cu_seqlens_k have 3 and 2"),
         ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q has type torch.float32"),
         ({"k": torch.ones(1, 6, 1, 4)}, ValueError, r"k has shape \(1, 6, 1, 4\)"),
+        ({"causal": "no"}, TypeError, "causal is 'no'"),
+        ({"alibi_slopes": [1.0]}, TypeError, "alibi_slopes is of type list"),
         ({"window_size": 3}, TypeError, "window_size is 3"),
         ({"window_size": torch.ones(2)}, TypeError, "window_size is 1.0"),
         ({"alibi_slopes": torch.ones(2, 1), "max_seqlen_k": 3}, RuntimeError, "max_seqlen_k"),

@@ -1,13 +1,16 @@
-"""Every case of ONNX's Attention node, on its output Y."""
+"""Every case of ONNX's Attention node, on its output Y, and the export of a drop-in."""
 
 import warnings
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 from compat_support import kernel_calls
+from trueattn.compat.flash_attn import flash_attn_varlen_func
 from trueattn.torch import attention
 
 INPUTS = ("q", "k", "v", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
@@ -95,3 +98,25 @@ def test_every_attention_case(device):
                 atol=case.atol,
                 msg=lambda text, name=case.name: f"{name}: {text}",
             )
+
+
+class PackedLayer(torch.nn.Module):
+    def __init__(self, slopes):
+        super().__init__()
+        self.slopes = slopes
+
+    def forward(self, q, k, q_starts, kv_starts):
+        return flash_attn_varlen_func(
+            q, k, k, q_starts, kv_starts, 6, 6, causal=True, alibi_slopes=self.slopes
+        )
+
+
+@pytest.mark.parametrize("slopes", [None, torch.rand(2, 4)], ids=["segments", "padded"])
+def test_an_exported_packed_call_takes_other_boundaries(slopes):
+    layer, q, k = PackedLayer(slopes).eval(), torch.randn(9, 4, 8), torch.randn(11, 2, 8)
+    example = q, k, torch.tensor([0, 4, 9]).int(), torch.tensor([0, 5, 11])
+    model = torch.onnx.export(layer, example, verbose=False).model_proto
+    inputs = q, k, torch.tensor([1, 7, 9]).int(), torch.tensor([0, 6, 9])
+    feeds = {given.name: x.numpy() for given, x in zip(model.graph.input, inputs, strict=True)}
+    (out,) = ReferenceEvaluator(model).run(None, feeds)
+    torch.testing.assert_close(torch.tensor(out), layer(*inputs))

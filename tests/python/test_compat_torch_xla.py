@@ -58,6 +58,12 @@ def test_a_bfloat16_bias_is_scaled_in_float32():
     assert (out - expected).norm() < 4e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("flag", [1, 0, None])
+def test_causal_may_be_an_integer_or_none(flag):
+    x = normal(1, 2, 5, 4)
+    torch.testing.assert_close(flash_attention(x, x, x, flag), formula(x, x, x, flag))
+
+
 def test_a_mesh_and_a_partition_spec_need_each_other():
     x = torch.ones(1, 1, 2, 4)
     with pytest.raises(ValueError, match="mesh is given without partition_spec"):
@@ -101,6 +107,12 @@ def partitioned_call(mesh, spec, as_dtensors):
         mistake = {name: wrong} if mesh.get_rank() == 1 else {}
         with pytest.raises((TypeError, ValueError), match=name):
             flash_attention(*leaves[:3], **{"partition_spec": spec, "mesh": mesh} | mistake)
+    if as_dtensors:
+        q, k, v = (DTensor.from_local(x, mesh, [Replicate()] * 2) for x in leaves[:3])
+        for name, wrong in {"q": None, "mesh": "absent", "causal": "no"}.items():
+            mistake = {name: wrong} if mesh.get_rank() == 1 else {}
+            with pytest.raises((TypeError, ValueError), match=f"{name} is"):
+                flash_attention(**{"q": q, "k": k, "v": v, "partition_spec": spec} | mistake)
 
 
 @pytest.mark.parametrize("as_dtensors", [False, True])

@@ -1,4 +1,4 @@
-"""torch_xla's `partition_spec` and `mesh`, as DTensor placements."""
+"""DTensors in the drop-ins: above all torch_xla's `partition_spec` and `mesh`, as placements."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,6 +54,11 @@ def _distribute(x: Tensor, mesh: DeviceMesh, dims: dict[int, int], rank: int) ->
         if own_dim >= 0 and x.shape[own_dim] > 1:
             placements[axis] = Shard(own_dim)
     return x.redistribute(mesh, placements)
+
+
+def replicated_beside(other: Any, x: Tensor) -> DTensor:
+    """PyTorch's operators do not mix DTensors with plain tensors."""
+    return _distribute(x, other.device_mesh, {}, x.ndim)
 
 
 def share_with_mesh(error: Exception, mesh: object, q: object) -> None:

@@ -13,11 +13,14 @@ from torch import Tensor
 
 from trueattn._arguments import read_integer, read_real
 from trueattn.compat import _packing
-from trueattn.compat._boundaries import check_order, may_have_gaps, used_tokens
-from trueattn.compat._window import read_window_size, unwrap
+from trueattn.compat._boundaries import check_order, may_have_gaps, require, used_tokens
+from trueattn.compat._tensors import check_tensor, read_numbers
+from trueattn.compat._values import read_truth
+from trueattn.compat._window import read_window_size
 from trueattn.torch import attention
-from trueattn.torch._conventions import check_rank
-from trueattn.torch._private import assert_on_device
+from trueattn.torch._dtensor import errors_reach_all_ranks
+from trueattn.torch._inputs import is_dtensor
+from trueattn.torch._runtime import check_devices
 
 __all__ = [
     "flash_attn_func",
@@ -27,6 +30,10 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
 ]
+
+
+# The name and value of the queries' `max_seqlen`, and of the keys'.
+_Longest = list[tuple[str, int]]
 
 
 class _Options(NamedTuple):
@@ -42,20 +49,29 @@ class _Options(NamedTuple):
     return_attn_probs: bool
 
     def translate(self) -> dict[str, Any]:
-        # The original's operators also take each number as a tensor.
-        dropout = read_real("dropout_p", unwrap(self.dropout_p))
-        softcap = read_real("softcap", unwrap(self.softcap))
-        if self.return_attn_probs and dropout > 0:
+        """The keywords of `attention`."""
+
+        def plain(name: str) -> Any:
+            # The original's operators also take each number as a tensor.
+            return read_numbers(name, getattr(self, name))
+
+        dropout = read_real("dropout_p", plain("dropout_p"))
+        softcap = read_real("softcap", plain("softcap"))
+        return_lse = read_truth("return_attn_probs", plain("return_attn_probs"))
+        if return_lse and dropout > 0:
             raise NotImplementedError(
                 "return_attn_probs with dropout asks for the weights, which trueattn never stores"
             )
+        if self.alibi_slopes is not None:
+            check_tensor("alibi_slopes", self.alibi_slopes, "(heads,) or (batch, heads)", 0, 2)
         return {
             "dropout": dropout,
-            "scale": unwrap(self.softmax_scale),
-            "causal": unwrap(self.causal),
-            "window": read_window_size(self.window_size),
+            "scale": plain("softmax_scale"),
+            "causal": read_truth("causal", plain("causal")),
+            "window": read_window_size(plain("window_size")),
             "softcap": None if softcap <= 0 else softcap,
             "alibi_slopes": self.alibi_slopes,
+            "return_lse": return_lse,
         }
 
 
@@ -64,32 +80,49 @@ def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), out.new_empty(0)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: _Options, **layout: Any) -> Any:
-    if options.return_attn_probs:
-        return _with_lse(*attention(q, k, v, **options.translate(), **layout, return_lse=True))
-    return attention(q, k, v, **options.translate(), **layout)
+def _attend(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Any:
+    results = attention(q, k, v, **keywords)
+    return _with_lse(*results) if keywords["return_lse"] else results
 
 
-def _split(name: str, packed: Tensor, count: int, tokens: str) -> tuple[Tensor, ...]:
-    rank, axes = len(tokens.split()) + 3, f"({tokens}, {count}, heads, head size)"
-    check_rank(name, packed, axes, rank, rank)
-    if packed.shape[-3] != count:
-        raise ValueError(f"{name} has shape {tuple(packed.shape)}; expected {axes}")
-    return packed.unbind(-3)
+def _unstack(given: dict[str, Tensor], tokens: str) -> list[Tensor]:
+    """q, k and v. Each name in `given` has a letter for each of them that its tensor holds."""
+    parts: list[Tensor] = []
+    for name, tensor in given.items():
+        count = len(name)
+        stack = [str(count)] if count > 1 else []
+        names = [*tokens.split(", "), *stack, "heads", "head size"]
+        axes = f"({', '.join(names)})"
+        check_tensor(name, tensor, axes, len(names), len(names))
+        if stack and tensor.shape[-3] != count:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {axes}")
+        parts += tensor.unbind(-3) if stack else [tensor]
+    if not is_dtensor(parts[0]):  # Beside a DTensor, plain tensors are moved to its device.
+        check_devices(given.items())
+    return parts
 
 
-def _batched(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> Any:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, "(batch, length, heads, head size)", 4, 4)
-    return _attend(q, k, v, options, q_offset=k.shape[1] - q.shape[1])
+def _batched(given: dict[str, Tensor], options: _Options) -> Any:
+    with errors_reach_all_ranks(*given.values()):
+        q, k, v = _unstack(given, "batch, length")
+        keywords = options.translate() | {"q_offset": k.shape[1] - q.shape[1]}
+    return _attend(q, k, v, keywords)
 
 
-def _pad(name: str, x: Tensor, starts: Tensor, longest: int) -> Tensor:
+def _pad(x: Tensor, starts: Tensor, name: str, longest: int) -> Tensor:
     """Packed tokens as (sequences, longest, ...). The padding holds other tokens."""
-    longest = read_integer(name, unwrap(longest), 0)
-    assert_on_device((starts.diff() <= longest).all(), f"{name} is shorter than a sequence")
-    tokens = starts[:-1, None] + torch.arange(min(longest, len(x)), device=x.device)
-    return x[tokens.clamp(max=len(x) - 1)]
+    longest, total = read_integer(name, read_numbers(name, longest), 0), x.shape[0]
+    require((_packing.lengths_of(starts) <= longest).all(), f"{name} is shorter than a sequence")
+    tokens = starts[:-1, None] + torch.arange(min(longest, total), device=x.device)
+    return x[tokens.clamp(max=total - 1)]
+
+
+def _unpad(padded: Tensor, starts: Tensor, total: int, filling: float) -> Tensor:
+    """Undoes `_pad`. Tokens that are in no sequence get `filling`, from a row after the last."""
+    sequence = _packing.sequence_of_each_token(starts, total, -1).long()
+    token = torch.arange(total, device=padded.device) - starts[sequence]
+    rows = torch.cat([padded.flatten(0, 1), padded.new_full((1, *padded.shape[2:]), filling)])
+    return rows[(sequence * padded.shape[1] + token).where(sequence >= 0, rows.shape[0] - 1)]
 
 
 def _as_padded_batch(
@@ -97,56 +130,77 @@ def _as_padded_batch(
     k: Tensor,
     v: Tensor,
     starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
-    options: _Options,
+    longest: _Longest,
+    keywords: dict[str, Any],
 ) -> Any:
     """Slopes belong to batch entries, so sequences with slopes of their own each become one."""
-    q_lengths, kv_lengths = starts[0].diff(), starts[1].diff()
-    padded_q = _pad("max_seqlen_q", q, starts[0], longest[0])
-    k, v = (_pad("max_seqlen_k", x, starts[1], longest[1]) for x in (k, v))
+    q_lengths, kv_lengths = (_packing.lengths_of(x) for x in starts)
+    padded_q = _pad(q, starts[0], *longest[0])
+    k, v = (_pad(x, starts[1], *longest[1]) for x in (k, v))
     layout = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "q_offset": kv_lengths - q_lengths}
-    arguments: dict[str, Any] = options.translate() | layout
-    out, lse = attention(padded_q, k, v, **arguments, return_lse=True)
-
-    sequence = _packing.sequence_of_each_token(starts[0], len(q), -1)
-    is_real = sequence >= 0
-    token = (torch.arange(len(q), device=q.device) - starts[0][sequence]).where(is_real, 0)
-    out = out[sequence, token].where(is_real[:, None, None], 0)
-    if options.return_attn_probs:
-        return _with_lse(out, lse[sequence, :, token].T.where(is_real, -torch.inf))
+    arguments: dict[str, Any] = keywords | layout | {"return_lse": True}
+    out, lse = attention(padded_q, k, v, **arguments)
+    out = _unpad(out, starts[0], q.shape[0], 0)
+    if keywords["return_lse"]:
+        return _with_lse(out, _unpad(lse.transpose(1, 2), starts[0], q.shape[0], -torch.inf).T)
     return out
 
 
 def _packed(
+    given: dict[str, Tensor],
+    starts: tuple[Tensor, Tensor],
+    max_seqlens: tuple[int, int],
+    options: _Options,
+    block_table: Tensor | None = None,
+) -> Any:
+    with errors_reach_all_ranks(*given.values()):
+        if block_table is not None:
+            raise NotImplementedError(
+                "block_table asks for a paged cache, which trueattn cannot read"
+            )
+        q, k, v = _unstack(given, "tokens")
+        if v.shape[0] != k.shape[0]:
+            raise ValueError(f"v has {v.shape[0]} tokens; expected k's {k.shape[0]}")
+        keywords = options.translate()
+        sides = ("", "") if "qkv" in given else ("_q", "_k")
+        names = f"cu_seqlens{sides[0]}", f"cu_seqlens{sides[1]}"
+        longest = [(f"max_seqlen{side}", x) for side, x in zip(sides, max_seqlens, strict=True)]
+        _packing.check_boundaries(names, *starts)
+        for name, own_starts, tokens in zip(names, starts, (q, k), strict=True):
+            if not own_starts.is_cpu:
+                check_devices([("q", q), (name, own_starts)])
+            check_order(name, own_starts, tokens.shape[0])
+        attend = _attend_around_gaps if may_have_gaps(*starts) else _attend_packed
+        q_starts = starts[0].to(q.device, non_blocking=True)
+        is_shared = starts[0] is starts[1]
+        kv_starts = q_starts if is_shared else starts[1].to(q.device, non_blocking=True)
+        return attend(q, k, v, (q_starts, kv_starts), longest, keywords)
+
+
+def _keep(x: Tensor, is_used: Tensor) -> Tensor:
+    if is_dtensor(x):
+        from trueattn.compat._partition import replicated_beside
+
+        is_used = replicated_beside(x, is_used)
+    return x.where(is_used, 0)
+
+
+def _attend_around_gaps(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
-    options: _Options,
+    longest: _Longest,
+    keywords: dict[str, Any],
 ) -> Any:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, "(tokens, heads, head size)", 3, 3)
-    _packing.check_boundaries(("cu_seqlens_q", "cu_seqlens_k"), *starts)
-    check_order("cu_seqlens_q", starts[0], len(q))
-    check_order("cu_seqlens_k", starts[1], len(k))
-    has_gaps = may_have_gaps(*starts)
-    if starts[0].is_cpu and starts[1].is_cpu and not q.is_cpu:
-        q_starts, kv_starts = (x.to(q.device, non_blocking=True) for x in starts)
-        starts = q_starts, q_starts if starts[0] is starts[1] else kv_starts
-    if not has_gaps:
-        return _attend_packed(q, k, v, starts, longest, options)
-
-    # Unused tokens may hold NaN, and so may their gradients, which a weight of 0 would keep.
-    used_queries = used_tokens(starts[0], starts[1], len(q))[:, None, None]
-    used_keys = used_tokens(starts[1], starts[0], len(k))[:, None, None]
-    if len(v) != len(k):
-        raise ValueError(f"v has {len(v)} tokens; expected k's {len(k)}")
-    q, k, v = q.where(used_queries, 0), k.where(used_keys, 0), v.where(used_keys, 0)
-    results = _attend_packed(q, k, v, starts, longest, options)
-    if options.return_attn_probs:
-        return results[0].where(used_queries, 0), *results[1:]
-    return results.where(used_queries, 0)
+    """Unused tokens may hold NaN, and so may their gradients, which a weight of 0 would keep."""
+    used_queries = used_tokens(starts[0], starts[1], q.shape[0])[:, None, None]
+    used_keys = used_tokens(starts[1], starts[0], k.shape[0])[:, None, None]
+    q, k, v = _keep(q, used_queries), _keep(k, used_keys), _keep(v, used_keys)
+    results = _attend_packed(q, k, v, starts, longest, keywords)
+    if keywords["return_lse"]:
+        return _keep(results[0], used_queries), *results[1:]
+    return _keep(results, used_queries)
 
 
 def _attend_packed(
@@ -154,15 +208,16 @@ def _attend_packed(
     k: Tensor,
     v: Tensor,
     starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
-    options: _Options,
+    longest: _Longest,
+    keywords: dict[str, Any],
 ) -> Any:
-    if options.alibi_slopes is not None and options.alibi_slopes.ndim == 2:
-        return _as_padded_batch(q, k, v, starts, longest, options)
-    packing = _packing.unpack(*starts, len(q), len(k))
+    slopes = keywords["alibi_slopes"]
+    if slopes is not None and slopes.ndim == 2:
+        return _as_padded_batch(q, k, v, starts, longest, keywords)
+    packing = _packing.unpack(*starts, q.shape[0], k.shape[0])
     # Tokens past the last sequence are padding, which may hold anything.
     lengths = {"q_lengths": starts[0][-1], "kv_lengths": starts[1][-1]}
-    return _attend(q, k, v, options, **packing._asdict(), **lengths)
+    return _attend(q, k, v, keywords | packing._asdict() | lengths)
 
 
 def flash_attn_func(
@@ -183,7 +238,7 @@ def flash_attn_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    return _batched(q, k, v, options)
+    return _batched({"q": q, "k": k, "v": v}, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -202,8 +257,7 @@ def flash_attn_qkvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    q, k, v = _split("qkv", qkv, 3, "batch, length")
-    return _batched(q, k, v, options)
+    return _batched({"qkv": qkv}, options)
 
 
 def flash_attn_kvpacked_func(
@@ -223,8 +277,7 @@ def flash_attn_kvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    k, v = _split("kv", kv, 2, "batch, length")
-    return _batched(q, k, v, options)
+    return _batched({"q": q, "kv": kv}, options)
 
 
 def flash_attn_varlen_func(
@@ -250,9 +303,8 @@ def flash_attn_varlen_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    if block_table is not None:
-        raise NotImplementedError("block_table asks for a paged cache, which trueattn cannot read")
-    return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
+    starts, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return _packed({"q": q, "k": k, "v": v}, starts, longest, options, block_table)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -273,8 +325,7 @@ def flash_attn_varlen_qkvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    q, k, v = _split("qkv", qkv, 3, "tokens")
-    return _packed(q, k, v, (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen), options)
+    return _packed({"qkv": qkv}, (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen), options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -298,5 +349,5 @@ def flash_attn_varlen_kvpacked_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic,
         return_attn_probs,
     )  # fmt: skip
-    k, v = _split("kv", kv, 2, "tokens")
-    return _packed(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
+    starts, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return _packed({"q": q, "kv": kv}, starts, longest, options)

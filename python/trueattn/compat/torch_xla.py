@@ -1,17 +1,37 @@
 """torch_xla's `flash_attention`, on CPU and CUDA tensors of any length."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trueattn._arguments import read_flag, read_real
+from trueattn._arguments import read_real
+from trueattn.compat._tensors import check_tensor, read_numbers
+from trueattn.compat._values import read_truth
 from trueattn.torch import attention
-from trueattn.torch._conventions import check_rank, heads_first, score_dtype
-from trueattn.torch._inputs import is_dtensor
+from trueattn.torch._conventions import heads_first, score_dtype
+from trueattn.torch._dtensor import errors_reach_all_ranks
+from trueattn.torch._runtime import check_devices
 
 __all__ = ["flash_attention"]
+
+
+def _check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, ab: Tensor | None, q_ids: Tensor | None, kv_ids: Tensor | None
+) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor, "(batch, heads, length, head size)", 4, 5)
+    if ab is not None:
+        check_tensor(
+            "ab", ab, "a shape that broadcasts to (batch, heads, queries, keys)", 0, q.ndim
+        )
+        if ab.is_meta:  # `attention` would call it bias.
+            check_devices([("q", q), ("ab", ab)])
+    for name, ids in (("q_segment_ids", q_ids), ("kv_segment_ids", kv_ids)):
+        if ids is not None:
+            check_tensor(name, ids, "(batch, length)", 1, q.ndim - 2)
 
 
 def _integer_ids(q_ids: Tensor | None, kv_ids: Tensor | None) -> list[Tensor | None]:
@@ -25,6 +45,22 @@ def _integer_ids(q_ids: Tensor | None, kv_ids: Tensor | None) -> list[Tensor | N
     return [
         None if ids is None else (ids.double() + 0).view(torch.int64) for ids in (q_ids, kv_ids)
     ]
+
+
+def _attend(causal: bool, scale: float, *tensors: Any) -> Tensor:
+    q, k, v, bias, q_ids, kv_ids = tensors
+    if bias is not None and (scale != 1 or bias.dtype != q.dtype):
+        bias = bias.to(score_dtype(q)) * scale
+    out = attention(
+        *(x.transpose(-2, -3) for x in (q, k, v)),
+        bias=bias,
+        causal=causal,
+        q_offset=0 if causal else None,
+        q_segment_ids=q_ids,
+        kv_segment_ids=kv_ids,
+        scale=scale,
+    )
+    return heads_first(out, q)
 
 
 def flash_attention(
@@ -59,44 +95,24 @@ def flash_attention(
     Returns:
         (B, H, L, E), with zeros in rows that see no key.
     """
-    try:
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
-            check_rank(name, tensor, "(batch, heads, length, head size)", 4, 5)
-        scale, causal = read_real("sm_scale", sm_scale), read_flag("causal", causal)
-        if ab is not None:
-            axes = "a shape that broadcasts to (batch, heads, queries, keys)"
-            check_rank("ab", ab, axes, 0, q.ndim)
-        for name, ids in (("q_segment_ids", q_segment_ids), ("kv_segment_ids", kv_segment_ids)):
-            if ids is not None:
-                check_rank(name, ids, "(batch, length)", 1, q.ndim - 2)
-        if mesh is not None and partition_spec is None:
-            raise ValueError("mesh is given without partition_spec; expected both or neither")
-    except Exception as error:
-        if mesh is not None or is_dtensor(q):
-            from trueattn.compat._partition import share_with_mesh
+    with errors_reach_all_ranks(q, k, v):
+        try:
+            _check_tensors(q, k, v, ab, q_segment_ids, kv_segment_ids)
+            scale = read_real("sm_scale", read_numbers("sm_scale", sm_scale))
+            causal = read_truth("causal", read_numbers("causal", causal))
+            if mesh is not None and partition_spec is None:
+                raise ValueError("mesh is given without partition_spec; expected both or neither")
+        except Exception as error:
+            # Plain tensors do not tell that other ranks will be waiting.
+            if mesh is not None:
+                from trueattn.compat._partition import share_with_mesh
 
-            share_with_mesh(error, mesh, q)
-        raise
-    q_segment_ids, kv_segment_ids = _integer_ids(q_segment_ids, kv_segment_ids)
+                share_with_mesh(error, mesh, q)
+            raise
+        tensors = (q, k, v, ab, *_integer_ids(q_segment_ids, kv_segment_ids))
+        if partition_spec is None:
+            return _attend(causal, scale, *tensors)
+        from trueattn.compat._partition import call_partitioned
 
-    def attend(*tensors: Any) -> Tensor:
-        q, k, v, bias, q_ids, kv_ids = tensors
-        if bias is not None and (scale != 1 or bias.dtype != q.dtype):
-            bias = bias.to(score_dtype(q)) * scale
-        out = attention(
-            *(x.transpose(-2, -3) for x in (q, k, v)),
-            bias=bias,
-            causal=causal,
-            q_offset=0 if causal else None,
-            q_segment_ids=q_ids,
-            kv_segment_ids=kv_ids,
-            scale=scale,
-        )
-        return heads_first(out, q)
-
-    tensors = (q, k, v, ab, q_segment_ids, kv_segment_ids)
-    if partition_spec is None:
-        return attend(*tensors)
-    from trueattn.compat._partition import call_partitioned
-
-    return call_partitioned(attend, tensors, partition_spec, mesh)
+        attend = functools.partial(_attend, causal, scale)
+        return call_partitioned(attend, tensors, partition_spec, mesh)

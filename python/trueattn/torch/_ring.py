@@ -15,6 +15,7 @@ from trueattn.torch._attention import Options
 from trueattn.torch._inputs import is_dtensor, read_call, refuse_dtensors
 from trueattn.torch._kernels import Tensors
 from trueattn.torch._ring_operators import ARRAY_OPS
+from trueattn.torch._runtime import check_devices, readable
 
 _KEYWORDS = tuple(Options.__annotations__)
 
@@ -164,9 +165,15 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     Returns:
         The output and the LSE over all the keys.
     """
-    for name, tensors in (("outs", outs), ("lses", lses)):
-        for index, tensor in enumerate(tensors):
-            _expect_tensor(f"{name}[{index}]", tensor)
+    parts = {
+        f"{name}[{index}]": tensor
+        for name, tensors in (("outs", outs), ("lses", lses))
+        for index, tensor in enumerate(tensors)
+    }
+    for name, tensor in parts.items():
+        _expect_tensor(name, tensor)
+    if parts:
+        check_devices(parts.items())
     return merge.merge_attention(ARRAY_OPS, list(outs), list(lses))
 
 
@@ -191,3 +198,5 @@ def from_zigzag(x: Tensor, devices: int, *, axis: int, length: int | None = None
 def _expect_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a tensor")
+    tensor: Any = value
+    readable(name, tensor.to_local() if is_dtensor(tensor) else tensor)
