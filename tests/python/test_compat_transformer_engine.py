@@ -225,6 +225,39 @@ def test_impossible_sequences_raise_or_give_nan(lengths, offsets):
     assert np.isnan(out[1]).all()
 
 
+@pytest.mark.parametrize(
+    ("description", "spans"),
+    [
+        ("ids", [(2, 22)]),
+        ("ids", [(0, 5), (7, 9)]),
+        ("ids", [(0, 5), (5, 9)]),
+        ("mask", [(2, 22)]),
+        ("mask", [(0, 5), (7, 9)]),
+    ],
+    ids=str,
+)
+def test_what_lengths_cannot_say_is_refused_without_packing(description, spans):
+    case = simple_case(AttnMaskType.PADDING_CAUSAL_MASK, description=description)
+    case.spans = [[[(0, 20)], spans]] * 2
+    with pytest.raises(ValueError, match=r"impossible in batch entry 1.*all padding after it"):
+        case.call(case.arrays, case.descriptor())
+    out = jax.jit(case.call)(case.arrays, case.descriptor())
+    assert np.isfinite(out[0]).all()
+    assert np.isnan(out[1]).all()
+
+
+def test_a_mask_may_hide_the_first_tokens_where_the_band_does():
+    mask_type = AttnMaskType.PADDING_CAUSAL_BOTTOM_RIGHT_MASK
+    case = simple_case(mask_type, description="mask", window=(2, 0))
+    case.check(lambda *x: case.call(*x, is_training=1), case.descriptor())
+
+
+def test_a_mask_of_the_keys_alone_keeps_every_query():
+    case = simple_case(AttnMaskType.PADDING_MASK, description="mask")
+    case.spans = [[(0, 24)]] * 2, PADDED_KEYS
+    case.check(case.call, case.descriptor()[:, :, :1])
+
+
 @pytest.mark.parametrize("layout", [QKVLayout.BSHD_BS2HD, QKVLayout.THD_THD_THD])
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_max_logit(layout, has_sinks, device):
@@ -306,6 +339,24 @@ def test_context_parallelism(make_mesh, order, layout, strategy, axis_type):
     with jax.set_mesh(mesh):
         program = case.check(function, case.descriptor(reorder))
     assert "collective-permute" in program
+
+
+def test_balanced_ids_may_come_in_either_order_but_have_no_hole(make_mesh):
+    case, order = simple_case(AttnMaskType.PADDING_MASK), token_order("chunks", 8)
+    x, natural = np.float32(np.arange(8 * HEADS).reshape(1, 8, HEADS, 1) / 32), np.arange(8)
+    arrays = dict.fromkeys("qkv", x) | {"bias": jnp.zeros(()), "sinks": jnp.zeros((1, HEADS))}
+    options = {"context_parallel_axis": "cp", "context_parallel_causal_load_balanced": True}
+    call = jax.jit(lambda descriptor: case.call(arrays, descriptor, **options))
+
+    def run(ids, positions):
+        return call(SequenceDescriptor.from_segment_ids_and_pos(ids[None], positions[None]))
+
+    ids = np.int32(natural < 4)
+    with jax.set_mesh(make_mesh("auto", cp=DEVICES)):
+        out = run(ids[order], order)
+        assert np.isfinite(out).all()
+        np.testing.assert_array_equal(run(ids, natural), out)
+        assert np.isnan(run(ids, order)).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*with mesh.*:DeprecationWarning")

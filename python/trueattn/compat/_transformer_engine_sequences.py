@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from trueattn.compat._transformer_engine_types import AttnMaskType, Pair, SequenceDescriptor
+from trueattn.jax import from_zigzag
+
+Window = tuple[int | None, int | None]
 
 
 class Sequences(NamedTuple):
@@ -14,7 +17,7 @@ class Sequences(NamedTuple):
     options: dict[str, Any]
     # (B, T) and (B, S): the tokens that take part. None if the lengths in `options` tell.
     used: Pair | None = None
-    # (B): whether the entry's sequences fit, and do not overlap. None if they must.
+    # (B): whether the entry's sequences fit the tokens and the layout. None if they must.
     is_possible: jax.Array | None = None
 
 
@@ -23,16 +26,19 @@ def _end(is_real: jax.Array) -> jax.Array:
     return jnp.max(is_real * jnp.arange(1, is_real.shape[-1] + 1), axis=-1, initial=0)
 
 
+def _read_mask(mask: Any, q_len: int, kv_len: int) -> jax.Array:
+    """(B, 1, T, S), True where visible."""
+    shape = jnp.shape(mask)
+    if len(shape) != 4 or shape[2] not in (1, q_len) or shape[3] not in (1, kv_len):
+        raise ValueError(
+            f"sequence_descriptor is a mask of shape {shape}; expected (B, 1, {q_len}, {kv_len})"
+        )
+    return jnp.broadcast_to(jnp.logical_not(mask), (*shape[:2], q_len, kv_len))
+
+
 def _lengths(descriptor: Any) -> Pair:
-    if descriptor is None:
-        raise ValueError("sequence_descriptor is None; a padding mask type expects one")
     if not isinstance(descriptor, SequenceDescriptor):
-        visible = jnp.logical_not(jnp.asarray(descriptor))
-        if visible.ndim != 4:
-            raise ValueError(
-                f"sequence_descriptor is a mask of shape {visible.shape}; expected (B, 1, T, S)"
-            )
-        return _end(visible.any((1, 3))), _end(visible.any((1, 2)))
+        return _end(descriptor.any((1, 3))), _end(descriptor.any((1, 2)))
     if descriptor.segment_ids is not None:
         q_ids, kv_ids = descriptor.segment_ids
         return jnp.count_nonzero(q_ids, -1), jnp.count_nonzero(kv_ids, -1)
@@ -44,10 +50,48 @@ def _lengths(descriptor: Any) -> Pair:
     return descriptor.seqlens[0].reshape(-1), descriptor.seqlens[1].reshape(-1)
 
 
-def padded(descriptor: Any, mask_type: AttnMaskType, q_len: int, kv_len: int) -> Sequences:
-    """One sequence in each batch entry. Lengths count only with a padding type."""
+def _ids_are_lengths(ids: jax.Array, positions: Any, balanced_over: int) -> jax.Array:
+    """Whether each row holds one sequence and then only padding, so that a length says it all."""
+    length = jnp.count_nonzero(ids, -1)[..., None]
+    expected = jnp.where(jnp.arange(ids.shape[-1]) < length, ids[..., :1], 0)
+    is_plain = (ids == expected).all(-1)
+    if balanced_over == 1:
+        return is_plain
+    # The original only counts the ids, so they may come in either order.
+    if positions is not None:
+        is_plain &= ((ids == 0) | (positions < length)).all(-1)
+    return is_plain | (from_zigzag(ids, balanced_over, axis=-1) == expected).all(-1)
+
+
+def _uses_no_padding(visible: jax.Array, options: dict[str, Any], window: Window) -> jax.Array:
+    """Whether no token takes part that the mask hides from all others."""
+    q_lengths, kv_lengths, q_offset = (
+        jnp.reshape(options[name], (-1, 1, 1)) for name in ("q_lengths", "kv_lengths", "q_offset")
+    )
+    queries, keys = jnp.arange(visible.shape[2])[:, None], jnp.arange(visible.shape[3])
+    shown = (queries < q_lengths) & (keys < kv_lengths)
+    for bound, sign in zip(window, (1, -1), strict=True):
+        if bound is not None:
+            shown &= sign * (queries + q_offset - keys) <= bound
+    is_real = visible.any((1, 3))[:, :, None] & visible.any((1, 2))[:, None, :]
+    return (is_real | ~shown).all((1, 2))
+
+
+def padded(
+    descriptor: Any,
+    mask_type: AttnMaskType,
+    q_len: int,
+    kv_len: int,
+    window: Window | None,
+    balanced_over: int,
+) -> Sequences:
+    """One sequence at the start of each batch entry. Lengths count only with a padding type."""
     if not mask_type.is_padding():
         return Sequences({"q_offset": kv_len - q_len if mask_type.is_bottom_right() else 0})
+    if descriptor is None:
+        raise ValueError("sequence_descriptor is None; a padding mask type expects one")
+    if not isinstance(descriptor, SequenceDescriptor):
+        descriptor = _read_mask(descriptor, q_len, kv_len)
     q_lengths, kv_lengths = (jnp.maximum(x, 0).astype(jnp.int32) for x in _lengths(descriptor))
     if len(q_lengths) != len(kv_lengths):
         raise ValueError(
@@ -56,7 +100,16 @@ def padded(descriptor: Any, mask_type: AttnMaskType, q_len: int, kv_len: int) ->
         )
     q_offset = kv_lengths - q_lengths if mask_type.is_bottom_right() else 0
     options = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "q_offset": q_offset}
-    return Sequences(options, None, (q_lengths <= q_len) & (kv_lengths <= kv_len))
+    is_possible = (q_lengths <= q_len) & (kv_lengths <= kv_len)
+    if not isinstance(descriptor, SequenceDescriptor):
+        left, right = window or (None, None)
+        band = left, 0 if mask_type.is_causal() else right
+        is_possible &= _uses_no_padding(descriptor, options, band)
+    elif descriptor.segment_ids is not None:
+        positions = descriptor.segment_pos or (None, None)
+        for side in zip(descriptor.segment_ids, positions, strict=True):
+            is_possible &= _ids_are_lengths(*side, balanced_over)
+    return Sequences(options, None, is_possible)
 
 
 def _fit_in_row(lengths: jax.Array, offsets: jax.Array, total: int) -> jax.Array:
@@ -164,6 +217,7 @@ def refuse_impossible(out: jax.Array, is_possible: jax.Array) -> jax.Array:
     if not is_possible.all():
         raise ValueError(
             f"sequence_descriptor is impossible in batch entry {is_possible.argmin()}; expected "
-            "sequences that lie within the tokens and do not overlap"
+            "sequences that lie within the tokens and do not overlap, and without a THD qkv_layout "
+            "only one, with all padding after it"
         )
     return out

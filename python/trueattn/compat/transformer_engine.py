@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Layout, read_flag, read_integer, read_real, read_scalars
+from trueattn._arguments import Inputs, Layout, read_integer, read_real, read_scalars
 from trueattn.compat import _transformer_engine_sequences as sequences
 from trueattn.compat._transformer_engine_masks import make_swa_mask, run_length_fill
 from trueattn.compat._transformer_engine_order import (
@@ -29,6 +29,7 @@ from trueattn.compat._transformer_engine_types import (
     canonicalize_attn_mask_type,
     check_member,
 )
+from trueattn.compat._values import read_truth
 from trueattn.compat._window import read_window_size
 from trueattn.jax._attention import attend
 from trueattn.jax._conventions import as_bias, score_dtype
@@ -173,7 +174,7 @@ def fused_attn(
         qkv: (qkv,), (q, kv) or (q, k, v), as `qkv_layout` says.
         bias: Trainable; broadcasts to (B, H, T, S).
         sequence_descriptor: Where the sequences lie. A mask, True where hidden, is only reduced
-            to lengths, as in the original.
+            to lengths, as in the original. Outside the THD layouts, padding must come last.
         seed: A PRNG key, or an array of them, for dropout.
         attn_bias_type: Whether there is a bias, and whether it is scaled with the scores.
         attn_mask_type: Causality, its alignment, and whether lengths count.
@@ -217,7 +218,7 @@ def fused_attn(
     scale = read_real("scaling_factor", scaling_factor)
     bias, window = _bias(bias, attn_bias_type, scale, q), read_window_size(window_size)
 
-    is_balanced = read_flag(
+    is_balanced = read_truth(
         "context_parallel_causal_load_balanced", context_parallel_causal_load_balanced
     )
     if is_balanced and not context_parallel_axis:
@@ -251,20 +252,23 @@ def fused_attn(
         is_banded = causal or window is not None
         found = sequences.packed(sequence_descriptor, attn_mask_type, *lengths, is_banded)
     else:
-        found = sequences.padded(sequence_descriptor, attn_mask_type, *lengths)
+        balanced_over = devices if is_balanced else 1
+        found = sequences.padded(
+            sequence_descriptor, attn_mask_type, *lengths, window, balanced_over
+        )
     if found.used is not None:
         q = sequences.zero_unused(q, found.used[0])
         k, v = (sequences.zero_unused(x, found.used[1]) for x in (k, v))
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "bias": bias, "scale": scale}
     arguments |= {"causal": causal, "window": window}
     arguments["sinks"] = _sinks(softmax_offset, softmax_type, q.shape[2])
-    arguments |= _dropout(dropout_probability, read_flag("is_training", is_training), seed)
+    arguments |= _dropout(dropout_probability, read_truth("is_training", is_training), seed)
 
     run: Callable[..., Any] = attend
     if devices > 1:
         order: Any = "zigzag" if is_balanced and not is_striped else "contiguous"
         run = functools.partial(attend_in_ring, axis_name=context_parallel_axis, order=order)
-    wants_max = read_flag("return_max_logit", return_max_logit)
+    wants_max = read_truth("return_max_logit", return_max_logit)
     out, max_logit = _attend(run, arguments | found.options, wants_max)
     if found.used is not None:
         out = sequences.zero_unused(out, found.used[0])
