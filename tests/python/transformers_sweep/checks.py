@@ -115,7 +115,7 @@ def _cut_at_boundaries(attend, module, query, key, value, attention_mask=None, *
 def _with_true_masks(attend, module, query, key, value, attention_mask=None, **keywords):
     """Eager attention adds a boolean mask as 0 and 1, and averages in rows that see no key."""
     if attention_mask is not None and attention_mask.dtype == torch.bool:
-        attention_mask = torch.where(attention_mask, 0, torch.finfo(query.dtype).min)
+        attention_mask = query.new_zeros(()).where(attention_mask, torch.finfo(query.dtype).min)
     out, weights = attend(module, query, key, value, attention_mask, **keywords)
     if attention_mask is not None:
         out = out * (attention_mask.amax(-1, keepdim=True) > -1e30).transpose(1, 2)
@@ -171,20 +171,19 @@ def _compare(check, ours, eager, is_packed):
     distance = _distance(result, expected)
     if distance <= TOLERANCE:
         return "eager", result
-    # Some random models amplify rounding. A true difference stays in float64.
-    with contextlib.suppress(Exception):
-        precise = [copy.deepcopy(model).double() for model in (ours, eager)]
-        if _distance(check(precise[0]), _under_eager(check, precise[1])) <= TOLERANCE:
-            return "eager in float64", result
-    others = {
-        "eager with true masks": lambda: _under_eager(check, eager, _with_true_masks),
+    references = {"eager": lambda model: _under_eager(check, model)}
+    if not is_packed:
+        references["eager with true masks"] = lambda x: _under_eager(check, x, _with_true_masks)
         # Eager attention ignores `is_causal`, on which a model that supports sdpa may rely.
-        "sdpa": lambda: check(models.twin(eager, "sdpa")),
-    }
-    for name, compute in () if is_packed else others.items():
+        references["sdpa"] = lambda model: check(models.twin(model, "sdpa"))
+    for name, compute in references.items():
         with contextlib.suppress(Exception):
-            if _distance(result, compute()) <= TOLERANCE:
+            if _distance(result, compute(eager)) <= TOLERANCE:
                 return name, result
+            # Some random models amplify rounding. A true difference stays in float64.
+            precise = [copy.deepcopy(model).double() for model in (ours, eager)]
+            if _distance(check(precise[0]), compute(precise[1])) <= TOLERANCE:
+                return f"{name} in float64", result
     raise MismatchError(f"off by {distance:.2g}")
 
 
