@@ -10,7 +10,7 @@ from trueattn.torch import _private
 from trueattn.torch._runtime import exports_to_onnx
 
 
-def _is_free_to_read(starts: Tensor) -> bool:
+def is_free_to_read(starts: Tensor) -> bool:
     is_traced = torch.compiler.is_compiling() or _private.is_jit_tracing()
     return starts.is_cpu and not (is_traced or _private.is_subclass_like(starts))
 
@@ -41,11 +41,19 @@ _LIBRARY.impl("require", torch.library.fallthrough_kernel, "AutogradCUDA")
 torch.library.register_vmap("trueattn::require", _require_all, lib=_LIBRARY)
 
 
+def check(holds: Tensor, message: str) -> None:
+    """Raises ValueError. Where the value is not free to read, an assertion fails instead."""
+    if not is_free_to_read(holds):
+        require(holds, message)
+    elif not holds:
+        raise ValueError(message)
+
+
 def check_order(name: str, starts: Tensor, total: int) -> None:
-    """Raises ValueError. Where the values are not free to read, an assertion fails instead."""
+    """As `check`, and names the values if it can."""
     is_ordered = (starts[0] >= 0) & (starts[-1] <= total) & (starts[1:] >= starts[:-1]).all()
     expected = "expected numbers that never fall, from 0 up to at most the number of tokens"
-    if not _is_free_to_read(starts):
+    if not is_free_to_read(starts):
         require(is_ordered, f"{name} is impossible; {expected}")
     elif not is_ordered:
         raise ValueError(f"{name} is {starts}; {expected}, {total}")
@@ -53,7 +61,7 @@ def check_order(name: str, starts: Tensor, total: int) -> None:
 
 def may_have_gaps(q_starts: Tensor, kv_starts: Tensor) -> bool:
     """Whether a token before the last sequence's end may be in none, or in one with no partner."""
-    if not (_is_free_to_read(q_starts) and _is_free_to_read(kv_starts)):
+    if not (is_free_to_read(q_starts) and is_free_to_read(kv_starts)):
         return True
     is_one_sided = (lengths_of(q_starts) == 0) != (lengths_of(kv_starts) == 0)
     return bool(q_starts[0] > 0 or kv_starts[0] > 0 or is_one_sided.any())

@@ -7,22 +7,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from trueattn.compat import _packing
+from trueattn.compat._boundaries import check, is_free_to_read
 from trueattn.compat._transformers_layers import Role, role_of
 from trueattn.compat._transformers_mask import CompactMask, move
-from trueattn.torch._private import assert_on_device
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
-
-
-def _can_read(holds: Tensor) -> bool:
-    return holds.is_cpu and not torch.compiler.is_compiling()
-
-
-def _require(holds: Tensor, message: str) -> None:
-    if not _can_read(holds):
-        assert_on_device(holds, message)
-    elif not holds:
-        raise ValueError(message)
 
 
 def _check_counts(name: str, starts: Tensor, total: int | Tensor, module: Module) -> None:
@@ -30,13 +19,13 @@ def _check_counts(name: str, starts: Tensor, total: int | Tensor, module: Module
     advice = 'Leave it out and pack by position_ids, as for attn_implementation="eager"'
     is_right = (starts[0] == 0) & (starts[-1] == total)
     fault = "does not count the layer's tokens"
-    if _can_read(is_right) and not is_right:
+    if is_free_to_read(is_right) and not is_right:
         fault = (
             f"runs from {int(starts[0])} to {int(starts[-1])}; expected 0 to {int(total)}, "
             f"the tokens of {type(module).__name__}"
         )
-    _require(is_right, f"{name} {fault}. {advice}")
-    _require((starts.diff() >= 0).all(), f"{name} falls; expected numbers that never do")
+    check(is_right, f"{name} {fault}. {advice}")
+    check((starts.diff() >= 0).all(), f"{name} falls; expected numbers that never do")
 
 
 def _check_chunks(module: Any, mask: Tensor | None, ids: Tensor, kv_len: int) -> None:
@@ -56,7 +45,7 @@ def _check_chunks(module: Any, mask: Tensor | None, ids: Tensor, kv_len: int) ->
     in_sequence = places - places.where(~goes_on, 0).cummax(1).values
     is_real, sees_previous = (visible[:, 0].diagonal(offset, -2, -1) for offset in (0, -1))
     matters = goes_on[:, 1:] & is_real[:, 1:] & is_real[:, :-1]
-    _require((~matters | (sees_previous == (in_sequence[:, 1:] % size != 0))).all(), message)
+    check((~matters | (sees_previous == (in_sequence[:, 1:] % size != 0))).all(), message)
 
 
 def _keys_in_use(mask: Tensor | None, batch: int, q_len: int, kv_len: int) -> int | Tensor:
@@ -90,7 +79,7 @@ def explicit_packing(
     _packing.check_boundaries(_NAMES, q_starts, kv_starts)
     batch, q_len = q.shape[:2]
     if role_of(module) == Role.ASIDE.value:
-        _require(q_starts[-1] != batch * q_len, ambiguity)
+        check(q_starts[-1] != batch * q_len, ambiguity)
         return {}
     _check_counts(_NAMES[0], q_starts, batch * q_len, module)
     if type(module).__name__ == "DeepseekV4Attention" and module.compressor is not None:
