@@ -104,13 +104,15 @@ def test_checkpointing_recomputes_the_same_dropout():
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_code_follows_the_patch_and_compiles_once_for_each_state(backend):
-    x = torch.randn(2, 3, 9, 8, requires_grad=True)  # PyTorch 2.10 miscompiles its own in float64.
+    if backend == "inductor" and torch.__version__ < "2.11":
+        pytest.skip("PyTorch 2.10 cannot compile its own function's backward pass in float64")
+    x = normal(2, 3, 9, 8)
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(
         lambda: imported_early(x, x, x, is_causal=True), backend=counter, fullgraph=True
     )
     for _ in range(2):
-        assert_patched(compiled, [x], 1, tolerance=1e-5)
+        assert_patched(compiled, [x], 1)
         with kernel_calls() as calls:
             compiled()
         assert not calls
@@ -242,6 +244,92 @@ def test_what_we_cannot_serve_goes_to_pytorch_or_raises(case):
         with pytest.raises(NotImplementedError, match=reason), patch(strict=True):
             run(x.clone())
     torch.testing.assert_close(results, [expected] * 2)
+
+
+def through_vjps_function(transform, x):
+    out, pull_back = torch.func.vjp(attend, x)
+    return transform(lambda d_out: pull_back(d_out)[0], out)
+
+
+def autograd_inside_func(x):
+    def penalty(x):
+        return torch.autograd.grad(attend(x).sin().sum(), x, create_graph=True)[0].square().sum()
+
+    return torch.func.grad(penalty)(x)
+
+
+def dual_cotangent(x, create_graph):
+    out = attend(x.requires_grad_())
+    with forward_ad.dual_level():
+        d_out = forward_ad.make_dual(x.detach(), x.detach())
+        return torch.autograd.grad(out, x, d_out, create_graph=create_graph)
+
+
+def backward_after_func(x):
+    torch.func.grad(lambda x: attend(x).sin().sum())(x.requires_grad_()).sum().backward()
+
+
+FOUND_TOO_LATE = {
+    "autograd_inside_func": (autograd_inside_func, "second"),
+    "backward_after_func": (backward_after_func, "second"),
+    "vjp_of_vjp": (
+        lambda x: through_vjps_function(lambda f, y: torch.func.vjp(f, y)[1](y), x),
+        "second",
+    ),
+    "jvp_of_vjp": (
+        lambda x: through_vjps_function(lambda f, y: torch.func.jvp(f, (y,), (y,)), x),
+        "forward-mode",
+    ),
+    "dual_cotangent": (lambda x: dual_cotangent(x, False), "forward-mode"),
+    "forward_over_reverse": (lambda x: dual_cotangent(x, True), "forward-mode"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("case", FOUND_TOO_LATE)
+def test_a_derivative_that_cannot_go_to_pytorch_names_the_way_out(case):
+    run, kind = FOUND_TOO_LATE[case]
+    with pytest.raises(NotImplementedError, match=f"no {kind} derivatives.*MATH"), patch():
+        run(torch.randn(1, 2, 3, 4))
+    with sdpa_kernel(SDPBackend.MATH):
+        run(torch.randn(1, 2, 3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_inputs_of_a_layer_are_explained():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    x = torch.nested.nested_tensor([torch.ones(2, 8), torch.ones(3, 8)])
+    with torch.no_grad():
+        with pytest.raises(NotImplementedError, match="outside the block"), patch():
+            layer(x)
+        assert layer(x).is_nested
+
+
+def test_one_reason_warns_once_whatever_its_values():
+    with one_warning("head size 8200"), patch():
+        for size in (8200, 8300):
+            attend(torch.ones(1, 1, 2, size))
+        imported_early(*[torch.ones(1, 1, 2, size) for size in (4, 4, 8400)])
+
+
+def test_a_mask_from_inference_mode_serves_training():
+    x = normal(1, 2, 3, 4)
+    with torch.inference_mode():
+        mask = torch.ones(3, 3, dtype=torch.bool).tril()
+    assert_patched(lambda: attend(x, attn_mask=mask), [x], 1)
+
+
+@pytest.mark.parametrize("function", [imported_early, scaled_dot_product_attention])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_compiled_size_may_depend_on_data(function, axis):
+    def run(x, keep):
+        x = x.index_select(axis, keep.nonzero()[:, 0])
+        return function(x, x, x)
+
+    x, compiled = torch.randn(3, 3, 3, 4), torch.compile(run, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), patch(strict=True):
+        for keep in torch.tensor([[1, 0, 1], [0, 1, 0]]):
+            torch.testing.assert_close(compiled(x, keep), run(x, keep))
 
 
 def test_second_derivatives_keep_the_dropout_mask():

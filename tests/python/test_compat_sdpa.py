@@ -190,6 +190,45 @@ def test_a_tensor_scale_is_an_input_of_compiled_code():
         torch.testing.assert_close(compiled(*qkv, scale=scale), stock(*qkv, scale=scale))
 
 
+@pytest.mark.parametrize("way", ["compile", "autocast", "vmap"])
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"), [(torch.bfloat16, 4, 0.3), (torch.float16, 100, 1000.0)]
+)
+def test_a_scale_that_is_not_known_yet_rounds_no_score(way, dtype, size, scale, device):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    qkv = [(torch.randn(1, 2, 16, 64, device=device) * x).to(dtype) for x in (size, 4, 1)]
+    expected = stock(*[x.double() for x in qkv], scale=scale).to(dtype)
+    scale = torch.tensor(scale, device=device)
+    if way == "vmap":
+        out = torch.vmap(lambda scale: sdpa(*qkv, scale=scale))(scale[None])[0]
+    else:
+        compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True)
+        with torch.autocast(device, dtype, enabled=way == "autocast"):
+            out = compiled(*[x.float() if way == "autocast" else x for x in qkv], scale=scale)
+    torch.testing.assert_close(out, expected, rtol=1e-2, atol=1e-4)
+
+
+def test_a_boolean_mask_may_change_before_the_backward_pass(device):
+    x = normal(2, 3, 5, 4, device=device)
+
+    def run(attend):
+        mask, out = torch.zeros(5, 5, dtype=torch.bool, device=device), 0
+        for key in range(3):
+            mask[:, key] = True
+            out = out + attend(x, x, x, mask) + attend(x, x, x, mask[0].expand(2, 3, 5, 5))
+        return out
+
+    torch.testing.assert_close(with_gradients(run(sdpa), [x]), with_gradients(run(stock), [x]))
+
+
+def test_the_copy_of_a_mask_does_not_expand_it():
+    x, saved = normal(2, 3, 5, 4), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        sdpa(x, x, x, torch.ones(5, dtype=torch.bool).expand(2, 3, 5, 5))
+    assert [x.untyped_storage().nbytes() for x in saved if x.dtype == torch.bool] == [5]
+
+
 def test_a_mask_may_have_more_leading_axes_of_size_1():
     qkv, mask = [normal(2, 5, 4) for _ in range(3)], normal(1, 2, 5, 5)
     assert_twins(lambda: sdpa(*qkv, mask), lambda: stock(*qkv, mask[0]), [*qkv, mask])
@@ -201,6 +240,9 @@ def test_compiles_as_one_graph_with_dynamic_lengths():
     for length in (9, 14):
         qkv = [normal(2, heads, length, 8) for heads in (6, 3, 3)]
         assert_twins(lambda x=qkv: compiled(*x, **options), lambda x=qkv: stock(*x, **options), qkv)
+
+
+NO_VALUES = {"value": torch.ones(2, 4, 5, 0)}
 
 
 @pytest.mark.parametrize(
@@ -219,6 +261,16 @@ def test_compiles_as_one_graph_with_dynamic_lengths():
         ({"scale": torch.ones(2)}, TypeError, r"scale is a tensor of shape \(2,\)"),
         ({"scale": torch.ones((), requires_grad=True)}, TypeError, "requires_grad=True"),
         ({"value": torch.ones(2, 4, 5, 0).double()}, TypeError, "value has type torch.float64"),
+        ({"scale": torch.ones((), device="meta")}, ValueError, "scale is on meta"),
+        ({"dropout_p": torch.ones((), device="meta")}, ValueError, "dropout_p is on meta"),
+        ({"value": torch.ones(2, 4, 9, 0)}, ValueError, "value has length 9"),
+        ({"value": torch.ones(3, 4, 5, 0)}, ValueError, "leading dimensions"),
+        ({"value": torch.ones(2, 3, 5, 0)}, ValueError, "value has 3 heads"),
+        (NO_VALUES | {"key": torch.ones(2, 4, 5, 7)}, ValueError, "key has head size 7"),
+        (NO_VALUES | {"attn_mask": torch.ones(3, 5, 5)}, ValueError, "attn_mask has shape"),
+        (NO_VALUES | {"attn_mask": torch.ones(5).long()}, TypeError, "attn_mask has type"),
+        (NO_VALUES | {"attn_mask": torch.ones(5, device="meta")}, ValueError, "attn_mask is on"),
+        ({"query": torch.ones(2, 0, 5, 7)}, ValueError, "key has head size 8"),
     ],
 )
 def test_bad_input_is_named(changes, error, message):

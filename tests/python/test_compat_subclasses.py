@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as imported_early
 from torch.overrides import TorchFunctionMode
@@ -181,6 +182,22 @@ def attend_on_dtensors():
 
 def test_dtensors(on_four_ranks):
     on_four_ranks(attend_on_dtensors)
+
+
+def go_beyond_us_on_dtensors():
+    mesh = meshes(1)[0]
+    x = distribute_tensor(normal(4, 2, 3, 4), mesh, [Shard(0)])
+    with pytest.raises(NotImplementedError, match=r"no second derivatives.*MATH"), patch():
+        (first,) = torch.autograd.grad(imported_early(x, x, x).sin().sum(), x, create_graph=True)
+        first.sum().backward()
+    wide = distribute_tensor(torch.ones(4, 1, 2, 8193), mesh, [Shard(0)])
+    with pytest.warns(UserWarning, match="head size"), patch(), sdpa_kernel(SDPBackend.MATH):
+        out = imported_early(wide, wide, wide)
+    torch.testing.assert_close(out.full_tensor(), wide.full_tensor())
+
+
+def test_what_we_cannot_serve_on_dtensors(on_four_ranks):
+    on_four_ranks(go_beyond_us_on_dtensors)
 
 
 def attend_in_context_parallel(order, causal):

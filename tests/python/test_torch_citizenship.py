@@ -67,6 +67,52 @@ def test_a_view_beyond_its_storage_is_refused(name, autocast, keep, device):
         assert str(error.value).startswith(f"{operand} has a storage of")
 
 
+@pytest.mark.parametrize("name", ["attention", "gelu", "layer_norm"])
+def test_a_freed_view_is_refused_under_vmap(name):
+    function, arguments = operands(name)
+    operand = tensors_among(arguments)[0]
+    freed = shrink(view_with_offset(arguments[operand][None, None]), 0)
+    with pytest.raises(ValueError, match=f"{operand} has a storage of"):
+        torch.vmap(torch.vmap(lambda x: function(**arguments | {operand: x})))(freed)
+
+
+@pytest.mark.parametrize("operand", ["query", "key", "value", "attn_mask"])
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 2, 1, 2, 3)])
+@pytest.mark.parametrize("way", ["function", "patch", "vmap"])
+def test_the_drop_in_refuses_a_freed_view(way, leading, operand):
+    x = torch.ones(*leading, 4, 4, requires_grad=True)
+    arguments = {"query": x, "key": x, "value": x, "attn_mask": x > 0}
+    whole = arguments[operand][None] if way == "vmap" else arguments[operand]
+    freed = shrink(view_with_offset(whole), 0)
+
+    def call(tensor, function=scaled_dot_product_attention):
+        return function(**arguments | {operand: tensor})
+
+    with pytest.raises(ValueError, match="has a storage of 0 bytes"), patch():
+        if way == "patch":
+            call(freed, torch.nn.functional.scaled_dot_product_attention)
+        else:
+            (torch.vmap(call) if way == "vmap" else call)(freed)
+
+
+@pytest.mark.parametrize("through_the_operator", [False, True])
+def test_operands_without_a_gradient_may_come_from_inference_mode(through_the_operator, device):
+    _, arguments = operands("attention", device)
+    q = arguments["q"].requires_grad_()
+    expected = torch.autograd.grad(attention(**arguments).sum(), q)
+    with torch.inference_mode():
+        for name in set(tensors_among(arguments)) - {"q", "k", "v"}:
+            arguments[name] = arguments[name].clone()
+
+    def loss(q):
+        return attention(**arguments | {"q": q}).sum()
+
+    gradient = (
+        torch.func.grad(loss)(q) if through_the_operator else torch.autograd.grad(loss(q), q)[0]
+    )
+    assert torch.equal(gradient, *expected)
+
+
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "softmax"])
 def test_the_backward_pass_checks_what_was_saved_and_the_cotangent(name, device):
     function, arguments = operands(name, device)

@@ -1,5 +1,6 @@
 """One rank's mistake, or a disagreement, raises on all ranks, and the next call works."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,7 +9,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ranks import meshes, own_device
-from trueattn.torch import _groups, attention, ring_attention
+from trueattn.torch import _groups, attention, patch, ring_attention, scaled_dot_product_attention
+from trueattn.torch._dtensor import errors_reach_all_ranks
 
 BATCH, TOKENS = Shard(0), Shard(1)
 
@@ -126,6 +128,53 @@ def test_eager(on_ranks, form, common, change, words):
 )
 def test_compiled(on_ranks, form, common, change, words):
     on_ranks(raise_on_every_rank, form, common, change, words, True)
+
+
+def raise_in_the_drop_in(patched, compiled, change, words):
+    torch.compiler.reset()
+    x = DTensor.from_local(ones(1, 2, 6, 4), *meshes(2)[:1], [BATCH, BATCH])
+
+    def call(x, options):
+        if patched:
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, **options)
+        return scaled_dot_product_attention(x, x, x, **options)
+
+    if compiled:
+        call = torch.compile(call, fullgraph=True, backend="aot_eager", dynamic=False)
+    change = {name: moved(value) for name, value in change.items()}
+    with patch() if patched else contextlib.nullcontext():
+        with pytest.raises((ValueError, TypeError), match=words):
+            call(x, change if is_last_rank() else {})
+        assert call(x, {}).shape == x.shape
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("patched", "change", "words"),
+    [
+        (False, {"dropout_p": 2.0}, "dropout_p is 2.0"),
+        (False, {"attn_mask": torch.ones(5, 5).bool()}, "mask has shape"),
+        (True, {"attn_mask": torch.ones(6, 6).long()}, "attn_mask has type"),
+        (True, {"is_causal": True}, r"causal is False on rank \d but True"),
+        (True, {"scale": float("inf")}, r"to PyTorch is absent on rank \d but the scale"),
+    ],
+)
+def test_the_drop_in(on_ranks, patched, compiled, change, words):
+    on_ranks(raise_in_the_drop_in, patched, compiled, change, words)
+
+
+def raise_in_nested_blocks():
+    x = DTensor.from_local(ones(1, 6, 2, 4), *meshes(1), [BATCH])
+    with pytest.raises(ValueError, match="wrong"), errors_reach_all_ranks(None, x):
+        with errors_reach_all_ranks(x):
+            if is_last_rank():
+                raise ValueError("wrong")
+        attention(x, x, x)
+    assert attention(x, x, x).shape == x.shape
+
+
+def test_an_error_is_shared_once(on_ranks):
+    on_ranks(raise_in_nested_blocks)
 
 
 def free_one_ranks_storage(form):

@@ -19,6 +19,8 @@ from trueattn._arguments import CAUSAL, Inputs, Scalars
 from trueattn.torch import _groups
 
 Facts = dict[str, str]
+# A rank that leaves its call to PyTorch says so under this name, and describes nothing else.
+FALLBACK = "the reason to leave the call to PyTorch"
 
 _IS_ON = os.environ.get("TRUEATTN_COMPARE_RANKS") != "0"
 _LONGEST_SHOWN = 16
@@ -127,7 +129,7 @@ def _first_difference(facts: list[Facts], group: "dist.ProcessGroup") -> str:
     ranks = dist.get_process_group_ranks(group)
     other = next(at for at, theirs in enumerate(facts) if theirs != facts[0])
     ours, theirs = facts[0], facts[other]
-    name = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    name = next(name for name in (FALLBACK, *ours, *theirs) if ours.get(name) != theirs.get(name))
     return (
         f"{name} is {ours.get(name, 'absent')} on rank {ranks[0]} but "
         f"{theirs.get(name, 'absent')} on rank {ranks[other]}; expected the same on all ranks"

@@ -14,6 +14,7 @@ from trueattn._arguments import Inputs, Scalars
 from trueattn.torch import _agreement, _dropout, _kernels, _library, _private
 
 Groups = Sequence["dist.ProcessGroup"]
+NO_SCALARS = Scalars(0, 0, 0, 0, 0.0, 0.0, 0.0)
 
 
 class Dropout(NamedTuple):
@@ -78,8 +79,7 @@ def fail(error: Exception, groups: Groups, q: Any, v: Any) -> list[Tensor]:
         raise error
     if torch.compiler.is_exporting() or not isinstance(q, Tensor) or q.ndim < 3:
         raise error
-    no_scalars = Scalars(0, 0, 0, 0, 0.0, 0.0, 0.0)
-    rows = (q * compare(groups, q.device, no_scalars, None, complaint=str(error))).sum(-1)
+    rows = (q * compare(groups, q.device, NO_SCALARS, None, complaint=str(error))).sum(-1)
     width = v.shape[-1] if isinstance(v, Tensor) and v.ndim else q.shape[-1]
     return [rows[..., None].expand(*rows.shape, width).contiguous(), rows.transpose(-1, -2)]
 

@@ -100,6 +100,13 @@ def fail(error: Exception, q: Any, k: Any, v: Any) -> list[Tensor]:
     return _comparison.fail(error, groups_of(meshes[0]), q, v)
 
 
+def agree_on_fallback(q: Any, reason: str) -> Tensor:
+    """Meets any rank that serves the call which this one cannot. The result is `compare`'s."""
+    mesh, notes = q.device_mesh, {_agreement.FALLBACK: reason}
+    groups = [] if mesh.get_coordinate() is None else groups_of(mesh)
+    return _comparison.compare(groups, q.device, _comparison.NO_SCALARS, None, notes=notes)
+
+
 def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
     return [mesh.get_group(dim) for dim in range(mesh.ndim)]
 

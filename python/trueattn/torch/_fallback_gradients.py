@@ -9,9 +9,11 @@ from torch import Tensor
 from trueattn._arguments import Inputs, Scalars
 from trueattn.torch import _formula, _private
 from trueattn.torch._kernels import TRAINABLE, Tensors
+from trueattn.torch._library import FirstOrder
 
 # Is told why PyTorch's operators take over, and may forbid it by raising.
 Notify = Callable[[str], None]
+SECOND_DERIVATIVE = "a second derivative is asked for"
 
 
 class Backward(NamedTuple):
@@ -54,6 +56,8 @@ def _by_formula(
 class _Differentiable(torch.autograd.Function):
     """The first derivatives by the kernels, and theirs by the formula."""
 
+    jvp = staticmethod(FirstOrder.jvp)
+
     @staticmethod
     def forward(ctx: Any, backward: Backward, *tensors: Any) -> tuple[Tensor, ...]:
         ctx.first_order = backward._replace(run_kernel=list)
@@ -62,7 +66,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.first_order.notify("a second derivative is asked for")
+        ctx.first_order.notify(SECOND_DERIVATIVE)
         d_out, *inputs = tensors = _aliases(ctx.saved_tensors)
         _, *needed = ctx.needs_input_grad
         first = _by_formula(ctx.first_order, d_out, tuple(inputs), create_graph=True)

@@ -13,11 +13,15 @@ import torch
 from torch import Tensor
 
 from trueattn.torch import _private
-from trueattn.torch._runtime import exports_to_onnx
+from trueattn.torch._runtime import exports_to_onnx, readable
 
 Operator = Callable[..., Sequence[Tensor]]
 
 _LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
+_WAY_OUT = (
+    "Use PyTorch's own function for the forward call: for attention, outside "
+    "trueattn.torch.patch() and under sdpa_kernel(SDPBackend.MATH)"
+)
 
 
 class FirstOrder(_private.SingleLevelFunction):
@@ -31,11 +35,17 @@ class FirstOrder(_private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError("trueattn has no second derivatives")
+        raise NotImplementedError(
+            "trueattn has no second derivatives, and a gradient that it computed is being "
+            f"differentiated. {_WAY_OUT}"
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError("trueattn has no forward-mode derivatives; use reverse mode")
+        raise NotImplementedError(
+            "trueattn has no forward-mode derivatives, and an input or a cotangent has a tangent. "
+            f"{_WAY_OUT}"
+        )
 
     @staticmethod
     def _compiled_autograd_key(ctx: Any) -> tuple[int]:
@@ -87,6 +97,7 @@ def define(
     """
     _LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
     operator: Operator = getattr(torch.ops.trueattn, name).default
+    names = [parameter.split()[1] for parameter in parameters.split(",")]
 
     def autograd_kernel(*arguments: Any) -> Sequence[Tensor]:
         assert autograd is not None
@@ -96,6 +107,9 @@ def define(
             return autograd(_below_autograd(operator), *arguments)
 
     def vmap_rule(info: Any, in_dims: Any, *arguments: Any) -> tuple[list[Tensor], list[int]]:
+        for parameter, argument in zip(names, arguments, strict=True):
+            if isinstance(argument, Tensor):
+                readable(parameter, argument)
         results = list(vmap(info.batch_size, in_dims, *arguments))
         return results, [0] * len(results)
 

@@ -13,7 +13,13 @@ from trueattn.torch import _fallback_gradients, _flops, _formula, _kernels, _lib
 from trueattn.torch._inputs import refuse_dtensors
 from trueattn.torch._kernels import TRAINABLE, Tensors
 from trueattn.torch._library import FirstOrder, Operator, mapped_first, needs_gradient
-from trueattn.torch._runtime import check_devices, is_checked_without_data, is_plain, profiled
+from trueattn.torch._runtime import (
+    check_devices,
+    is_checked_without_data,
+    is_plain,
+    profiled,
+    snapshot,
+)
 
 _INPUTS = len(Inputs._fields)
 _COMMON = _INPUTS + len(Scalars._fields)
@@ -131,6 +137,10 @@ class _Attention(FirstOrder):
     def forward(ctx: Any, call: Any, *floats: Any) -> Any:
         compute, ctx.operators, inputs, ctx.settings = call
         out, residue, lse, row_stats = compute()
+        for tensor in inputs[3:]:
+            if tensor is not None and tensor.is_inference():
+                inputs = (*inputs[:3], *map(_savable, Inputs._fields[3:], inputs[3:]))
+                break
         ctx.save_for_backward(*inputs, out, row_stats, residue)
         ctx.set_materialize_grads(False)
         return (out,) if lse is None else (out, lse)
@@ -159,6 +169,13 @@ class _Attention(FirstOrder):
             gradients = ctx.operators.backward(*arguments)
         given = iter(gradients)
         return None, *[next(given) if on else None for on in wanted], None
+
+
+def _savable(name: str, tensor: Tensor | None) -> Tensor | None:
+    """Autograd saves nothing that was made in inference mode, as a cached mask may have been."""
+    if tensor is None or tensor.requires_grad or not tensor.is_inference():
+        return tensor
+    return snapshot(name, tensor)
 
 
 def allow_fallback_gradients(out: Tensor, notify: _fallback_gradients.Notify) -> None:

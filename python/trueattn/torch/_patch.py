@@ -13,11 +13,17 @@ import torch
 import trueattn
 from trueattn._arguments import read_flag
 from trueattn.torch import _private, _takeover
+from trueattn.torch._support import Reason
 
 _NO_CALL = (
     "trueattn.torch.patch() served no call: nothing in the block reached "
     "scaled_dot_product_attention. Some models must be told to use it, such as "
     "nn.MultiheadAttention (need_weights=False) and timm's Swin (TIMM_FUSED_ATTN=2)"
+)
+_NESTED_IN_A_LAYER = (
+    "nn.MultiheadAttention and nn.Transformer's layers take nested tensors only on their fast "
+    "path, which trueattn.torch.patch() turns off. Pad the input and pass a key padding mask, or "
+    "call the layer outside the block"
 )
 
 
@@ -79,24 +85,24 @@ class _Blocks:
                 torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
             )
 
-    def note_fallback(self, reason: str) -> None:
+    def note_fallback(self, reason: Reason) -> None:
         """Raises or warns, before PyTorch computes what trueattn cannot."""
         self._fall_back(reason, bool(self._strictness()), self._open)
 
     def fallback_notifier(self) -> _takeover.Notify:
         """`note_fallback` for a backward pass, which may run after the blocks have ended."""
         strict, blocks = bool(self._strictness()), self._open
-        return lambda reason: self._fall_back(reason, strict, blocks)
+        return lambda text: self._fall_back(Reason(text, text), strict, blocks)
 
-    def _fall_back(self, reason: str, strict: bool, blocks: tuple[_Block, ...]) -> None:
-        is_new = not any(reason in block.warned_of for block in blocks)
+    def _fall_back(self, reason: Reason, strict: bool, blocks: tuple[_Block, ...]) -> None:
+        is_new = not any(reason.kind in block.warned_of for block in blocks)
         for block in blocks:
             block.saw_call = True
-        message = f"trueattn cannot serve a call of scaled_dot_product_attention: {reason}"
+        message = f"trueattn cannot serve a call of scaled_dot_product_attention: {reason.text}"
         if strict:
             raise NotImplementedError(f"{message}. Without strict=True, PyTorch would compute it")
         for block in blocks:
-            block.warned_of.add(reason)
+            block.warned_of.add(reason.kind)
         if is_new:
             _warn(f"{message}. PyTorch computes it; patch(strict=True) would raise")
 
@@ -137,7 +143,7 @@ def patch(*, strict: bool = False) -> Iterator[None]:
     That covers diffusers, `nn.Transformer`, and `nn.MultiheadAttention` with `need_weights=False`.
     The patch holds for all threads until the last such context ends. With activation
     checkpointing, keep the backward pass inside it, since that runs the forward code again.
-    A block in which no call is made warns when it ends.
+    A block in which trueattn computes no attention, and none goes to PyTorch, warns when it ends.
 
     Args:
         strict: Whether a call that trueattn cannot serve raises `NotImplementedError`. Otherwise
@@ -146,6 +152,11 @@ def patch(*, strict: bool = False) -> Iterator[None]:
     block = _BLOCKS.enter(read_flag("strict", strict))
     try:
         yield
+    except AssertionError as error:
+        # Caught here, since a wrapper around the layers would be in every tracer's way.
+        if "NestedTensor" in str(error) and "get_fastpath_enabled" in str(error):
+            raise NotImplementedError(_NESTED_IN_A_LAYER) from error
+        raise
     finally:
         _BLOCKS.leave(block)
     _BLOCKS.warn_if_unused(block)

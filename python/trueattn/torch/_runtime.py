@@ -96,14 +96,30 @@ def layout_of(tensor: Tensor, without_dim: int | None = None) -> Layout:
 
 def readable(name: str, tensor: Tensor) -> Tensor:
     """Checks a tensor's storage before PyTorch copies from it, which it would do unchecked."""
-    if not (
-        torch.compiler.is_compiling()
-        or is_subclass_like(tensor)
-        or is_zero_tensor(tensor)
-        or tensor.is_neg()
-    ):
-        _native.check_storage(name, tensor)
+    if not torch.compiler.is_compiling():
+        inner = torch.func.debug_unwrap(tensor) if _private.transforms_are_active() else tensor
+        if not (is_subclass_like(inner) or is_zero_tensor(inner) or inner.is_neg()):
+            _native.check_storage(name, inner)
     return tensor
+
+
+def snapshot(name: str, tensor: Tensor) -> Tensor:
+    """A copy for the backward pass, in which broadcast axes still take no memory."""
+    readable(name, tensor)
+    # A tracer would replay the choice of axes on tensors with other strides.
+    if not (is_plain(tensor) and 0 in tensor.stride()):
+        return tensor.clone()
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return distinct.clone().expand(tensor.shape)
+
+
+def is_known(condition: Any) -> bool:
+    """A condition on sizes, which counts as false if it depends on data that a compiler lacks."""
+    if not (torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

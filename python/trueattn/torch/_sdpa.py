@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
-from trueattn.torch import _private
+from trueattn.torch import _dtensor, _private
 from trueattn.torch._attention import attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
 from trueattn.torch._fallback_gradients import Notify
 from trueattn.torch._inputs import autocast, is_dtensor
+from trueattn.torch._library import needs_gradient
 from trueattn.torch._operators import allow_fallback_gradients
 from trueattn.torch._ring import ring_attention
-from trueattn.torch._runtime import check_devices, readable
+from trueattn.torch._runtime import cast, check_devices, is_known, readable, snapshot, to_device
 
 
 class Call(NamedTuple):
@@ -98,7 +99,35 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     With `ends_align`, `is_causal` lets the last query see the last key, and not the first the
     first. With `notify`, the backward pass may turn to `_fallback_gradients`.
     """
+    query, key, value = call[:3]
+    if type(query) is type(key) is type(value) is Tensor:
+        return _attend_or_explain(call, ends_align, notify)
+    try:
+        with _dtensor.errors_reach_all_ranks(query, key, value):
+            return _attend_or_explain(call, ends_align, notify)
+    except Exception as error:
+        if not torch.compiler.is_compiling():
+            raise
+        return _dtensor.fail(error, query, key, value)[0]
+
+
+def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
+    try:
+        return _attend(call, ends_align, notify)
+    except RuntimeError:
+        # PyTorch makes no view of a freed tensor. To ask beforehand would slow every call.
+        for name, tensor in zip(Call._fields[:4], call[:4], strict=True):
+            if isinstance(tensor, Tensor) and not tensor.is_nested:
+                readable(name, tensor)
+        raise
+
+
+def _attend(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
     _check_tensors(call)
+    if isinstance(call.scale, Tensor) and (
+        torch.compiler.is_compiling() or _private.is_subclass_like(call.scale)
+    ):
+        return _attend_with_scaled_query(call, ends_align, notify)
     query, attn_mask = call.query, call.attn_mask
     causal = read_flag("is_causal", call.is_causal)
     # Known by its attribute, because importing CausalBias loads the whole compiler.
@@ -109,27 +138,35 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     dropout = read_real("dropout_p", _number("dropout_p", call.dropout_p))
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout_p is {dropout}; expected a probability in [0, 1]")
+    scale, enable_gqa = _number("scale", call.scale), read_flag("enable_gqa", call.enable_gqa)
 
     q, k, v = (x if x.ndim > 2 else x[None] for x in (query, call.key, call.value))
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     is_aligned = q_shape[:-2] == k_shape[:-2] == v_shape[:-2]
-    if q_shape[-3] == 0 or v_shape[-1] == 0 or (not is_aligned and _is_empty(q, k, v)):
-        return _zeros(call)
+    if is_known(q_shape[-3] == 0) or (not is_aligned and _is_empty(q, k, v)):
+        return _zeros(call, attn_mask, ())
     if q_shape[-1] == 0 and k_shape[-1] == 0:  # All products are 0, as those of one zero are.
         q, k, scale = torch.nn.functional.pad(q, (0, 1)), torch.nn.functional.pad(k, (0, 1)), 1.0
-    else:
-        q, scale = _read_scale(q, call.scale)
-    enable_gqa, batch = read_flag("enable_gqa", call.enable_gqa), tuple(q_shape[:-3])
+    batch = tuple(q_shape[:-3])
     if not is_aligned:
         q, k, v = _match_heads(q, k, v, enable_gqa)
         batch = _batch_shape(q, k, v)
         q = q if q.shape[:-3] == batch else q.expand(*batch, -1, -1, -1)
     if attn_mask is not None:
         attn_mask = _read_mask(attn_mask, q.ndim)
+    if v_shape[-1] == 0:
+        return _zeros(call, attn_mask, q.shape[:-2])
     if len(batch) > MAX_BATCH_AXES:
-        q, k, v = (_merge_leading_axes(x, batch) for x in (q, k, v))
-        attn_mask = None if attn_mask is None else _merge_leading_axes(attn_mask, batch)
+        q, k, v = (
+            _merge_leading_axes(name, x, batch)
+            for name, x in (("query", q), ("key", k), ("value", v))
+        )
+        if attn_mask is not None:
+            attn_mask = _merge_leading_axes("attn_mask", attn_mask, batch)
     mask, bias = mask_or_bias("attn_mask", attn_mask, q)
+    if mask is not None and needs_gradient(q, k, v) and not torch.compiler.is_compiling():
+        # PyTorch saves a float copy, so its callers may change the mask before the backward pass.
+        mask = snapshot("attn_mask", mask)
 
     q_offset = k_shape[-2] - q_shape[-2] if ends_align else 0
     out = (_attend_dtensors if is_dtensor(q) else attention)(
@@ -150,6 +187,23 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
         out = out.reshape(*batch, *out.shape[-3:])
     out = heads_first(out, query)
     return out if max(query.ndim, call.key.ndim, call.value.ndim) > 2 else out[0]
+
+
+def _attend_with_scaled_query(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
+    """The kernels take a constant, so a scale whose value is not known yet goes into the query."""
+    _check_constant("scale", call.scale)
+    scale = to_device("scale", call.scale, call.query.device)
+    q, k, v = _read_types(call)
+    dtype = q.dtype
+    if dtype in (torch.bfloat16, torch.float16):  # In 16 bits the product would round or overflow.
+        q, k, v = (
+            cast(name, x, torch.float32) for name, x in (("query", q), ("key", k), ("value", v))
+        )
+    if q.is_floating_point():
+        q = readable("query", q) * scale
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        scaled = Call(q, k, v, call.attn_mask, call.dropout_p, call.is_causal, 1.0, call.enable_gqa)
+        return _attend(scaled, ends_align, notify).to(dtype)
 
 
 def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -186,6 +240,8 @@ def _number(name: str, value: Any) -> Any:
         return value
     if isinstance(value, Tensor):
         _check_constant(name, value)
+        if value.is_meta:
+            raise ValueError(f"{name} is on meta; expected a tensor that holds a value")
         return float(readable(name, value))
     return float(value) if type(value) is bool else value
 
@@ -198,14 +254,13 @@ def _check_constant(name: str, value: Tensor) -> None:
         )
 
 
-def _read_scale(q: Tensor, scale: Any) -> tuple[Tensor, Any]:
-    """q and a number. A tensor whose value is not known yet goes into q."""
-    if isinstance(scale, Tensor) and (
-        torch.compiler.is_compiling() or _private.is_subclass_like(scale)
-    ):
-        _check_constant("scale", scale)
-        return q * scale, 1.0
-    return q, _number("scale", scale)
+def _read_types(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Query, key and value after autocast, where the core will not see their types."""
+    query, key, value = autocast((call.query, call.key, call.value, None))[:3]
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype != query.dtype:
+            raise TypeError(f"{name} has type {tensor.dtype}; expected query's {query.dtype}")
+    return query, key, value
 
 
 def _read_mask(attn_mask: Tensor, rank: int) -> Tensor:
@@ -217,19 +272,30 @@ def _read_mask(attn_mask: Tensor, rank: int) -> Tensor:
 
 def _is_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether there are no key heads, or no elements where PyTorch then does not broadcast."""
-    if k.shape[-3] == 0 or v.shape[-3] == 0:
+    if is_known(k.shape[-3] == 0) or is_known(v.shape[-3] == 0):
         return True
     broadcasts = not q.shape[:-3] == k.shape[:-3] == v.shape[:-3] or q.shape[-3] < k.shape[-3]
-    return broadcasts and any(math.prod(x.shape[:-1]) == 0 for x in (q, k, v))
+    return broadcasts and any(is_known(math.prod(x.shape[:-1]) == 0) for x in (q, k, v))
 
 
-def _zeros(call: Call) -> Tensor:
-    """The output of a call with nothing to sum. All its gradients are zeros too."""
-    query, key, value = autocast((call.query, call.key, call.value, None))[:3]
-    for name, tensor in (("key", key), ("value", value)):
-        if tensor.dtype != query.dtype:
-            raise TypeError(f"{name} has type {tensor.dtype}; expected query's {query.dtype}")
-    check_devices([("query", query), ("key", key), ("value", value)])
+def _zeros(call: Call, attn_mask: Any, leading: tuple[int, ...]) -> Tensor:
+    """The output of a call with nothing to sum. All its gradients are zeros too.
+
+    `leading` holds the scores' sizes before the last two, or none if nothing is broadcast.
+    """
+    query, key, value = _read_types(call)
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key has head size {key.shape[-1]}; expected query's {query.shape[-1]}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value has length {value.shape[-2]}; expected key's {key.shape[-2]}")
+    if attn_mask is not None:
+        check_rank("attn_mask", attn_mask, "any shape", 0, None)
+        mask_or_bias("attn_mask", attn_mask, query)
+        shape, scores = tuple(attn_mask.shape), (*leading, query.shape[-2], key.shape[-2])
+        if any(n not in (1, full) for n, full in zip(shape[::-1], scores[::-1], strict=False)):
+            raise ValueError(f"attn_mask has shape {shape}; expected it to broadcast to {scores}")
+        attn_mask = attn_mask if attn_mask.ndim else None  # A 0-d one mixes with any device.
+    check_devices([("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)])
     out = query.new_zeros((*query.shape[:-1], value.shape[-1]))
     for tensor in (call.query, call.key, call.value, call.attn_mask):
         if isinstance(tensor, Tensor) and tensor.requires_grad:
@@ -272,10 +338,10 @@ def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
         ) from None
 
 
-def _merge_leading_axes(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+def _merge_leading_axes(name: str, x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Merges the first batch axes, so that MAX_BATCH_AXES remain."""
     merged = len(batch) - MAX_BATCH_AXES + 1
-    x = x[(None,) * (len(batch) + 3 - x.ndim)]
+    x = readable(name, x)[(None,) * (len(batch) + 3 - x.ndim)]
     if math.prod(x.shape[:merged]) != 1:
         x = x.expand(*batch[:merged], *x.shape[merged:])
     return x.flatten(0, merged - 1)

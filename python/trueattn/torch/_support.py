@@ -1,6 +1,7 @@
 """Which valid calls of PyTorch's `scaled_dot_product_attention` the kernels cannot serve."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from trueattn import _native
 from trueattn._arguments import CUDA, MAX_BATCH_AXES
 from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
+from trueattn.torch._fallback_gradients import SECOND_DERIVATIVE
 from trueattn.torch._sdpa import Call
 
 MAX_HEAD_SIZE = 8192
@@ -19,7 +21,14 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in _FLOAT_TYPES}
 _TRANSPARENT = ("FakeTensor", "FunctionalTensor", "DTensor", "AsyncCollectiveTensor")
 
 
-def why_not(call: Call) -> str | None:
+class Reason(NamedTuple):
+    """A block warns once for each `kind`, whatever values the `text` names."""
+
+    kind: str
+    text: str
+
+
+def why_not(call: Call) -> Reason | None:
     """Why the call is beyond trueattn; None if it is not, or if it is wrong for PyTorch too."""
     query, value = call.query, call.value
     tensors = {"query": query, "key": call.key, "value": value}
@@ -27,22 +36,23 @@ def why_not(call: Call) -> str | None:
         tensors["attn_mask"] = call.attn_mask
     for name, tensor in tensors.items():
         if reason := _why_unreadable(tensor):
-            return f"{name} {reason}"
+            return Reason(f"a tensor {reason}", f"{name} {reason}")
     if query.dtype not in _FLOAT_TYPES:
-        return f"query has type {query.dtype}"
+        return Reason("the type", f"query has type {query.dtype}")
     if not query.is_cpu and (reason := _why_not_on(query.device)):
-        return f"query is on {query.device}, {reason}"
+        return Reason("the device", f"query is on {query.device}, {reason}")
     for name, tensor in (("query", query), ("value", value)):
         if tensor.ndim and tensor.shape[-1] > MAX_HEAD_SIZE:
-            return f"{name} has head size {tensor.shape[-1]}, beyond {MAX_HEAD_SIZE}"
+            text = f"{name} has head size {tensor.shape[-1]}, beyond {MAX_HEAD_SIZE}"
+            return Reason("the head size", text)
     if call.scale is not None and not abs(call.scale) <= _LARGEST[score_dtype(query)]:
-        return f"scale is {call.scale}"
+        return Reason("the scale", f"scale is {call.scale}")
     if _private.transforms_are_active():
         return _why_not_transformed(rank=max(query.ndim, call.key.ndim, value.ndim))
     if _private.is_in_dual_level():
         for name, tensor in tensors.items():
             if forward_ad.unpack_dual(tensor).tangent is not None:
-                return f"{name} has a forward-mode derivative"
+                return Reason("forward mode", f"{name} has a forward-mode derivative")
     return None
 
 
@@ -71,13 +81,13 @@ def _why_not_on(device: torch.device) -> str | None:
     return None
 
 
-def _why_not_transformed(rank: int) -> str | None:
+def _why_not_transformed(rank: int) -> Reason | None:
     transforms = _private.active_transforms()
     if "Jvp" in transforms:
-        return "a forward-mode derivative is asked for"
+        return Reason("forward mode", "a forward-mode derivative is asked for")
     if transforms.count("Grad") > 1:
-        return "a second derivative is asked for"
+        return Reason(SECOND_DERIVATIVE, SECOND_DERIVATIVE)
     batch_axes = min(max(rank - 3, 0), MAX_BATCH_AXES) + transforms.count("Vmap")
     if batch_axes > MAX_BATCH_AXES:
-        return f"vmap makes {batch_axes} batch axes, beyond {MAX_BATCH_AXES}"
+        return Reason("vmap", f"vmap makes {batch_axes} batch axes, beyond {MAX_BATCH_AXES}")
     return None

@@ -18,13 +18,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from trueattn.torch import _private, _sdpa
+from trueattn.torch import _dtensor, _private, _sdpa
 from trueattn.torch._fallback_gradients import Notify as Notify
 from trueattn.torch._imports import when_imported
+from trueattn.torch._inputs import is_dtensor
 from trueattn.torch._library import needs_gradient
 from trueattn.torch._runtime import exports_to_onnx
 from trueattn.torch._sdpa import Call
-from trueattn.torch._support import why_not
+from trueattn.torch._support import Reason, why_not
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 # The first is the operator's one real kernel. The others come before it: autocast would round a
@@ -39,7 +40,7 @@ _DISPATCH_KEYS = (
 
 class Observer(Protocol):
     def note_call(self, query: Tensor) -> None: ...
-    def note_fallback(self, reason: str) -> None: ...
+    def note_fallback(self, reason: Reason) -> None: ...
     def fallback_notifier(self) -> Notify: ...
 
 
@@ -98,10 +99,13 @@ def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = Fals
     assert _observer is not None
     if _thread.is_in_pytorch:
         return by_pytorch()
+    agreed = None
     is_traced = type(call.query) is not Tensor or _private.is_jit_tracing()
     if is_traced and exports_to_onnx():  # ONNX's runtime will compute it, whoever traces it.
         _observer.note_call(call.query)
     elif reason := why_not(call):
+        if is_dtensor(call.query):
+            agreed = _dtensor.agree_on_fallback(call.query, reason.kind)
         _observer.note_fallback(reason)
     else:
         _observer.note_call(call.query)
@@ -112,9 +116,10 @@ def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = Fals
         return _sdpa.attend(call, ends_align=ends_align, notify=notify)
     _thread.is_in_pytorch = True
     try:
-        return by_pytorch()
+        out = by_pytorch()
     finally:
         _thread.is_in_pytorch = False
+    return out * agreed if agreed is not None and torch.compiler.is_compiling() else out
 
 
 class _Detour:
