@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ranks import meshes, own_device
 from trueattn.torch import _groups, attention, patch, ring_attention, scaled_dot_product_attention
@@ -142,7 +143,8 @@ def raise_in_the_drop_in(patched, compiled, change, words):
     if compiled:
         call = torch.compile(call, fullgraph=True, backend="aot_eager", dynamic=False)
     change = {name: moved(value) for name, value in change.items()}
-    with patch() if patched else contextlib.nullcontext():
+    # PyTorch takes many minutes to find a sharding for its fused CPU kernel.
+    with patch() if patched else contextlib.nullcontext(), sdpa_kernel(SDPBackend.MATH):
         with pytest.raises((ValueError, TypeError), match=words):
             call(x, change if is_last_rank() else {})
         assert call(x, {}).shape == x.shape
