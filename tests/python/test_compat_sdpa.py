@@ -159,7 +159,10 @@ def test_with_nothing_to_sum_the_output_has_the_querys_shape_and_autocasts_type(
     q, no_keys, k = torch.ones(1, 3, 4, 5), torch.ones(2, 3, 0, 5), torch.ones(1, 3, 6, 5)
     with torch.autocast("cpu"):
         for key, value in ((no_keys, no_keys), (k, k[..., :0]), (k[:0], k[:0])):
-            torch.testing.assert_close(sdpa(q, key, value), stock(q, key, value))
+            expected = torch.zeros(1, 3, 4, value.shape[-1], dtype=torch.bfloat16)
+            torch.testing.assert_close(sdpa(q, key, value), expected)
+            if torch.__version__ >= "2.16":  # In 2.10 an empty key still broadcasts the batch.
+                torch.testing.assert_close(stock(q, key, value), expected)
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(1024, 1024), (8192, 3), (3, 8192)])
