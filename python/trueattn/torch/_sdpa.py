@@ -300,7 +300,7 @@ def _zeros(call: Call, attn_mask: Any, leading: tuple[int, ...]) -> Tensor:
     for tensor in (call.query, call.key, call.value, call.attn_mask):
         if isinstance(tensor, Tensor) and tensor.requires_grad:
             out = out + tensor[None][:0].sum()
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
