@@ -43,7 +43,8 @@ target_link_libraries(trueattn_objects PUBLIC trueattn_highway OpenMP::OpenMP_CX
 # Forward and backward must round each score alike, so only the kernels may choose what is fused.
 target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
 add_subdirectory(src/cpu)
-add_subdirectory(src/core)
+add_subdirectory(src/attention)
+add_subdirectory(src/base)
 add_subdirectory(src/cuda)
 add_subdirectory(src/layers)
 

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/error.h"
+#include "base/error.h"
 
 #if defined(__aarch64__)
 #include <hwy/detect_targets.h>

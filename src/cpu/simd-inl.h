@@ -13,7 +13,7 @@
 #include <array>
 #include <limits>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {

@@ -5,7 +5,7 @@
 
 #include <thread>
 
-#include "core/floating_point_mode.h"
+#include "base/floating_point_mode.h"
 
 namespace trueattn::cpu {
 namespace {

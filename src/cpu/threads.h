@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "common/scalar.h"
-#include "core/context.h"
+#include "base/context.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::cpu {
 

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE embedded RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
-     ${PROJECT_SOURCE_DIR}/src/common/* kernels/*)
+     ${PROJECT_SOURCE_DIR}/src/formulas/* kernels/*)
 list(FILTER embedded INCLUDE REGEX "\\.(h|cuh|inl)$")
 list(JOIN embedded "," embedded_names)
 list(TRANSFORM embedded PREPEND ${PROJECT_SOURCE_DIR}/src/)
@@ -15,24 +15,22 @@ add_custom_command(
 # A library of its own, so that tests can reach what the C ABI hides.
 add_library(trueattn_cuda_runtime STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/embedded_files.cc
-  device.cc
-  kernel.cc
+  runtime/device.cc
   runtime/disk_cache.cc
   runtime/driver.cc
   runtime/gpu.cc
+  runtime/kernel.cc
   runtime/kernel_sources.cc
   runtime/nvrtc.cc
   runtime/nvrtc_search.cc
   runtime/program.cc
   runtime/shared_library.cc
-  stream.cc
-  tuning.cc
+  runtime/stream.cc
+  runtime/tuning.cc
 )
 target_include_directories(trueattn_cuda_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include
                                                         ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trueattn_cuda_runtime PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_libraries(trueattn_objects PUBLIC trueattn_cuda_runtime)
 
-target_sources(trueattn_objects PRIVATE layers.cc)
-add_subdirectory(attention)
-add_subdirectory(hopper)
+add_subdirectory(plans)

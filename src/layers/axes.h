@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "common/layers/rows.h"
-#include "core/arguments.h"
+#include "base/arguments.h"
+#include "formulas/layers/rows.h"
 
 namespace trueattn::layers {
 

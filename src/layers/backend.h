@@ -1,9 +1,9 @@
 // What the layers ask of a back end. Problems arrive validated, with at least one row or plane.
 #pragma once
 
-#include "common/layers/rows.h"
-#include "common/layers/windows.h"
-#include "core/context.h"
+#include "base/context.h"
+#include "formulas/layers/rows.h"
+#include "formulas/layers/windows.h"
 
 namespace trueattn::layers {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/call_counts.h"
+#include "base/call_counts.h"
 
 namespace trueattn::layers {
 namespace {

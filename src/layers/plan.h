@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/arguments.h"
+#include "base/arguments.h"
 #include "layers/axes.h"
 #include "layers/backend.h"
 #include "trueattn/layers.h"

@@ -5,8 +5,8 @@
 #include <set>
 #include <thread>
 
-#include "cuda/kernel.h"
 #include "cuda/runtime/disk_cache.h"
+#include "cuda/runtime/kernel.h"
 #include "cuda/runtime/nvrtc.h"
 #include "support/cuda_device.h"
 #include "support/scoped_variable.h"

@@ -1,7 +1,7 @@
 // The faults that the emulator must report.
 #include <gmock/gmock.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "support/kernel_body.h"
 
 namespace trueattn::testing {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/nvrtc_search.h"
 #include "support/cuda_device.h"
 #include "support/scoped_variable.h"

@@ -3,10 +3,10 @@
 #include <gmock/gmock.h>
 #include <xmmintrin.h>
 
-#include "core/error.h"
-#include "cuda/kernel.h"
+#include "base/error.h"
 #include "cuda/kernels/tensor_map.h"
 #include "cuda/runtime/driver.h"
+#include "cuda/runtime/kernel.h"
 #include "cuda/runtime/nvrtc_search.h"
 
 namespace trueattn::cuda {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/kernel_sources.h"
 #include "support/attention_check.h"
 #include "support/scoped_variable.h"
@@ -79,10 +79,12 @@ TEST(Sources, MayDifferOnlyInWhatTheHostDoesNotCompile) {
   };
   EXPECT_THAT(read, ThrowsMessage<Error>(HasSubstr("expected a copy of trueattn's src")));
   for (const cuda::EmbeddedFile& file : cuda::embedded_files()) append(file.name, file.text);
-  append("cuda/kernels/hopper/forward.cuh", "// Edited");
-  EXPECT_THAT(read().at("cuda/kernels/hopper/forward.cuh"), ::testing::EndsWith("// Edited"));
-  append("cuda/kernels/hopper/layout.h", "// Edited");
-  EXPECT_THAT(read, ThrowsMessage<Error>(HasSubstr("another cuda/kernels/hopper/layout.h")));
+  append("cuda/kernels/attention/hopper/forward.cuh", "// Edited");
+  EXPECT_THAT(read().at("cuda/kernels/attention/hopper/forward.cuh"),
+              ::testing::EndsWith("// Edited"));
+  append("cuda/kernels/attention/hopper/layout.h", "// Edited");
+  EXPECT_THAT(read,
+              ThrowsMessage<Error>(HasSubstr("another cuda/kernels/attention/hopper/layout.h")));
 }
 
 }  // namespace

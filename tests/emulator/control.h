@@ -6,8 +6,8 @@
 #include <functional>
 #include <string>
 
-#include "common/scalar.h"
 #include "cuda/runtime/program.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

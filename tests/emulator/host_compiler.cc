@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/environment.h"
 #include "cuda/runtime/shared_library.h"

@@ -2,7 +2,7 @@
 // header, and the work is done out of line.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

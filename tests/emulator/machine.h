@@ -9,7 +9,7 @@
 #include <string>
 #include <typeindex>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "instructions.h"
 
 namespace trueattn::emulator {

@@ -2,7 +2,7 @@
 
 #include <ucontext.h>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 namespace {

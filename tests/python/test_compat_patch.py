@@ -14,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention as imported_early
 from torch.utils.checkpoint import checkpoint
 
 from compat_support import kernel_calls, normal, with_gradients
-from trueattn.torch import _support, functional, patch, scaled_dot_product_attention
+from trueattn.torch import functional, patch, scaled_dot_product_attention
+from trueattn.torch._patch import support
 
 # A block that warns when it should not fails its test.
 pytestmark = pytest.mark.filterwarnings("error:trueattn")
@@ -342,7 +343,7 @@ def test_second_derivatives_keep_the_dropout_mask():
 
 
 def test_the_head_size_at_which_pytorch_takes_over_is_the_cores_limit():
-    x = torch.ones(1, 1, 2, _support.MAX_HEAD_SIZE + 1)
+    x = torch.ones(1, 1, 2, support.MAX_HEAD_SIZE + 1)
     with patch(strict=True):
         attend(x[..., 1:])
     with pytest.raises(ValueError, match="head size"):

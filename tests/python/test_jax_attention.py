@@ -13,7 +13,7 @@ import problems
 import reference
 from trueattn.jax import attention
 from trueattn.jax._attention import attend
-from trueattn.jax._kernels import Kernels
+from trueattn.jax._backends.native import Kernels
 
 
 @pytest.fixture(autouse=True)

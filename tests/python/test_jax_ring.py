@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jax_steps
 import problems
 from jax_steps import EVERY_OPTION, assert_collectives, collectives, sharder, specs_of
-from trueattn._ring.layout import Ring
+from trueattn._distributed.layout import Ring
 from trueattn.jax import attention, from_zigzag, merge_attention, ring_attention, to_zigzag
 
 orders = pytest.mark.parametrize("order", ["contiguous", "zigzag"])

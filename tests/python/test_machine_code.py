@@ -80,7 +80,7 @@ def test_the_compile_check_fails_on_a_changed_kernel(tmp_path, new, report):
     if not program.exists():
         pytest.skip("compile_check is not built")
     shutil.copytree(Path(__file__).parents[2] / "src", tmp_path / "src")
-    path = tmp_path / "src/cuda/kernels/hopper/forward.cuh"
+    path = tmp_path / "src/cuda/kernels/attention/hopper/forward.cuh"
     path.write_text(path.read_text().replace("ptx::fence_async_shared();", new))
     wheel = Path(pytest.__file__).parents[1] / "nvidia/cu13/lib"
     variables = {

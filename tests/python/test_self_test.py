@@ -51,7 +51,10 @@ def test_both_families_pass_on_a_hopper_gpu():
 @on_the_emulator
 def test_a_wrong_hopper_kernel_fails_and_points_to_the_portable_ones(tmp_path):
     skewed = planted(
-        tmp_path, "hopper/forward.cuh", "rows[r].normalize(x)", "rows[r].normalize(x) * 1.03F"
+        tmp_path,
+        "attention/hopper/forward.cuh",
+        "rows[r].normalize(x)",
+        "rows[r].normalize(x) * 1.03F",
     )
     status, text = self_test(HOPPER, "bfloat16/bias-dropout", **skewed)
     assert status == 1

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ranks import meshes, own_device
-from trueattn.torch import _groups, attention, patch, ring_attention, scaled_dot_product_attention
-from trueattn.torch._dtensor import errors_reach_all_ranks
+from trueattn.torch import attention, patch, ring_attention, scaled_dot_product_attention
+from trueattn.torch._distributed import groups as _groups
+from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
 
 BATCH, TOKENS = Shard(0), Shard(1)
 

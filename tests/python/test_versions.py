@@ -89,7 +89,7 @@ print(jax.jit(jax.grad(lambda q: attention(q, k, v, causal=True).sum()))(q).toli
 def test_a_mask_function_with_renamed_variables_is_not_read(monkeypatch):
     from transformers import masking_utils
 
-    from trueattn.compat._transformers_internals import code_of
+    from trueattn.compat._transformers.internals import code_of
 
     assert code_of("sliding_window_overlay", "sliding_window") is not None
     monkeypatch.setattr(masking_utils, "sliding_window_overlay", lambda width: lambda: width)

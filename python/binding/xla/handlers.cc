@@ -1,4 +1,4 @@
-// XLA FFI handlers over the C ABI. trueattn/jax/_kernels.py finds them by their symbols.
+// XLA FFI handlers over the C ABI. trueattn/jax/_backends/native.py finds them by their symbols.
 #include <exception>
 #include <memory>
 #include <new>

@@ -18,8 +18,8 @@ from trueattn.compat._tensors import check_tensor, read_numbers
 from trueattn.compat._values import read_truth
 from trueattn.compat._window import read_window_size
 from trueattn.torch import attention
-from trueattn.torch._dtensor import errors_reach_all_ranks
-from trueattn.torch._inputs import is_dtensor
+from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
+from trueattn.torch._operators.inputs import is_dtensor
 from trueattn.torch._runtime import check_devices
 
 __all__ = [
@@ -179,7 +179,7 @@ def _packed(
 
 def _keep(x: Tensor, is_used: Tensor) -> Tensor:
     if is_dtensor(x):
-        from trueattn.compat._partition import replicated_beside
+        from trueattn.compat._partition_spec import replicated_beside
 
         is_used = replicated_beside(x, is_used)
     return x.where(is_used, 0)

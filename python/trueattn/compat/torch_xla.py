@@ -12,7 +12,7 @@ from trueattn.compat._tensors import check_tensor, read_numbers
 from trueattn.compat._values import read_truth
 from trueattn.torch import attention
 from trueattn.torch._conventions import heads_first, score_dtype
-from trueattn.torch._dtensor import errors_reach_all_ranks
+from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
 from trueattn.torch._runtime import check_devices
 
 __all__ = ["flash_attention"]
@@ -105,14 +105,14 @@ def flash_attention(
         except Exception as error:
             # Plain tensors do not tell that other ranks will be waiting.
             if mesh is not None:
-                from trueattn.compat._partition import share_with_mesh
+                from trueattn.compat._partition_spec import share_with_mesh
 
                 share_with_mesh(error, mesh, q)
             raise
         tensors = (q, k, v, ab, *_integer_ids(q_segment_ids, kv_segment_ids))
         if partition_spec is None:
             return _attend(causal, scale, *tensors)
-        from trueattn.compat._partition import call_partitioned
+        from trueattn.compat._partition_spec import call_partitioned
 
         attend = functools.partial(_attend, causal, scale)
         return call_partitioned(attend, tensors, partition_spec, mesh)

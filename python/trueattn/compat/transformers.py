@@ -12,11 +12,14 @@ import transformers
 from torch import Tensor
 
 # The first refuses old releases of transformers, before another import fails on them.
-from trueattn.compat import _transformers_internals, _transformers_models  # noqa: F401
-from trueattn.compat._transformers_layers import heeds_is_causal
-from trueattn.compat._transformers_mask import CompactMask, build_mask
-from trueattn.compat._transformers_packing import explicit_packing
-from trueattn.compat._transformers_watch import NAME, note_call
+from trueattn.compat._transformers import (
+    internals,  # noqa: F401
+    models,
+)
+from trueattn.compat._transformers.layers import heeds_is_causal
+from trueattn.compat._transformers.mask import CompactMask, build_mask
+from trueattn.compat._transformers.packing import explicit_packing
+from trueattn.compat._transformers.watch import NAME, note_call
 from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
@@ -151,4 +154,4 @@ def _attention_forward(
 
 transformers.AttentionInterface.register(NAME, _attention_forward)
 transformers.AttentionMaskInterface.register(NAME, build_mask)
-_transformers_models.install()
+models.install()

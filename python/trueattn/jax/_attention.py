@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trueattn import _native
 from trueattn._arguments import Inputs, Layout, read_flag
-from trueattn._ring.arrays import Arrays
+from trueattn._arrays import Arrays
 from trueattn.jax._call import Call, axes_of, layout_of, spec_of
 from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p

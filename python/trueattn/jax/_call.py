@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from trueattn._arguments import AXES, CPU, Layout, Scalars
-from trueattn._ring.layout import Ring
+from trueattn._distributed.layout import Ring
 
 TRAINABLE = ("q", "k", "v", "bias", "sinks")
 OUTPUTS = ("out", "out_residue", "lse", "row_stats")

@@ -21,7 +21,7 @@ from trueattn._arguments import (
     read_scalars,
     read_seed,
 )
-from trueattn._ring.arrays import Arrays
+from trueattn._arrays import Arrays
 
 _INT32 = np.iinfo(np.int32)
 

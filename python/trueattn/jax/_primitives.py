@@ -18,10 +18,11 @@ from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import ad, batching, mlir, xla
 
 from trueattn._arguments import MAX_BATCH_AXES
-from trueattn._ring.arrays import Arrays
-from trueattn.jax import _private, _sharding
+from trueattn._arrays import Arrays
+from trueattn.jax import _private
+from trueattn.jax._backends.native import PLATFORMS
 from trueattn.jax._call import OUTPUTS, TRAINABLE, Call, primal, result_type, saved_outputs
-from trueattn.jax._kernels import PLATFORMS
+from trueattn.jax._distributed import partitioning
 
 forward_p = Primitive("trueattn_forward")
 # From the tangents d_q, d_k and so on to d_out and d_lse. The backward pass goes the other way.
@@ -53,7 +54,7 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 
 def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
     devices = _private.count_devices(context)
-    body = functools.partial(_sharding.run, call, platform, devices, context.avals_out)
+    body = functools.partial(partitioning.run, call, platform, devices, context.avals_out)
     results = mlir.lower_fun(body, multiple_results=True)(context, *operands)
     return [
         lower_with_sharding_in_types(context, result, aval)

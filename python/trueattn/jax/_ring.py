@@ -12,9 +12,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from trueattn import _native
 from trueattn._arguments import Inputs
-from trueattn._ring import layout, merge
-from trueattn._ring.arrays import Arrays, narrow
-from trueattn._ring.layout import PAIRWISE, Order, Ring
+from trueattn._arrays import Arrays, narrow
+from trueattn._distributed import layout, merge
+from trueattn._distributed.layout import PAIRWISE, Order, Ring
 from trueattn.jax import _private
 from trueattn.jax._attention import (
     Operand,
@@ -25,8 +25,8 @@ from trueattn.jax._attention import (
     run_checked,
 )
 from trueattn.jax._call import Call, axes_of, spec_of
+from trueattn.jax._distributed.local import OPS
 from trueattn.jax._inputs import read_arguments, read_array
-from trueattn.jax._shard import OPS
 
 
 @overload

@@ -6,10 +6,11 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from torch import Tensor
 
 from trueattn._arguments import Scalars, read_flag
-from trueattn.torch import _dropout, _dtensor
-from trueattn.torch._inputs import is_dtensor, read_call
-from trueattn.torch._kernels import Tensors
-from trueattn.torch._operators import attend
+from trueattn.torch._distributed import dtensor
+from trueattn.torch._operators import dropout as _dropout
+from trueattn.torch._operators.attention import attend
+from trueattn.torch._operators.inputs import is_dtensor, read_call
+from trueattn.torch._operators.kernels import Tensors
 
 
 class Options(TypedDict, total=False):
@@ -121,9 +122,9 @@ def attention(
     except Exception as error:
         if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
             raise
-        results = _dtensor.fail(error, q, k, v)
+        results = dtensor.fail(error, q, k, v)
     else:
-        run = _dtensor.attend if is_dtensor(q) else _attend
+        run = dtensor.attend if is_dtensor(q) else _attend
         results = run(tensors, scalars, seed, dropout_origin, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 

@@ -16,7 +16,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-# Operators that serve one level of `torch.func` at a time; `_library` says why.
+# Operators that serve one level of `torch.func` at a time; `_registration` says why.
 
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function

@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trueattn._arguments import Scalars, read_flag
-from trueattn._ring import layout, merge
-from trueattn._ring.layout import Order, Ring
-from trueattn.torch import _comparison, _dropout, _ring_operators
+from trueattn._distributed import layout, merge
+from trueattn._distributed.layout import Order, Ring
 from trueattn.torch._attention import Options
-from trueattn.torch._inputs import is_dtensor, read_call, refuse_dtensors
-from trueattn.torch._kernels import Tensors
-from trueattn.torch._ring_operators import ARRAY_OPS
+from trueattn.torch._distributed import comparison, ring_operators
+from trueattn.torch._distributed.ring_operators import ARRAY_OPS
+from trueattn.torch._operators import dropout as _dropout
+from trueattn.torch._operators.inputs import is_dtensor, read_call, refuse_dtensors
+from trueattn.torch._operators.kernels import Tensors
 from trueattn.torch._runtime import check_devices, readable
 
 _KEYWORDS = tuple(Options.__annotations__)
@@ -121,15 +122,15 @@ def _read_options(
 def _attend_whole(
     q: Any, k: Any, v: Any, group: Any, order: Order, lse: Any, options: dict[str, Any]
 ) -> list[Tensor]:
-    from trueattn.torch import _dtensor
+    from trueattn.torch._distributed import dtensor
 
     try:
         if group is not None:
             raise ValueError("group is given with DTensors; expected None, as q's mesh is the ring")
         call = _read_options(q, k, v, lse, options)
     except Exception as error:
-        return _dtensor.fail(error, q, k, v)
-    return _dtensor.attend_in_ring(*call, order)
+        return dtensor.fail(error, q, k, v)
+    return dtensor.attend_in_ring(*call, order)
 
 
 def _attend_shards(
@@ -140,17 +141,17 @@ def _attend_shards(
         tensors, scalars, seed, origin, _ = _read_options(q, k, v, lse, options)
         refuse_dtensors(tensors)
         Ring(dist.get_world_size(group), order)
-        dropout = _comparison.read_dropout(scalars, seed, origin, q.device)
+        dropout = comparison.read_dropout(scalars, seed, origin, q.device)
     except Exception as error:
-        return _comparison.fail(error, [group], q, v)
+        return comparison.fail(error, [group], q, v)
     if dropout is not None:
         # The ring's operator compares all else, but it sees the dropout words and not their seed.
-        agreed = _comparison.compare([group], q.device, scalars, dropout)
+        agreed = comparison.compare([group], q.device, scalars, dropout)
         seed = _dropout.check_seed(dropout.seed, q.device)
         origin = dropout.origin
         if torch.compiler.is_compiling():
             origin = _dropout.shift_origin(origin, ((~agreed).long(), 0, 0, 0), q.device)
-    return list(_ring_operators.attend(tensors, scalars, seed, origin, group, order))
+    return list(ring_operators.attend(tensors, scalars, seed, origin, group, order))
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

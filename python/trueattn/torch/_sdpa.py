@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
-from trueattn.torch import _dtensor, _private
+from trueattn.torch import _private
 from trueattn.torch._attention import attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
-from trueattn.torch._fallback_gradients import Notify
-from trueattn.torch._inputs import autocast, is_dtensor
-from trueattn.torch._library import needs_gradient
-from trueattn.torch._operators import allow_fallback_gradients
+from trueattn.torch._distributed import dtensor
+from trueattn.torch._operators.attention import allow_fallback_gradients
+from trueattn.torch._operators.fallback_gradients import Notify
+from trueattn.torch._operators.inputs import autocast, is_dtensor
+from trueattn.torch._registration import needs_gradient
 from trueattn.torch._ring import ring_attention
 from trueattn.torch._runtime import cast, check_devices, is_known, readable, snapshot, to_device
 
@@ -97,18 +98,18 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     """Computes a call in which no subclass wants a say.
 
     With `ends_align`, `is_causal` lets the last query see the last key, and not the first the
-    first. With `notify`, the backward pass may turn to `_fallback_gradients`.
+    first. With `notify`, the backward pass may turn to `fallback_gradients`.
     """
     query, key, value = call[:3]
     if type(query) is type(key) is type(value) is Tensor:
         return _attend_or_explain(call, ends_align, notify)
     try:
-        with _dtensor.errors_reach_all_ranks(query, key, value):
+        with dtensor.errors_reach_all_ranks(query, key, value):
             return _attend_or_explain(call, ends_align, notify)
     except Exception as error:
         if not torch.compiler.is_compiling():
             raise
-        return _dtensor.fail(error, query, key, value)[0]
+        return dtensor.fail(error, query, key, value)[0]
 
 
 def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:

@@ -14,10 +14,10 @@ from torch import Tensor
 from trueattn._arguments import read_flag, read_integer, read_real
 from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
-from trueattn.torch._inputs import is_dtensor
 from trueattn.torch._layers import activation, norm, pool
 from trueattn.torch._layers import cross_entropy as cross_entropy_layer
 from trueattn.torch._layers import softmax as softmax_layer
+from trueattn.torch._operators.inputs import is_dtensor
 from trueattn.torch._runtime import cast, readable
 
 __all__ = [

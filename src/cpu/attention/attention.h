@@ -1,8 +1,8 @@
 // Attention on the CPU: the functions of AttentionBackend.
 #pragma once
 
-#include "common/problem.h"
-#include "core/context.h"
+#include "base/context.h"
+#include "formulas/attention/problem.h"
 
 namespace trueattn::cpu {
 

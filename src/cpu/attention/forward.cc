@@ -11,7 +11,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/attention/logits-inl.h"
-#include "cpu/attention/matmul-inl.h"
+#include "cpu/matmul/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {

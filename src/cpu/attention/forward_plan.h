@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/attention/key_tile.h"
-#include "cpu/attention/matrix.h"
 #include "cpu/attention/passes.h"
+#include "cpu/matmul/matrix.h"
 #include "cpu/threads.h"
 
 namespace trueattn::cpu {

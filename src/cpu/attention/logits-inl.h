@@ -9,13 +9,13 @@
 #define TRUEATTN_CPU_ATTENTION_LOGITS_INL_H_
 #endif
 
-#include "cpu/attention/formats-inl.h"
 #include "cpu/attention/key_tile.h"
+#include "cpu/matmul/formats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
 
-#include "common/score.inl"
+#include "formulas/attention/score.inl"
 
 template <class Real>
 struct VectorMath {

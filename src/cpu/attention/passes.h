@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "common/problem.h"
-#include "core/context.h"
+#include "base/context.h"
+#include "formulas/attention/problem.h"
 
 namespace trueattn::cpu {
 

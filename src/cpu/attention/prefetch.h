@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <utility>
 
-#include "cpu/attention/matrix.h"
 #include "cpu/attention/passes.h"
 #include "cpu/attention/unit.h"
+#include "cpu/matmul/matrix.h"
 
 namespace trueattn::cpu {
 

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <span>
 
-#include "common/visibility.h"
+#include "formulas/attention/visibility.h"
 
 namespace trueattn::cpu {
 

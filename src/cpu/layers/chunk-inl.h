@@ -22,7 +22,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::layers::HWY_NAMESPACE {
 
-#include "common/layers/programs.inl"
+#include "formulas/layers/programs.inl"
 
 // Whole vectors of bfloat16, converted each time that they are read.
 struct VectorsInMemory {

@@ -16,7 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace trueattn::layers::HWY_NAMESPACE {
 namespace {
 
-#include "common/layers/pool.inl"
+#include "formulas/layers/pool.inl"
 
 constexpr i64 kElementsPerTask = 1 << 16;
 

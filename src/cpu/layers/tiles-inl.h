@@ -11,8 +11,8 @@
 
 #include <hwy/highway.h>
 
-#include "common/layers/rows.h"
 #include "cpu/simd-inl.h"
+#include "formulas/layers/rows.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::layers::HWY_NAMESPACE {

@@ -1,7 +1,7 @@
 // What device code needs whether NVRTC or the emulator compiles it.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 #ifdef __CUDACC__
 #define TRUEATTN_DEVICE __device__ __forceinline__

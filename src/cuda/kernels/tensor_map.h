@@ -1,7 +1,7 @@
 // The driver's CUtensorMap, for the parameters of kernels that use tensor copies.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::cuda {
 

@@ -1,6 +1,6 @@
 #include "cuda/runtime/driver.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/environment.h"
 
 namespace trueattn::cuda {

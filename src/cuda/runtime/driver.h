@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "common/scalar.h"
 #include "cuda/runtime/shared_library.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::cuda {
 

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/kernel_sources.h"

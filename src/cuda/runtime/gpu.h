@@ -7,8 +7,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "cuda/device.h"
-#include "cuda/kernel.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/kernel.h"
 #include "cuda/runtime/nvrtc.h"
 
 namespace trueattn::cuda {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/environment.h"
 

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/driver.h"
 
 namespace trueattn::cuda {

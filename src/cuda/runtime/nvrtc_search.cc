@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/environment.h"
 

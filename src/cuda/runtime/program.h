@@ -8,11 +8,11 @@
 namespace trueattn::cuda {
 
 struct EmbeddedFile {
-  const char* name;  // As it is included: "common/scalar.h".
+  const char* name;  // As it is included: "formulas/scalar.h".
   const char* text;
 };
 
-// Every header under src/common and src/cuda/kernels. The build generates the definition.
+// Every header under src/formulas and src/cuda/kernels. The build generates the definition.
 std::span<const EmbeddedFile> embedded_files();
 
 struct Program {

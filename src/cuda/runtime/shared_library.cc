@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace trueattn::cuda {
 

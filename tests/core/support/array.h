@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 #include "trueattn.h"
 
 namespace trueattn::testing {

@@ -1,6 +1,6 @@
 #include "compile_check/demands.h"
 
-#include "core/error.h"
+#include "base/error.h"
 #include "shell.h"
 
 namespace trueattn::testing {

@@ -10,9 +10,9 @@
 #include <sstream>
 #include <thread>
 
+#include "base/error.h"
 #include "compile_check/demands.h"
 #include "compile_check/workloads.h"
-#include "core/error.h"
 #include "cuda/runtime/nvrtc_search.h"
 #include "support/cuda_device.h"
 #include "support/temporary_folder.h"

@@ -3,7 +3,7 @@
 #include <map>
 #include <sstream>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "support/layer_case.h"
 
 namespace trueattn::testing {

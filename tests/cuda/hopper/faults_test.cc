@@ -1,7 +1,7 @@
 // The misuses of Hopper's instructions that the emulator must report.
 #include <gmock/gmock.h>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "hopper/probe.h"
 
 namespace trueattn::testing {

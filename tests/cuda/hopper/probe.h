@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "cuda/stream.h"
+#include "cuda/runtime/stream.h"
 #include "support/cuda_device.h"
 
 namespace trueattn::testing {

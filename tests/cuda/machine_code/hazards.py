@@ -80,7 +80,7 @@ def touched_products(code: list[Instruction]) -> Iterator[str]:
 def _concerns_the_agenda(instruction: Instruction) -> bool:
     """Threads write the agenda, and an arrival orders its reads before theirs by itself."""
     callers = [name for name, _ in instruction.frames if not re.search("/ptx/|pipeline.cuh", name)]
-    return bool(callers) and callers[0].endswith("agenda.cuh")
+    return bool(callers) and callers[0].endswith("tile_scheduler.cuh")
 
 
 def early_arrivals(code: list[Instruction]) -> Iterator[str]:

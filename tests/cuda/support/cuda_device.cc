@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/environment.h"
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/kernel_sources.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "control.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "cuda/runtime/driver.h"
 #include "support/run.h"
 

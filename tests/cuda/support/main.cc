@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "support/cuda_device.h"
 
 namespace trueattn::testing {

@@ -1,7 +1,7 @@
 // Where Hopper's instructions find 16-bit elements in shared memory.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

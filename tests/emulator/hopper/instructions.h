@@ -1,7 +1,7 @@
 // What the headers in ptx/hopper call. Like ../instructions.h, it includes no standard header.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

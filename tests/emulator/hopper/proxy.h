@@ -2,7 +2,7 @@
 // products and the copy engine.
 #pragma once
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

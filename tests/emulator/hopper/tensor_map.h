@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

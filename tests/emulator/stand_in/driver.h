@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/scalar.h"
+#include "formulas/scalar.h"
 
 namespace trueattn::emulator {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <mutex>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "cuda/runtime/driver.h"
 #include "hopper/tensor_map.h"
 #include "launch.h"

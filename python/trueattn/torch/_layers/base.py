@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import Layout
-from trueattn.torch import _library
+from trueattn.torch import _registration
 from trueattn.torch._conventions import score_dtype
-from trueattn.torch._inputs import is_dtensor
-from trueattn.torch._library import FirstOrder, Operator, needs_gradient
+from trueattn.torch._operators.inputs import is_dtensor
 from trueattn.torch._private import example_value
+from trueattn.torch._registration import FirstOrder, Operator, needs_gradient
 from trueattn.torch._runtime import (
     check_devices,
     context,
@@ -72,7 +72,7 @@ class Layer(Generic[Arguments]):
         optional = "".join(f"Tensor? {name}, " for name in self.tensors[1:])
         parameters = f"Tensor input, {optional}{self.options}"
         # The kernels are lambdas because PyTorch sets an attribute on them, which a method refuses.
-        self._forward_operator: Operator = _library.define(
+        self._forward_operator: Operator = _registration.define(
             self.name,
             parameters,
             kernel=lambda *flat: self._forward_kernel(arguments(*flat)),
@@ -81,7 +81,7 @@ class Layer(Generic[Arguments]):
             autograd=self._forward_autograd,
             formula=lambda *flat: self._checked_formula(arguments(*flat)),
         )
-        self._backward_operator: Operator = _library.define(
+        self._backward_operator: Operator = _registration.define(
             f"{self.name}_backward",
             f"{parameters}, Tensor d_result, Tensor? note, bool[] wanted",
             kernel=lambda *flat: self._backward_kernel(*self._split(flat)),

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from trueattn.torch._conventions import score_dtype
+from trueattn.torch._distributed.placements import fix_sizes_of_static_shards
 from trueattn.torch._layers import cross_entropy
 from trueattn.torch._layers.base import Layer, selected_axes
-from trueattn.torch._partition import fix_sizes_of_static_shards
 
 
 def run(layer: Layer[Any], call: Any) -> list[Any]:

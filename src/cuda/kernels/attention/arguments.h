@@ -1,8 +1,8 @@
 // What the launch plans tell the main attention kernels, whichever family they are of.
 #pragma once
 
-#include "common/problem.h"
 #include "cuda/kernels/attention/work.h"
+#include "formulas/attention/problem.h"
 
 namespace trueattn::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/attention/arguments.h"
-#include "cuda/kernels/attention/elements.cuh"
+#include "cuda/kernels/tiles/elements.cuh"
 
 namespace trueattn::cuda {
 

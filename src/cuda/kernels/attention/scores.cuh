@@ -5,12 +5,12 @@
 #pragma once
 
 #include "cuda/kernels/attention/mask_words.cuh"
-#include "cuda/kernels/attention/query_facts.cuh"
+#include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 
 namespace trueattn::cuda {
 
-#include "common/score.inl"
+#include "formulas/attention/score.inl"
 
 template <class Real>
 struct DeviceMath {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/attention/arguments.h"
-#include "cuda/kernels/attention/fragment.cuh"
+#include "cuda/kernels/tiles/fragment.cuh"
 
 namespace trueattn::cuda {
 

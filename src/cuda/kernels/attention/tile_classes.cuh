@@ -1,9 +1,9 @@
 // Whether a tile is hidden, partial or full, and the walk over those that are not hidden.
 #pragma once
 
-#include "common/visibility.h"
 #include "cuda/kernels/attention/arguments.h"
 #include "cuda/kernels/ptx.cuh"
+#include "formulas/attention/visibility.h"
 
 namespace trueattn::cuda {
 

@@ -1,7 +1,7 @@
 // How a problem is cut into launches, and a launch into blocks.
 #pragma once
 
-#include "common/problem.h"
+#include "formulas/attention/problem.h"
 
 namespace trueattn::cuda {
 

@@ -1,7 +1,7 @@
 // How the layers' kernels spread over threads. The host and the kernels both compile this.
 #pragma once
 
-#include "common/layers/windows.h"
+#include "formulas/layers/windows.h"
 
 namespace trueattn::cuda {
 

@@ -1,8 +1,8 @@
 // What the layers' formulas ask of a value type, for one thread's float or double.
 #pragma once
 
-#include "common/layers/windows.h"
 #include "cuda/kernels/ptx.cuh"
+#include "formulas/layers/windows.h"
 
 #define TRUEATTN_BODY
 

@@ -6,7 +6,7 @@
 
 namespace trueattn::layers::gpu {
 
-#include "common/layers/pool.inl"
+#include "formulas/layers/pool.inl"
 
 template <DType Type>
 struct Plane {

@@ -6,7 +6,7 @@
 
 namespace trueattn::layers::gpu {
 
-#include "common/layers/programs.inl"
+#include "formulas/layers/programs.inl"
 
 using cuda::kLayerThreads;
 using cuda::kPack;

@@ -1,8 +1,8 @@
 // Writes the dropout words, a thread for each token.
 #pragma once
 
-#include "common/dropout.h"
 #include "cuda/kernels/ptx.cuh"
+#include "formulas/attention/dropout.h"
 
 namespace trueattn::cuda {
 

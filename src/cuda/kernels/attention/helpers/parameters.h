@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/attention/arguments.h"
-#include "cuda/kernels/attention/query_sums.h"
+#include "cuda/kernels/attention/d_q_layout.h"
 
 namespace trueattn::cuda {
 

@@ -1,11 +1,11 @@
 // Writes the backward pass's QueryFacts, and each tile's share of d_sinks. A block for each tile.
 #pragma once
 
-#include "cuda/kernels/attention/elements.cuh"
 #include "cuda/kernels/attention/helpers/parameters.h"
-#include "cuda/kernels/attention/query_facts.cuh"
+#include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/softmax.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
+#include "cuda/kernels/tiles/elements.cuh"
 
 namespace trueattn::cuda {
 

@@ -1,10 +1,10 @@
 // The kernels that follow a main backward kernel which stored dS. A block has a tile of queries.
 #pragma once
 
+#include "cuda/kernels/attention/d_q_accumulator.cuh"
 #include "cuda/kernels/attention/helpers/parameters.h"
-#include "cuda/kernels/attention/products.cuh"
-#include "cuda/kernels/attention/query_sums.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
+#include "cuda/kernels/tiles/mma.cuh"
 
 namespace trueattn::cuda {
 

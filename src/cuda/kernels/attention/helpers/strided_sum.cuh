@@ -2,8 +2,8 @@
 // axis that is a copy, and over an empty one it writes zeros.
 #pragma once
 
-#include "cuda/kernels/attention/elements.cuh"
 #include "cuda/kernels/attention/helpers/parameters.h"
+#include "cuda/kernels/tiles/elements.cuh"
 
 namespace trueattn::cuda {
 

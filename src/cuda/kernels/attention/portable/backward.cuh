@@ -5,9 +5,9 @@
 // other way, a block would idle until its predecessor had caught up with its first tile.
 #pragma once
 
+#include "cuda/kernels/attention/d_q_accumulator.cuh"
+#include "cuda/kernels/attention/ordered_sums.cuh"
 #include "cuda/kernels/attention/portable/tiles.cuh"
-#include "cuda/kernels/attention/query_sums.cuh"
-#include "cuda/kernels/attention/turns.cuh"
 
 namespace trueattn::cuda {
 

@@ -4,8 +4,8 @@
 // head, and a block walks only one split of the keys.
 #pragma once
 
-#include "cuda/kernels/attention/fragment_store.cuh"
 #include "cuda/kernels/attention/portable/tiles.cuh"
+#include "cuda/kernels/tiles/fragment_store.cuh"
 
 namespace trueattn::cuda {
 

@@ -1,9 +1,9 @@
 // Merges what decoding made of each split of the keys, in the order of the splits.
 #pragma once
 
-#include "cuda/kernels/attention/fragment_store.cuh"
 #include "cuda/kernels/attention/portable/shapes.h"
 #include "cuda/kernels/attention/softmax.cuh"
+#include "cuda/kernels/tiles/fragment_store.cuh"
 
 namespace trueattn::cuda {
 

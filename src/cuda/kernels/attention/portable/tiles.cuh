@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/kernels/attention/portable/shapes.h"
-#include "cuda/kernels/attention/products.cuh"
 #include "cuda/kernels/attention/scores.cuh"
 #include "cuda/kernels/attention/softmax.cuh"
+#include "cuda/kernels/tiles/mma.cuh"
 
 namespace trueattn::cuda {
 

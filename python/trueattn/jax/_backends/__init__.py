@@ -1,0 +1,1 @@
+"""What computes one device's share of a call."""

@@ -1,0 +1,128 @@
+"""What one device computes: its share of a call, given how the call is split."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from trueattn._arguments import Scalars
+from trueattn._arrays import ArrayOps, Arrays
+from trueattn._distributed import ring as schedule
+from trueattn._distributed.layout import Chunk, Ring, place_queries
+from trueattn.jax._backends.native import Kernels, dropout_words
+from trueattn.jax._call import Call, primal, saved_outputs
+
+MeshAxes: TypeAlias = tuple[Hashable, ...]
+
+OPS = ArrayOps(jnp, jnp.astype, lax.stop_gradient, lambda n, _: jnp.arange(n, dtype=jnp.int64))
+
+
+@dataclass(frozen=True)
+class Split:
+    """The mesh axes over which a call is split."""
+
+    heads: MeshAxes = ()
+    queries: MeshAxes = ()
+    # Each device has all key heads, and needs only one of them.
+    picks_key_head: bool = False
+    # For each gradient, the axes whose devices each hold a part of its sum.
+    sums: dict[str, MeshAxes] = field(default_factory=dict)
+
+
+def run_shard(call: Call, platform: str, split: Split, operands: Sequence[Any]) -> list[Any]:
+    # The caller's modes must not count here: positions in a long sequence need 64 bits.
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        arrays = call.named(operands)
+        key_heads = arrays["k"].shape[-2]
+        if split.picks_key_head:
+            key_head = _index(split.heads) * key_heads // _size(split.heads)
+            arrays |= {x: lax.dynamic_slice_in_dim(arrays[x], key_head, 1, -2) for x in "kv"}
+        results = _attend(call, Kernels(platform, call.separate_axes), split, arrays)
+        for name in call.results:
+            if split.picks_key_head and primal(name) in ("k", "v"):
+                mine = jnp.arange(key_heads)[:, None] == key_head
+                results[name] = jnp.where(mine, results[name], 0)
+            if axes := split.sums.get(name):
+                results[name] = lax.psum(OPS.widen(results[name]), axes).astype(results[name].dtype)
+        return [results[name] for name in call.results]
+
+
+def _index(axes: MeshAxes) -> Any:
+    return lax.axis_index(axes).astype(jnp.int64) if axes else 0
+
+
+def _size(axes: MeshAxes) -> int:
+    return math.prod(map(lax.axis_size, axes))
+
+
+def _attend(call: Call, kernels: Kernels, split: Split, arrays: Arrays) -> Arrays:
+    q_len, kv_len, scalars = arrays["q"].shape[-3], arrays["k"].shape[-3], call.scalars
+    if call.ring is not None:
+        device = _RingDevice(kernels, call.ring, call.ring_axis)
+        chunks = (call.ring.chunks(device.rank, length) for length in (q_len, kv_len))
+        arrays = _with_dropout_words(call, split, arrays, *chunks)
+        if "d_out" in arrays:
+            return schedule.backward(device, arrays, scalars, call.results)
+        return schedule.forward(device, arrays, scalars)
+
+    queries = [Chunk(_index(split.queries) * q_len, 0, q_len)]
+    arrays = _with_dropout_words(call, split, arrays, queries, [Chunk(0, 0, kv_len)])
+    if split.queries:
+        arrays, scalars = place_queries(OPS, arrays, scalars, queries)
+    return kernels.run(arrays, scalars, call.results)
+
+
+def _with_dropout_words(
+    call: Call, split: Split, arrays: Arrays, queries: list[Chunk], keys: list[Chunk]
+) -> Arrays:
+    """Trades the seeds and origins for the words of this device's heads and tokens."""
+    if "seeds" not in arrays:
+        return arrays
+    arrays = dict(arrays)
+    seeds, origins = arrays.pop("seeds"), arrays.pop("origins")
+    heads = 1 if call.shared_dropout else arrays["q"].shape[-2]
+    first_head = 0 if call.shared_dropout else _index(split.heads) * heads
+    parts = []
+    for query, key in zip(queries, keys, strict=True):
+        shift = jnp.array([0, first_head, query.first, key.first]).astype(jnp.uint32)
+        shifted = origins + jnp.broadcast_to(shift, origins.shape)
+        parts.append(dropout_words(seeds, shifted, heads, query.size, key.size))
+    return arrays | {name: jnp.concatenate([part[name] for part in parts], -2) for name in parts[0]}
+
+
+class _RingDevice:
+    """A `schedule.Device`. XLA overlaps a permutation with the work that does not depend on it."""
+
+    ops = OPS
+
+    def __init__(self, kernels: Kernels, ring: Ring, axis: Hashable) -> None:
+        self._kernels, self._axis = kernels, axis
+        self.ring, self.rank = ring, _index((axis,))
+
+    def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
+        return self._kernels.run(inputs, scalars, saved_outputs(inputs["q"]))
+
+    def backward(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
+        return self._kernels.run(arrays, scalars, wanted)
+
+    def send(self, arrays: list[Arrays]) -> Callable[[], list[Arrays]]:
+        pairs = [(rank, (rank + 1) % self.ring.devices) for rank in range(self.ring.devices)]
+        received: list[Arrays] = lax.ppermute(arrays, self._axis, pairs)
+        return lambda: received
+
+    def repeat(self, start: int, stop: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+        return lax.fori_loop(start, stop, step, state)
+
+    def columns(self, array: Any, start: Any, size: int) -> Any:
+        return lax.dynamic_slice_in_dim(array, start, size, -1)
+
+    def with_columns(self, array: Any, start: Any, columns: Any) -> Any:
+        return lax.dynamic_update_slice_in_dim(array, columns, start, -1)

@@ -1,0 +1,1 @@
+"""Attention across ranks: DTensors, rings, and errors that reach all of them."""

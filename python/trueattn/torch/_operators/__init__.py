@@ -1,0 +1,1 @@
+"""Attention as PyTorch operators, from the caller's arguments to the kernels."""

@@ -1,0 +1,247 @@
+#include "attention/validate.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "base/floating_point_mode.h"
+
+namespace trueattn {
+namespace {
+
+constexpr TypeList kWordTypes = {DType::kUInt32, DType::kInt32};
+constexpr uint64_t kKnownFlags = TRUEATTN_CAUSAL | TRUEATTN_HAS_SCALE | TRUEATTN_HAS_SOFTCAP |
+                                 TRUEATTN_HAS_WINDOW_LEFT | TRUEATTN_HAS_WINDOW_RIGHT |
+                                 TRUEATTN_HAS_Q_OFFSET;
+
+i64 window_bound(bool given, i64 bound, const char* side) {
+  if (!given) return kUnbounded;
+  if (bound < 0) fail_value("window's ", side, " bound is ", bound, "; expected none, or one >= 0");
+  return bound;
+}
+
+void expect_present(const char* name, const Operand& operand, const char* reason) {
+  if (!operand.present) fail_value(name, " is missing; expected it ", reason);
+}
+
+}  // namespace
+
+AttentionValidator::AttentionValidator(const trueattn_attention_inputs* inputs,
+                                       TensorReader::Data data)
+    : inputs_(read_struct("inputs", inputs)),
+      tensors_(data),
+      q_(tensors_.required("q", inputs_.q)),
+      operands_(tensors_, q_, "T, H, D") {
+  const FloatingPointMode mode;  // The default scale must not depend on the caller's rounding.
+  if (has(~kKnownFlags)) {
+    fail_value("flags is ", inputs_.flags, "; expected only bits of ", kKnownFlags);
+  }
+  read_q_k_v();
+  read_score_terms();
+  read_visibility();
+  read_dropout();
+}
+
+void AttentionValidator::read_q_k_v() {
+  Problem& p = problem_;
+  const Tensor k = tensors_.required("k", inputs_.k);
+  const Tensor v = tensors_.required("v", inputs_.v);
+  p.batch = operands_.batch();
+  p.q_len = checked_extent(q_, 3, "length", 0, kMaxLength);
+  p.heads = checked_extent(q_, 2, "head count", 1, kMaxLength);
+  p.dim = checked_extent(q_, 1, "head size", 1, kMaxHeadSize);
+  p.kv_len = checked_extent(k, 3, "length", 0, kMaxLength);
+  p.kv_heads = checked_extent(k, 2, "head count", 1, kMaxLength);
+  p.v_dim = checked_extent(v, 1, "head size", 1, kMaxHeadSize);
+  p.q = operands_.view(q_, kFloatTypes, {{"T", p.q_len}, {"H", p.heads}, {"D", p.dim}}, false);
+  p.k = operands_.view(k, {q_.type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"D", p.dim}}, true);
+  p.v = operands_.view(v, {q_.type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"E", p.v_dim}}, true);
+  if (p.heads % p.kv_heads != 0) {
+    fail_value("k has ", p.kv_heads, " heads; expected a divisor of q's ", p.heads);
+  }
+  // Broadcast tensors can describe more work than any count of tiles or bytes could hold.
+  const double rows = static_cast<double>(p.batch.count()) * p.heads;
+  if (rows * p.q_len * p.kv_len > 0x1p60 || rows * greater(p.q_len, p.kv_len) > 0x1p48) {
+    fail_value("q has shape ", shape_text(q_.shape()), " and k has ", p.kv_len,
+               " keys; expected at most 2^60 scores, and 2^48 tokens over all heads");
+  }
+}
+
+void AttentionValidator::read_score_terms() {
+  Problem& p = problem_;
+  p.bias = operands_.input("bias", inputs_.bias, {q_.type, DType::kFloat32},
+                           {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}});
+  p.alibi_slopes =
+      operands_.input("alibi_slopes", inputs_.alibi_slopes, kFloatTypes, {{"H", p.heads, true}});
+  p.sinks = operands_.input("sinks", inputs_.sinks, kFloatTypes, {{"H", p.heads, true}});
+
+  const bool wide = q_.type == DType::kFloat64;
+  const double largest = wide ? DBL_MAX : FLT_MAX;
+  const double smallest = wide ? DBL_MIN : FLT_MIN;
+  const char* score_type = type_name(sum_type(q_.type));
+  p.scale = has(TRUEATTN_HAS_SCALE) ? inputs_.scale : 1 / std::sqrt(p.dim);
+  if (!(std::abs(p.scale) <= largest)) {
+    fail_value("scale is ", p.scale, "; expected a number that is finite in ", score_type);
+  }
+  if (!has(TRUEATTN_HAS_SOFTCAP)) return;
+  p.softcap = inputs_.softcap;
+  // Beyond this, logits that matter would underflow when divided by it.
+  const double largest_softcap = wide ? 1e290 : 1e30;
+  if (!(p.softcap >= smallest && p.softcap <= largest_softcap)) {
+    fail_value("softcap is ", p.softcap, "; expected none, or a number > 0 and at most ",
+               largest_softcap);
+  }
+  const double ratio = std::abs(p.scale / p.softcap);
+  if (ratio > largest || (p.scale != 0 && ratio < smallest)) {
+    fail_value("softcap is ", p.softcap, " and scale is ", p.scale, "; expected a ratio that ",
+               score_type, " can hold");
+  }
+}
+
+void AttentionValidator::read_visibility() {
+  Problem& p = problem_;
+  const auto integers = [&](const char* name, const trueattn_tensor* tensor, Axes axes) {
+    return operands_.input(name, tensor, kIndexTypes, axes);
+  };
+  p.mask = operands_.input("mask", inputs_.mask, {DType::kBool},
+                           {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}});
+  p.q_offsets = integers("q_offset", inputs_.q_offsets, {});
+  p.q_positions = integers("q_positions", inputs_.q_positions, {{"T", p.q_len}});
+  p.q_lengths = integers("q_lengths", inputs_.q_lengths, {});
+  p.kv_lengths = integers("kv_lengths", inputs_.kv_lengths, {});
+  p.q_segment_ids = integers("q_segment_ids", inputs_.q_segment_ids, {{"T", p.q_len}});
+  p.kv_segment_ids = integers("kv_segment_ids", inputs_.kv_segment_ids, {{"S", p.kv_len}});
+  if (p.q_segment_ids.present)
+    expect_present("kv_segment_ids", p.kv_segment_ids, "with q_segment_ids");
+  if (p.kv_segment_ids.present)
+    expect_present("q_segment_ids", p.q_segment_ids, "with kv_segment_ids");
+
+  p.window_left = window_bound(has(TRUEATTN_HAS_WINDOW_LEFT), inputs_.window_left, "left");
+  p.window_right = window_bound(has(TRUEATTN_HAS_WINDOW_RIGHT), inputs_.window_right, "right");
+  if (has(TRUEATTN_CAUSAL)) p.window_right = 0;
+
+  const bool has_offset = has(TRUEATTN_HAS_Q_OFFSET) || p.q_offsets.present;
+  if (has(TRUEATTN_HAS_Q_OFFSET)) p.q_offset = inputs_.q_offset;
+  if (has(TRUEATTN_HAS_Q_OFFSET) && p.q_offsets.present) {
+    fail_value("q_offset is given as ", p.q_offset, " and as a tensor; expected only one");
+  }
+  if (has_offset && p.q_positions.present) {
+    fail_value("q_offset and q_positions are both given; expected only one");
+  }
+  const bool needs_positions =
+      p.window_left != kUnbounded || p.window_right != kUnbounded || p.alibi_slopes.present;
+  if (needs_positions && p.q_len != p.kv_len && !has_offset && !p.q_positions.present) {
+    fail_value("q_offset is missing, with ", p.q_len, " queries and ", p.kv_len,
+               " keys; causal, window and alibi_slopes then need it: 0 aligns the first query with "
+               "the first key, ",
+               p.kv_len - p.q_len, " the last with the last");
+  }
+}
+
+void AttentionValidator::read_dropout() {
+  Problem& p = problem_;
+  const double dropout = inputs_.dropout;
+  if (!(dropout >= 0 && dropout < 1)) {
+    fail_value("dropout is ", dropout, "; expected a probability in [0, 1)");
+  }
+  p.keep_scale = 1 / (1 - dropout);
+  p.keep_threshold = static_cast<u32>(dropout * 0x1p32);
+  if (dropout == 0) return;
+  p.q_words = operands_.input("q_dropout_words", inputs_.q_dropout_words, kWordTypes,
+                              {{"H", p.heads, true}, {"T", p.q_len}, {"2", 2}});
+  p.kv_words = operands_.input("kv_dropout_words", inputs_.kv_dropout_words, kWordTypes,
+                               {{"H", p.heads, true}, {"S", p.kv_len}, {"2", 2}});
+}
+
+Outputs AttentionValidator::read_outputs(const trueattn_attention_outputs* outputs,
+                                         Access access) const {
+  const Problem& p = problem_;
+  if (inputs_.dropout > 0) {
+    expect_present("q_dropout_words", p.q_words, "when dropout > 0");
+    expect_present("kv_dropout_words", p.kv_words, "when dropout > 0");
+  }
+  const trueattn_attention_outputs given = read_struct("outputs", outputs);
+  const auto read = [&](const char* name, const trueattn_tensor* tensor, DType type, Axes axes) {
+    return access == Access::kWrite ? operands_.output(name, tensor, {type}, axes)
+                                    : operands_.input(name, tensor, {type}, axes);
+  };
+  const Axes out_axes = {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}};
+  const DType real = sum_type(q_.type);
+  const Outputs result = {
+      read("out", given.out, q_.type, out_axes),
+      read("out_residue", given.out_residue, q_.type, out_axes),
+      read("lse", given.lse, real, {{"H", p.heads}, {"T", p.q_len}}),
+      read("row_stats", given.row_stats, real, {{"H", p.heads}, {"T", p.q_len}, {"2", 2}}),
+  };
+  expect_present("out", result.out, "in every call");
+  return result;
+}
+
+Outputs AttentionValidator::outputs_to_write(const trueattn_attention_outputs* outputs) const {
+  return read_outputs(outputs, Access::kWrite);
+}
+
+Outputs AttentionValidator::saved_outputs(const trueattn_attention_outputs* outputs) const {
+  const Outputs saved = read_outputs(outputs, Access::kRead);
+  expect_present("row_stats", saved.row_stats, "from the forward pass");
+  if (size_of(q_.type) == 2) {
+    expect_present("out_residue", saved.out_residue, "from the forward pass of a 16-bit type");
+  }
+  return saved;
+}
+
+Gradients AttentionValidator::gradients(const trueattn_attention_gradients* gradients) const {
+  const Problem& p = problem_;
+  const trueattn_attention_gradients given = read_struct("gradients", gradients);
+  if (given.d_bias != nullptr) expect_present("bias", p.bias, "with d_bias");
+  if (given.d_sinks != nullptr) expect_present("sinks", p.sinks, "with d_sinks");
+  const DType type = q_.type;
+  const Gradients result = {
+      operands_.input("d_out", given.d_out, {type},
+                      {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}}),
+      operands_.input("d_lse", given.d_lse, {sum_type(type)}, {{"H", p.heads}, {"T", p.q_len}}),
+      operands_.output("d_q", given.d_q, {type}, {{"T", p.q_len}, {"H", p.heads}, {"D", p.dim}}),
+      operands_.sum("d_k", given.d_k, {type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"D", p.dim}}),
+      operands_.sum("d_v", given.d_v, {type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"E", p.v_dim}}),
+      operands_.sum("d_bias", given.d_bias, {p.bias.type},
+                    {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}}),
+      operands_.sum("d_sinks", given.d_sinks, {p.sinks.type}, {{"H", p.heads, true}}),
+  };
+  expect_present("d_out", result.d_out, "in the backward pass");
+  return result;
+}
+
+DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments,
+                                TensorReader& tensors) {
+  const trueattn_dropout_arguments given = read_struct("arguments", arguments);
+  const Tensor q_words = tensors.required("q_words", given.q_words, Access::kWrite);
+  const Tensor kv_words = tensors.required("kv_words", given.kv_words, Access::kWrite);
+  const OperandReader operands(tensors, q_words, "H, T, 2");
+  DropoutProblem p{};
+  p.batch = operands.batch();
+  p.heads = checked_extent(q_words, 3, "head count", 1, kMaxLength);
+  p.q_len = checked_extent(q_words, 2, "length", 0, kMaxLength);
+  p.kv_len = checked_extent(kv_words, 2, "length", 0, kMaxLength);
+  p.q_words = operands.view(q_words, kWordTypes, {{"H", p.heads}, {"T", p.q_len}, {"2", 2}}, false);
+  p.kv_words =
+      operands.view(kv_words, kWordTypes, {{"H", p.heads}, {"S", p.kv_len}, {"2", 2}}, false);
+
+  const TypeList integers = {DType::kInt32, DType::kInt64, DType::kUInt32, DType::kUInt64};
+  if (const auto seeds = tensors.optional("seed", given.seeds)) {
+    p.seeds = size_of(seeds->type) == 4 ? operands.view(*seeds, integers, {{"2", 2}}, true)
+                                        : operands.view(*seeds, integers, {}, true);
+  }
+  p.origins = operands.input("dropout_origin", given.origins, integers, {{"4", 4}});
+  p.seed = given.seed;
+  for (int axis = 0; axis < 4; ++axis) p.origin[axis] = given.origin[axis];
+
+  if (given.mapped_axes < 0 || given.mapped_axes > operands.batch_rank()) {
+    fail_value("mapped_axes is ", given.mapped_axes, "; expected 0 to ", operands.batch_rank());
+  }
+  p.entries_per_call = 1;
+  for (i64 axis = given.mapped_axes; axis < operands.batch_rank(); ++axis) {
+    p.entries_per_call *= q_words.size[axis];
+  }
+  return p;
+}
+
+}  // namespace trueattn

@@ -1,0 +1,40 @@
+// The one validator of attention calls, for every front and back end.
+#pragma once
+
+#include "attention/operand_reader.h"
+#include "formulas/attention/dropout.h"
+#include "formulas/attention/problem.h"
+#include "trueattn/attention.h"
+
+namespace trueattn {
+
+// Reads the inputs when constructed, and the call's other structs on request.
+class AttentionValidator {
+ public:
+  AttentionValidator(const trueattn_attention_inputs* inputs, TensorReader::Data data);
+
+  const Problem& problem() const { return problem_; }
+  trueattn_device device() const { return tensors_.device(); }
+
+  Outputs outputs_to_write(const trueattn_attention_outputs* outputs) const;
+  Outputs saved_outputs(const trueattn_attention_outputs* outputs) const;
+  Gradients gradients(const trueattn_attention_gradients* gradients) const;
+
+ private:
+  void read_q_k_v();
+  void read_score_terms();
+  void read_visibility();
+  void read_dropout();
+  Outputs read_outputs(const trueattn_attention_outputs* outputs, Access access) const;
+  bool has(uint64_t flag) const { return (inputs_.flags & flag) != 0; }
+
+  trueattn_attention_inputs inputs_;
+  TensorReader tensors_;
+  Tensor q_;
+  OperandReader operands_;
+  Problem problem_{};
+};
+
+DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments, TensorReader& tensors);
+
+}  // namespace trueattn

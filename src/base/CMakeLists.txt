@@ -1,0 +1,1 @@
+target_sources(trueattn_objects PRIVATE arguments.cc call_counts.cc context.cc error.cc)

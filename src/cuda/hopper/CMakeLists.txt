@@ -1,1 +1,0 @@
-target_sources(trueattn_objects PRIVATE kernels.cc shapes.cc tensor_maps.cc)

@@ -1,0 +1,180 @@
+// The first warpgroup of a backward block: a planner, a loader, and for each consumer a warp that
+// adds its blocks of dQ in global memory.
+#pragma once
+
+#include "cuda/kernels/attention/hopper/backward_shared.cuh"
+
+namespace trueattn::cuda::hopper {
+
+// Queries outside this range see none of the keys. It spares a look at every tile of a long
+// sequence; bounds so large that the sums might overflow count as none.
+TRUEATTN_DEVICE KeyRange queries_near(const EntryRanges& ranges, KeyRange keys) {
+  constexpr i64 kHuge = i64{1} << 60;
+  KeyRange queries{0, keys.begin < ranges.kv_len ? ranges.q_len : 0};
+  if (ranges.positions != nullptr || ranges.offset < -kHuge || ranges.offset > kHuge)
+    return queries;
+  const auto query_at = [&](i64 position) {
+    return static_cast<int>(clamped<i64>(position - ranges.offset, 0, queries.end));
+  };
+  if (ranges.left != kUnbounded && ranges.left < kHuge)
+    queries.end = query_at(keys.end + ranges.left);
+  if (ranges.right != kUnbounded && ranges.right < kHuge) {
+    queries.begin = query_at(keys.begin - ranges.right);
+  }
+  return queries;
+}
+
+template <class Settings>
+class BackwardProducer {
+  using Shared = BackwardShared<Settings>;
+
+ public:
+  TRUEATTN_DEVICE explicit BackwardProducer(const BackwardParameters& parameters)
+      : in_(parameters), a_(parameters.arguments), p_(a_.problem) {}
+
+  TRUEATTN_DEVICE void run(int warp) {
+    if (warp == 0) {
+      plan();
+    } else if (warp == 1) {
+      load();
+    } else if constexpr (Settings::kMakesDq) {
+      add_d_q(warp - 2);
+    }
+  }
+
+ private:
+  // Steps go from the last tile of queries to the first, and through all heads for each. Under a
+  // causal mask or a window, a tile of keys then never gets ahead of the one that it waits for.
+  TRUEATTN_DEVICE void plan() {
+    const int heads = in_.heads_per_block;
+    Planner<typename Shared::Plan> planner;
+    planner.run(a_.order, a_.tickets, [&](WorkItem work) {
+      const Entry b = a_.chunk.in_problem(Entry::of(a_.chunk.batch, work.entry));
+      const int head = a_.chunk.first_head + work.unit * heads;
+      const int key_tile = a_.chunk.first_key / Settings::kKeys + work.tile;
+      planner.set_entry(b);
+      const EntryRanges ranges(p_, b);
+      const KeyRange near =
+          queries_near(ranges, {key_tile * Settings::kKeys, (key_tile + 1) * Settings::kKeys});
+      const int end_tile = (near.end + Settings::kQueries - 1) / Settings::kQueries;
+      const int candidates = (end_tile - near.begin / Settings::kQueries) * heads;
+      const auto query_tile = [&](int n) { return end_tile - 1 - n / heads; };
+      const auto describe = [&](int n) {
+        const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
+            p_, a_.summaries, planner.entry(), head + n % heads, query_tile(n));
+        u32 detail = classes.of(key_tile).bits;
+        if (Settings::kMakesDq && detail != 0) {
+          detail |= (classes.visible_before(key_tile) + 1) << TileClass::kBits;
+        }
+        return detail;
+      };
+      planner.post({{}, head, key_tile, ranges.kv_len}, TileWalk(0, candidates), describe,
+                   [&](Step step) {
+                     return AgendaStep{{query_tile(step.tile), step.detail}, step.tile % heads, 0};
+                   });
+    });
+  }
+
+  TRUEATTN_DEVICE void load() {
+    ptx::prefetch_tensor_map(in_.maps.q);
+    ptx::prefetch_tensor_map(in_.maps.d_out);
+    ptx::prefetch_tensor_map(in_.maps.k);
+    ptx::prefetch_tensor_map(in_.maps.v);
+    agenda_.for_each_visible_item([&](u32 visible) {
+      const int real_queries = EntryRanges(p_, agenda_.entry()).q_len;
+      bool first = true;
+      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        load_step(step, n, real_queries);
+        // The previous item holds its keys longer than it holds a stage.
+        if (first) load_keys(visible);
+        first = false;
+      });
+    });
+    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
+  }
+
+  TRUEATTN_DEVICE void load_keys(u32 n) {
+    const Item item = agenda_.item();
+    const int key = item.tile * Settings::kKeys;
+    const auto start = [&](u32 barrier) {
+      const BatchIndex b = agenda_.entry();
+      const int head = item.head / p_.group_size();
+      Shared::k(n).load(in_.maps.k, in_.planes.k.at(b, head), key, 0, barrier);
+      Shared::v(n).load(in_.maps.v, in_.planes.v.at(b, head), key, 0, barrier);
+    };
+    Shared::KeyRing::wait_until_free(n);
+    filter_.fill(Shared::KeyRing::full(n),
+                 Shared::KTile::kLoadedBytes + Shared::VTile::kLoadedBytes, start, key,
+                 item.real_keys, p_.kv_len, Shared::k(n), Shared::v(n));
+  }
+
+  TRUEATTN_DEVICE void load_step(AgendaStep step, u32 n, int real_queries) {
+    constexpr int kFactsBytes = Shared::Facts::layout().bytes;
+    constexpr int kBytes = Shared::QTile::kLoadedBytes + Shared::OutTile::kLoadedBytes +
+                           (Settings::kBias ? BiasTile<Settings>::kLoadedBytes : 0) + kFactsBytes;
+    const Item item = agenda_.item();
+    const BatchIndex b = agenda_.entry();
+    const int head = item.head + step.head;
+    const int query = step.tile() * Settings::kQueries;
+    const int key = item.tile * Settings::kKeys;
+    const auto start = [&](u32 barrier) {
+      Shared::q(n).load(in_.maps.q, in_.planes.q.at(b, head), query, 0, barrier);
+      Shared::d_out(n).load(in_.maps.d_out, in_.planes.d_out.at(b, head), query, 0, barrier);
+      if constexpr (Settings::kBias) {
+        Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(b, head),
+                             Settings::kBiasByQuery ? query : 0, key, barrier);
+      }
+      ptx::load_bulk(Shared::facts(n).address, element<char>(a_.query_facts, b, head, step.tile()),
+                     kFactsBytes, barrier);
+    };
+    Shared::StepRing::wait_until_free(n);
+    filter_.fill(Shared::StepRing::full(n), kBytes, start, query, real_queries, p_.q_len,
+                 Shared::q(n), Shared::d_out(n));
+    if constexpr (Shared::Words::kExist) {
+      Shared::words(n).load(p_, a_.summaries, agenda_.entry(), head, query, key,
+                            step.step.tile_class(), Shared::StepRing::full(n));
+    }
+  }
+
+  // A block's counter is one more than the last tile of keys that has added to it. The first one
+  // stores instead, so the sums need no zeroing.
+  TRUEATTN_DEVICE void add_d_q(int consumer) {
+    agenda_.for_each_visible_item([&](u32) {
+      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        const Item item = agenda_.item();
+        const int row = step.tile() * Settings::kQueries + Shared::d_q_row(consumer);
+        const int column = Shared::d_q_column(consumer);
+        const i64 head = flat_head_of(p_, agenda_.entry(), item.head + step.head);
+        const int block = column / Shared::kDqColumns;
+        float* const sums = in_.d_q.strip<float>(head, row, block);
+        int* const counter = in_.d_q.counter(head, row / kGroupRows, block);
+        const int strips = lesser(in_.d_q.strips - row / kWarpRows, kGroupWarps);
+        const int bytes = column < p_.dim ? strips * (Shared::kDqBytes / kGroupWarps) : 0;
+        const auto turn = static_cast<int>(step.step.extra());
+        const u32 use = Shared::d_q_use(n, consumer);
+        if (ptx::elect_lane()) {
+          if (bytes > 0 && turn > 0) wait_for_turn(counter, turn);
+          ptx::fence_async_global();
+          Shared::DqRing::wait_until_full(use);
+          if (bytes > 0 && turn > 0) ptx::add_bulk(sums, Shared::d_q(consumer), bytes);
+          if (bytes > 0 && turn == 0) ptx::store_bulk(sums, Shared::d_q(consumer), bytes);
+          ptx::commit_stores();
+          ptx::wait_until_stores_have_read();
+          ptx::mbarrier_arrive(Shared::DqRing::free(use));
+          ptx::wait_for_stores();
+          ptx::fence_async_global();
+          if (bytes > 0) ptx::store_release(counter, item.tile + 1);
+        }
+        ptx::sync_warp();
+      });
+    });
+  }
+
+  const BackwardParameters& in_;
+  const BackwardArguments& a_;
+  const Problem& p_;
+  Agenda<typename Shared::Plan> agenda_;
+  typename Shared::Filter filter_;
+};
+
+}  // namespace trueattn::cuda::hopper

@@ -1,0 +1,397 @@
+// The forward pass on Hopper. An item is a tile of one head's queries, and a step a tile of keys.
+//
+// The first warpgroup's warps plan, load Q and K, load V, and load the bias and the words.
+// Each other warpgroup is a consumer of 64 queries.
+#pragma once
+
+#include "cuda/kernels/attention/hopper/logits.cuh"
+#include "cuda/kernels/attention/softmax.cuh"
+#include "cuda/kernels/tiles/fragment_store.cuh"
+
+namespace trueattn::cuda {
+namespace hopper {
+
+template <class Settings>
+struct ForwardShared {
+  static constexpr int kConsumers = Settings::kQueries / kGroupRows;
+  using Words = TileWords<Settings>;
+  static constexpr bool kHasExtras = Settings::kBias || Words::kExist;
+
+  TRUEATTN_DEVICE static constexpr ForwardLayout at() {
+    constexpr ForwardLayout kLayout(shape_of<Settings, false>(), Settings::kValueStages);
+    return kLayout;
+  }
+
+  using Plan = AgendaLayout<at().control.offset>;
+  using QRing = Ring<Plan::kEnd, Settings::kOwnStages>;
+  using KRing = Ring<QRing::kEnd, ForwardLayout::kKeyStages>;
+  using VRing = Ring<KRing::kEnd, Settings::kValueStages>;
+  using ExtrasRing = Ring<VRing::kEnd, Settings::kStages>;
+  using Filter = PaddingFilter<ExtrasRing::kEnd>;
+  static_assert(Filter::kEnd <= at().control.end());
+
+  using QTile = PanelTile<Settings::kQueries, Settings::kDim>;
+  using KTile = PanelTile<Settings::kKeys, Settings::kDim>;
+  using VTile = PanelTile<Settings::kKeys, Settings::kValueDim>;
+
+  TRUEATTN_DEVICE static QTile q(u32 n) { return {stage_of(at().q, n)}; }
+  TRUEATTN_DEVICE static KTile k(u32 n) { return {stage_of(at().k, n)}; }
+  TRUEATTN_DEVICE static VTile v(u32 n) { return {stage_of(at().v, n)}; }
+  TRUEATTN_DEVICE static BiasTile<Settings> bias(u32 n) { return {stage_of(at().bias, n)}; }
+  TRUEATTN_DEVICE static Words words(u32 n) { return Words(stage_of(at().words, n)); }
+  TRUEATTN_DEVICE static QueryFacts<Settings, Settings::kQueries, false> facts() {
+    return {stage_of(at().facts, 0)};
+  }
+
+  TRUEATTN_DEVICE static void init() {
+    constexpr int kReaders = kConsumers * kGroupWarps;
+    Plan::init(kReaders + (kHasExtras ? 3 : 2));
+    QRing::init(1, kReaders);
+    KRing::init(1, kReaders);
+    VRing::init(1, kReaders);
+    if constexpr (kHasExtras) {
+      ExtrasRing::init((Settings::kBias ? 1 : 0) + Words::kArrivals, kReaders);
+    }
+    Filter::init();
+  }
+};
+
+template <class Settings>
+class ForwardProducer {
+  using Shared = ForwardShared<Settings>;
+
+ public:
+  TRUEATTN_DEVICE explicit ForwardProducer(const ForwardParameters& parameters)
+      : in_(parameters), p_(parameters.arguments.problem) {}
+
+  TRUEATTN_DEVICE void run(int warp) {
+    if (warp == 0) {
+      plan();
+    } else if (warp == 1) {
+      load_queries_and_keys();
+    } else if (warp == 2) {
+      load_values();
+    } else if constexpr (Shared::kHasExtras) {
+      load_extras();
+    }
+  }
+
+ private:
+  TRUEATTN_DEVICE void plan() {
+    Planner<typename Shared::Plan> planner;
+    planner.run(in_.order, in_.tickets, [&](WorkItem work) {
+      // Causal attention's last tiles take longest, so they start first.
+      const int tile = in_.order.tiles - 1 - work.tile;
+      const Entry b = Entry::of(p_.batch, work.entry);
+      planner.set_entry(b);
+      const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
+          p_, in_.arguments.summaries, b, work.unit, tile);
+      planner.post(
+          {{}, work.unit, tile, EntryRanges(p_, b).kv_len},
+          TileWalk(classes.first_tile(), classes.end_tile()),
+          [&](int key_tile) { return classes.of(key_tile).bits; },
+          [](Step step) {
+            return AgendaStep{step, 0, 0};
+          });
+    });
+  }
+
+  TRUEATTN_DEVICE void load_queries_and_keys() {
+    ptx::prefetch_tensor_map(in_.maps.q);
+    ptx::prefetch_tensor_map(in_.maps.k);
+    agenda_.for_each_visible_item([&](u32 visible) {
+      const Item item = agenda_.item();
+      const BatchIndex b = agenda_.entry();
+      const Plane keys = in_.planes.k.at(b, item.head / p_.group_size());
+      Shared::QRing::wait_until_free(visible);
+      fill(Shared::QRing::full(visible), Shared::QTile::kLoadedBytes, [&](u32 barrier) {
+        Shared::q(visible).load(in_.maps.q, in_.planes.q.at(b, item.head),
+                                item.tile * Settings::kQueries, 0, barrier);
+      });
+      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        Shared::KRing::wait_until_free(n);
+        fill(Shared::KRing::full(n), Shared::KTile::kLoadedBytes, [&](u32 barrier) {
+          Shared::k(n).load(in_.maps.k, keys, step.tile() * Settings::kKeys, 0, barrier);
+        });
+      });
+    });
+  }
+
+  // Padding in Q and K only reaches scores that are hidden, so V alone is filtered.
+  TRUEATTN_DEVICE void load_values() {
+    ptx::prefetch_tensor_map(in_.maps.v);
+    typename Shared::Filter filter;
+    agenda_.for_each_visible_item([&](u32) {
+      const Item item = agenda_.item();
+      const Plane plane = in_.planes.v.at(agenda_.entry(), item.head / p_.group_size());
+      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        const int key = step.tile() * Settings::kKeys;
+        Shared::VRing::wait_until_free(n);
+        filter.fill(
+            Shared::VRing::full(n), Shared::VTile::kLoadedBytes,
+            [&](u32 barrier) { Shared::v(n).load(in_.maps.v, plane, key, 0, barrier); }, key,
+            item.real_keys, p_.kv_len, Shared::v(n));
+      });
+    });
+  }
+
+  TRUEATTN_DEVICE void load_extras() {
+    if constexpr (Settings::kBias) ptx::prefetch_tensor_map(in_.maps.bias);
+    agenda_.for_each_visible_item([&](u32) {
+      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+        const Item item = agenda_.item();
+        const int query = item.tile * Settings::kQueries;
+        const int key = step.tile() * Settings::kKeys;
+        const u32 full = Shared::ExtrasRing::full(n);
+        Shared::ExtrasRing::wait_until_free(n);
+        if constexpr (Settings::kBias) {
+          fill(full, BiasTile<Settings>::kLoadedBytes, [&](u32 barrier) {
+            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(agenda_.entry(), item.head),
+                                 Settings::kBiasByQuery ? query : 0, key, barrier);
+          });
+        }
+        if constexpr (Shared::Words::kExist) {
+          Shared::words(n).load(p_, in_.arguments.summaries, agenda_.entry(), item.head, query, key,
+                                step.step.tile_class(), full);
+        }
+      });
+    });
+    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
+  }
+
+  const ForwardParameters& in_;
+  const Problem& p_;
+  Agenda<typename Shared::Plan> agenda_;
+};
+
+// Consumers issue their products in turn, so that the others' softmax runs while the matrix units
+// are busy with one's.
+template <int Consumers>
+class IssueTurns {
+ public:
+  TRUEATTN_DEVICE explicit IssueTurns(int consumer) : consumer_(consumer) {
+    if (consumer == Consumers - 1) pass();
+  }
+
+  TRUEATTN_DEVICE void take() const { ptx::sync_barrier(1 + consumer_, 2 * kGroupThreads); }
+  TRUEATTN_DEVICE void pass() const {
+    ptx::arrive_at_barrier(consumer_ == Consumers - 1 ? 1 : 2 + consumer_, 2 * kGroupThreads);
+  }
+
+  // Leaves no arrival pending.
+  TRUEATTN_DEVICE void finish() const {
+    if (consumer_ == 0) take();
+  }
+
+ private:
+  int consumer_;
+};
+
+template <class Settings>
+class ForwardConsumer {
+  using Shared = ForwardShared<Settings>;
+  using Scores = WarpFragment<Settings::kKeys>;
+  using Output = WarpFragment<Settings::kValueDim>;
+  using Softmax = OnlineSoftmax<Settings, Scores::kRowSlots>;
+  static constexpr DType kType = Settings::kType;
+
+ public:
+  TRUEATTN_DEVICE ForwardConsumer(const ForwardParameters& parameters, int consumer, int warp)
+      : a_(parameters.arguments),
+        p_(a_.problem),
+        consumer_(consumer),
+        warp_(warp),
+        turns_(consumer) {}
+
+  TRUEATTN_DEVICE void run() {
+    agenda_.for_each_item([&](bool visible) {
+      const int first_query = agenda_.item().tile * Settings::kQueries + consumer_ * kGroupRows;
+      if (uniform(first_query) < p_.q_len) {
+        Output out;
+        out.clear();
+        Softmax softmax;
+        if (visible) attend(out, softmax);
+        store(out, softmax);
+      } else if (visible) {
+        keep_pace();
+      }
+      visible_items_ += visible ? 1 : 0;
+    });
+    turns_.finish();
+  }
+
+ private:
+  // Each step's softmax runs during the product of the previous step's weights with V.
+  TRUEATTN_DEVICE void attend(Output& out, Softmax& softmax) {
+    RegisterOperand<kType, Settings::kKeys> weights;
+    const auto start_values = [&](u32 n) {
+      Shared::VRing::wait_until_full(n);
+      start_adding_product<kType>(out.tile[0], weights.step, over_rows(Shared::v(n)));
+    };
+    const auto finish_values = [&](u32 n) {
+      finish_products<0>(out.tile[0], weights.step);
+      Shared::VRing::release(n);
+    };
+
+    describe_queries();
+    AgendaStep step = agenda_.next_step();
+    {
+      Scores scores;
+      Shared::QRing::wait_until_full(visible_items_);
+      Shared::KRing::wait_until_full(agenda_.step_number());
+      start_scores(scores);
+      finish_products<0>(scores.tile[0]);
+      release_scores_operands(step);
+      weigh(scores, softmax, step);
+      weights.set(scores);
+    }
+    while (step.last == 0) {
+      step = agenda_.next_step();
+      Scores scores;
+      Shared::KRing::wait_until_full(agenda_.step_number());
+      turns_.take();
+      start_scores(scores);
+      start_values(agenda_.step_number() - 1);
+      turns_.pass();
+      finish_products<1>(scores.tile[0]);
+      release_scores_operands(step);
+      weigh(scores, softmax, step);
+      Shared::VRing::compute_first(scores.tile[0], agenda_.step_number() - 1);
+      finish_values(agenda_.step_number() - 1);
+      weights.set(scores);
+      if (softmax.has_decayed()) softmax.rescale(out);
+    }
+    start_values(agenda_.step_number());
+    finish_values(agenda_.step_number());
+  }
+
+  // For a consumer whose queries all lie past the end.
+  TRUEATTN_DEVICE void keep_pace() {
+    Shared::QRing::wait_until_full(visible_items_);
+    bool first = true;
+    agenda_.for_each_step([&](AgendaStep step, u32 n) {
+      if (!first) {
+        turns_.take();
+        turns_.pass();
+      }
+      first = false;
+      Shared::KRing::wait_until_full(n);
+      release_scores_operands(step);
+      if constexpr (Shared::kHasExtras) {
+        Shared::ExtrasRing::wait_until_full(n);
+        Shared::ExtrasRing::release(n);
+      }
+      Shared::VRing::wait_until_full(n);
+      Shared::VRing::release(n);
+    });
+  }
+
+  // A warp writes and reads the facts of its own rows alone.
+  TRUEATTN_DEVICE void describe_queries() const {
+    if (ptx::lane_index() < kWarpRows) {
+      const Item item = agenda_.item();
+      const int row = first_row() + ptx::lane_index();
+      Shared::facts().describe(p_, agenda_.entry(), item.head, item.tile * Settings::kQueries + row,
+                               row);
+    }
+    ptx::sync_warp();
+  }
+
+  TRUEATTN_DEVICE void start_scores(Scores& scores) const {
+    start_product<kType, Settings::kDepth>(
+        scores.tile[0], over_columns(Shared::q(visible_items_), consumer_ * kGroupRows),
+        over_columns(Shared::k(agenda_.step_number())));
+  }
+
+  TRUEATTN_DEVICE void release_scores_operands(AgendaStep step) const {
+    Shared::KRing::release(agenda_.step_number());
+    if (step.last != 0) Shared::QRing::release(visible_items_);
+  }
+
+  TRUEATTN_DEVICE static void release_extras(u32 n) {
+    ptx::fence_async_shared();
+    Shared::ExtrasRing::release(n);
+  }
+
+  // From dot products to the weights that multiply V.
+  TRUEATTN_DEVICE void weigh(Scores& scores, Softmax& softmax, AgendaStep step) const {
+    const u32 n = agenda_.step_number();
+    if constexpr (Shared::kHasExtras) Shared::ExtrasRing::wait_until_full(n);
+    if constexpr (!Settings::kRawScores) {
+      const Strip<BiasTile<Settings>, Settings::kBiasType, false> bias(Shared::bias(n),
+                                                                       first_row());
+      Scores unused_slopes;
+      to_logits_by_squares<Settings>(scores, unused_slopes, a_.factors.narrow, bias, 0);
+    }
+    if constexpr (Settings::kBias && !Shared::Words::kExist) release_extras(n);
+
+    const ScorePlace place{first_row(), 0, step.tile() * Settings::kKeys};
+    if constexpr (Settings::kAlibi) {
+      const auto slope = p_.alibi_slopes.real<float>(agenda_.entry(), agenda_.item().head);
+      add_alibi(scores, slope, Shared::facts(), place);
+    }
+    hide(scores, step.step.tile_class(), p_, Shared::facts(), Shared::words(n), agenda_, place);
+    if constexpr (Settings::kMask && !Settings::kDropout) release_extras(n);
+    softmax.advance(scores, a_.factors.narrow);
+
+    if constexpr (Settings::kDropout) {
+      draw_dropout<Scores>(
+          p_, Shared::facts(), Shared::words(n), place,
+          [&](int q, int k, bool kept) { scores.pair(q, k) = kept ? scores.pair(q, k) : 0; });
+      release_extras(n);
+    }
+  }
+
+  TRUEATTN_DEVICE void store(Output& out, const Softmax& softmax) const {
+    const Item item = agenda_.item();
+    const BatchIndex b = agenda_.entry();
+    const auto query = [&](int r) {
+      return item.tile * Settings::kQueries + first_row() + Output::row(r);
+    };
+    const auto sink = sink_of<float>(p_, b, item.head);
+    FinishedRow<float> rows[Output::kRowSlots];
+    repeat<Output::kRowSlots>([&](int r) {
+      rows[r] = {softmax.total(r, a_.factors.narrow), sink, a_.factors.narrow};
+      if (Output::lane_column() == 0 && query(r) < p_.q_len) {
+        rows[r].store_statistics(a_.outputs, b, item.head, query(r));
+      }
+    });
+    const auto store_to = [&](const Operand& to) {
+      const auto row_address = [&](int r) {
+        return query(r) < p_.q_len ? element<u16>(to, b, query(r), item.head) : nullptr;
+      };
+      store_fragment<kType, Settings::kVectors>(out, row_address, p_.v_dim, to.stride[2]);
+    };
+    out.transform([&](float x, int r) { return rows[r].normalize(x); });
+    store_to(a_.outputs.out);
+    if (a_.outputs.out_residue.present) {
+      out.transform([](float x, int) { return rounding_residue<kType>(x); });
+      store_to(a_.outputs.out_residue);
+    }
+  }
+
+  // The warp's, within the tile.
+  TRUEATTN_DEVICE int first_row() const { return consumer_ * kGroupRows + warp_ * kWarpRows; }
+
+  const ForwardArguments& a_;
+  const Problem& p_;
+  int consumer_, warp_;
+  IssueTurns<Shared::kConsumers> turns_;
+  Agenda<typename Shared::Plan> agenda_;
+  u32 visible_items_ = 0;
+};
+
+}  // namespace hopper
+
+template <class Settings>
+TRUEATTN_DEVICE void hopper_forward(const hopper::ForwardParameters& parameters) {
+  using Shared = hopper::ForwardShared<Settings>;
+  hopper::specialize_warps<Shared::kConsumers, Shared::kConsumers == 2 ? 232 : 160>(
+      [] { Shared::init(); },
+      [&](int warp) { hopper::ForwardProducer<Settings>(parameters).run(warp); },
+      [&](int consumer, int warp) {
+        hopper::ForwardConsumer<Settings>(parameters, consumer, warp).run();
+      });
+}
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,147 @@
+#include "cuda/plans/attention/backend.h"
+
+#include <charconv>
+
+#include "base/error.h"
+#include "cuda/plans/attention/backward_plan.h"
+#include "cuda/plans/attention/options.h"
+#include "cuda/plans/attention/sums.h"
+#include "cuda/runtime/environment.h"
+
+namespace trueattn::cuda {
+namespace {
+
+// The most bytes of workspace that grow with T x S, a copy of the bias aside.
+i64 scratch_limit() {
+  constexpr i64 kMostBytes = i64{256} << 20;
+  constexpr const char* kName = "TRUEATTN_CUDA_SCRATCH_BYTES";
+  const std::string_view text = environment(kName);
+  if (text.empty()) return kMostBytes;
+  i64 bytes = -1;
+  const char* const end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, bytes).ptr != end || bytes < 0 || bytes > kMostBytes) {
+    fail_value(kName, " is ", text, "; expected a number from 0 to ", kMostBytes);
+  }
+  return bytes;
+}
+
+bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0; }
+
+// A workspace query must give the same answer for any addresses, so it plans for aligned ones.
+template <class... Operands>
+void forget_addresses(Operands&... operands) {
+  ((operands.data = nullptr), ...);
+}
+
+Problem without_addresses(Problem p) {
+  forget_addresses(p.q, p.k, p.v, p.bias, p.mask, p.q_words, p.kv_words);
+  return p;
+}
+
+Outputs without_addresses(Outputs o) {
+  forget_addresses(o.out, o.out_residue);
+  return o;
+}
+
+Gradients without_addresses(Gradients g) {
+  forget_addresses(g.d_out, g.d_q, g.d_k, g.d_v, g.d_bias);
+  return g;
+}
+
+// The buffers and launches of a forward pass.
+class ForwardPlan {
+ public:
+  ForwardPlan(const Problem& p, std::unique_ptr<ForwardKernel> kernel, Workspace& workspace)
+      : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit(), workspace) {
+    kernel_->reserve(workspace);
+  }
+
+  void run(const Stream& stream, const Outputs& outputs) const {
+    const Problem& p = preparation_.problem();
+    preparation_.run(stream);
+    kernel_->launch(stream, {p, outputs, make_factors(p), preparation_.summaries()});
+  }
+
+ private:
+  std::unique_ptr<ForwardKernel> kernel_;
+  Preparation preparation_;
+};
+
+size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
+  const DeviceProperties& device = device_properties(context.device.id);
+  if (!has_queries(problem)) return 0;
+  const Problem p = without_addresses(problem);
+  size_t bytes = 0;
+  for (const auto make_kernel : {choose_forward, portable_forward}) {
+    Workspace counting;
+    const ForwardPlan plan(p, make_kernel(p, without_addresses(outputs), device), counting);
+    bytes = greater(bytes, counting.bytes());
+  }
+  return bytes;
+}
+
+KernelFamily forward(const Problem& p, const Outputs& outputs, const Context& context) {
+  const Stream stream(context);
+  if (!has_queries(p)) return KernelFamily::kCudaPortable;
+  std::unique_ptr<ForwardKernel> kernel = choose_forward(p, outputs, stream.device());
+  const KernelFamily family = kernel->family();
+  Workspace workspace(context);
+  const ForwardPlan plan(p, std::move(kernel), workspace);
+  workspace.check_fits();
+  plan.run(stream, outputs);
+  return family;
+}
+
+size_t backward_workspace(const Problem& problem, const Outputs& outputs,
+                          const Gradients& gradients, const Context& context) {
+  const DeviceProperties& device = device_properties(context.device.id);
+  if (!has_queries(problem)) return 0;
+  const Problem p = without_addresses(problem);
+  const Gradients g = without_addresses(gradients);
+  size_t bytes = 0;
+  for (const auto make_kernel : {choose_backward, portable_backward}) {
+    Workspace counting;
+    const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit(),
+                            counting);
+    bytes = greater(bytes, counting.bytes());
+  }
+  return bytes;
+}
+
+KernelFamily backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+                      const Context& context) {
+  const Stream stream(context);
+  if (!has_queries(p)) {
+    fill_zeros(stream, gradients.d_k, p.batch, {p.kv_len, p.kv_heads, p.dim});
+    fill_zeros(stream, gradients.d_v, p.batch, {p.kv_len, p.kv_heads, p.v_dim});
+    fill_zeros(stream, gradients.d_bias, p.batch, score_extents(p));
+    fill_zeros(stream, gradients.d_sinks, p.batch, {p.heads, 1, 1});
+    return KernelFamily::kCudaPortable;
+  }
+  std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
+  const KernelFamily family = kernel->family();
+  Workspace workspace(context);
+  const BackwardPlan plan(p, outputs, gradients, std::move(kernel), stream.device(),
+                          scratch_limit(), workspace);
+  workspace.check_fits();
+  plan.run(stream);
+  return family;
+}
+
+void dropout_words(const DropoutProblem& p, const Context& context) {
+  const Stream stream(context);
+  const i64 tokens = p.batch.count() * p.heads * (i64{p.q_len} + p.kv_len);
+  stream.launch(Kernel("cuda/kernels/attention/helpers/dropout_words.cuh", "dropout_words",
+                       kHelperThreads, 4),
+                {ceil_div(tokens, kHelperThreads)}, 0, p);
+}
+
+}  // namespace
+
+const AttentionBackend& attention_backend() {
+  static const AttentionBackend backend{describe_device,    forward_workspace, forward,
+                                        backward_workspace, backward,          dropout_words};
+  return backend;
+}
+
+}  // namespace trueattn::cuda

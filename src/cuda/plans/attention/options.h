@@ -1,0 +1,25 @@
+// What main kernels of every family are told about a problem's options.
+#pragma once
+
+#include "cuda/kernels/attention/arguments.h"
+#include "cuda/runtime/kernel.h"
+
+namespace trueattn::cuda {
+
+// Sets kType, kBias, kBiasType, kMask, kMaskByQuery, kSegments, kSoftcap, kAlibi, kDropout and
+// kRawScores. Causality, windows, positions, lengths and sinks compile nothing.
+Kernel& set_options(Kernel& kernel, const Problem& p);
+
+FactorsByType make_factors(const Problem& p);
+
+// `statistics` for the backward pass.
+QueryFactsLayout query_facts_layout(const Problem& p, int queries, bool statistics);
+
+// The whole problem as one chunk.
+Chunk whole(const Problem& p);
+
+// `unit_bytes` is what the tiles of one unit all read or add to.
+WorkOrder work_order(const Problem& p, const Chunk& chunk, int heads_per_unit, i64 tiles,
+                     i64 unit_bytes, int l2_bytes);
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,166 @@
+// The launches of the portable kernels.
+#include "cuda/plans/attention/d_q_accumulator.h"
+#include "cuda/plans/attention/layouts.h"
+#include "cuda/plans/attention/main_kernel.h"
+#include "cuda/plans/attention/options.h"
+#include "cuda/plans/attention/portable/shapes.h"
+
+namespace trueattn::cuda {
+namespace {
+
+bool reads_inputs_by_vector(const Problem& p) {
+  return reads_by_vector(p.q) && reads_by_vector(p.k) && reads_by_vector(p.v);
+}
+
+// The boundaries follow from S alone, so a result does not depend on what else is in the batch.
+KeySplits split_keys(int kv_len) {
+  constexpr int kKeyMultiple = 256;
+  KeySplits splits{};
+  const i64 keys = greater(kv_len, 1);
+  splits.keys = static_cast<int>(round_up(ceil_div(keys, KeySplits::kMaxCount), kKeyMultiple));
+  splits.count = static_cast<int>(ceil_div(keys, splits.keys));
+  return splits;
+}
+
+class PortableForward : public ForwardKernel {
+ public:
+  PortableForward(const Problem& p, const DeviceProperties& device)
+      : p_(p), decoding_(is_decoding(p)), choice_(choose_forward_shape(p, decoding_, device)) {}
+
+  KernelFamily family() const override { return KernelFamily::kCudaPortable; }
+  TileShape tile() const override {
+    return {decoding_ ? kMostDecodingQueries : choice_.shape.queries, choice_.shape.keys};
+  }
+
+  bool copies_bias_tiles() const override { return !decoding_; }
+
+  void reserve(Workspace& workspace) override {
+    if (!decoding_) return;
+    splits_ = split_keys(p_.kv_len);
+    if (splits_.count == 1) return;
+    const DType real = sum_type(p_.q.type);
+    splits_.pitch = static_cast<int>(round_up(p_.v_dim, piece_elements(real)));
+    const Extents parts{p_.heads, p_.q_len, splits_.count};
+    splits_.outputs =
+        take_array(workspace, real, splits_.pitch * size_of(real), p_.batch, parts).data;
+    splits_.totals = take_array(workspace, real, 2 * size_of(real), p_.batch, parts).data;
+  }
+
+  void launch(const Stream& stream, const ForwardArguments& arguments) const override {
+    const Problem& p = arguments.problem;
+    const Outputs& outputs = arguments.outputs;
+    const bool vectors = reads_inputs_by_vector(p) && (decoding_ || reads_by_vector(p.bias)) &&
+                         writes_by_vector(outputs.out, p.v_dim) &&
+                         writes_by_vector(outputs.out_residue, p.v_dim);
+    Kernel kernel = portable_kernel("cuda/kernels/attention/portable/forward.cuh",
+                                    "portable_forward", p, choice_);
+    kernel.set(
+        {{"kDimSlices", choice_.dim_slices}, {"kDecoding", decoding_}, {"kVectors", vectors}});
+
+    const int heads = decoding_ ? p.group_size() : 1;
+    const i64 row_tiles = ceil_div(i64{p.q_len} * heads, choice_.shape.queries);
+    const i64 key_bytes = i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.q.type);
+    const WorkOrder order = work_order(p, whole(p), heads, decoding_ ? splits_.count : row_tiles,
+                                       key_bytes, stream.device().l2_bytes);
+    const PortableForwardParameters parameters{
+        arguments, order, choice_.v_slices, decoding_ ? static_cast<int>(row_tiles) : 1, splits_};
+    stream.launch(kernel, {order.count() * parameters.v_slices * parameters.row_tiles},
+                  choice_.shared_bytes, parameters);
+    if (decoding_) merge_splits(stream, parameters);
+  }
+
+ private:
+  void merge_splits(const Stream& stream, const PortableForwardParameters& parameters) const {
+    Kernel kernel("cuda/kernels/attention/portable/merge_splits.cuh", "merge_splits", 128, 4);
+    kernel.set({{"kType", p_.q.type}});
+    if (splits_.count == 1) {
+      stream.prepare<PortableForwardParameters>(kernel);
+    } else {
+      stream.launch(kernel, {p_.batch.count() * p_.heads * p_.q_len}, 0, parameters);
+    }
+  }
+
+  const Problem& p_;
+  bool decoding_;
+  PortableChoice choice_;
+  KeySplits splits_{};
+};
+
+class PortableBackward : public BackwardKernel {
+ public:
+  PortableBackward(const Problem& p, const Gradients& gradients, const DeviceProperties& device)
+      : p_(p),
+        makes_d_q_(gradients.d_q.present),
+        stores_scores_(gradients.d_bias.present),
+        choice_(choose_backward_shape(p, device)) {}
+
+  KernelFamily family() const override { return KernelFamily::kCudaPortable; }
+  TileShape tile() const override { return {choice_.shape.queries, choice_.shape.keys}; }
+  bool copies_bias_tiles() const override { return true; }
+  bool makes_d_q() const override { return makes_d_q_; }
+
+  // A large group is shared out, or a single key head could not fill the GPU. Neither could the
+  // few blocks whose dS fits the scratch, if each had several heads.
+  int heads_per_block() const override {
+    int heads = stores_scores_ ? 1 : kMaxHeadsPerBlock;
+    while (p_.group_size() % heads != 0) --heads;
+    return heads;
+  }
+
+  void reserve(Workspace& workspace) override {
+    if (!makes_d_q_) return;
+    d_q_sums_ = take_query_sums(workspace, p_, choice_.shape.queries, choice_.shape.dim,
+                                choice_.dim_slices);
+  }
+
+  void begin(const Stream& stream) const override {
+    if (makes_d_q_) clear_query_sums(stream, p_, d_q_sums_);
+  }
+
+  void launch(const Stream& stream, const BackwardArguments& arguments) const override {
+    const Problem& p = arguments.problem;
+    const Gradients& gradients = arguments.gradients;
+    const bool vectors =
+        reads_inputs_by_vector(p) && reads_by_vector(p.bias) && reads_by_vector(gradients.d_out) &&
+        writes_by_vector(gradients.d_k, p.dim) && writes_by_vector(gradients.d_v, p.v_dim);
+    Kernel kernel = portable_kernel("cuda/kernels/attention/portable/backward.cuh",
+                                    "portable_backward", p, choice_);
+    kernel.set({{"kSlices", choice_.dim_slices},
+                {"kDecoding", false},
+                {"kVectors", vectors},
+                {"kMakesDQ", makes_d_q_},
+                {"kStoresScores", stores_scores_}});
+    stream.launch(kernel, {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
+                  PortableBackwardParameters{arguments, heads_per_block(), d_q_sums_});
+  }
+
+  void end(const Stream& stream, const BackwardArguments& arguments) const override {
+    if (makes_d_q_) finish_query_sums(stream, p_, d_q_sums_, arguments.gradients.d_q);
+  }
+
+ private:
+  const Problem& p_;
+  bool makes_d_q_, stores_scores_;
+  PortableChoice choice_;
+  QuerySums d_q_sums_{};
+};
+
+}  // namespace
+
+// With dropout every head has its own words for the keys, so the heads cannot share a tile.
+bool is_decoding(const Problem& p) {
+  const bool rows_fit_an_int = p.group_size() <= kMaxLength / kMostDecodingQueries;
+  return p.q_len <= kMostDecodingQueries && !p.q_words.present && rows_fit_an_int;
+}
+
+std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& /*outputs*/,
+                                                const DeviceProperties& device) {
+  return std::make_unique<PortableForward>(p, device);
+}
+
+std::unique_ptr<BackwardKernel> portable_backward(const Problem& p, const Gradients& gradients,
+                                                  const DeviceProperties& device) {
+  return std::make_unique<PortableBackward>(p, gradients, device);
+}
+
+}  // namespace trueattn::cuda

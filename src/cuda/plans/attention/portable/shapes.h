@@ -1,0 +1,28 @@
+// The choice of the portable kernels' tiles. It follows from types, head sizes, options and the
+// GPU, and never from the batch, the number of key heads or a timing: those would change the bits.
+#pragma once
+
+#include "cuda/kernels/attention/portable/shapes.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/kernel.h"
+
+namespace trueattn::cuda {
+
+constexpr int kMostDecodingQueries = 16;
+
+struct PortableChoice {
+  PortableShape shape;
+  SharedOptions options;
+  int dim_slices, v_slices;  // Equal in the backward pass.
+  int shared_bytes;
+};
+
+PortableChoice choose_forward_shape(const Problem& p, bool decoding,
+                                    const DeviceProperties& device);
+PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& device);
+
+// With the settings that both passes have.
+Kernel portable_kernel(const char* file, const char* entry, const Problem& p,
+                       const PortableChoice& choice);
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,124 @@
+#include "cuda/plans/attention/stored_scores.h"
+
+#include "cuda/kernels/attention/helpers/parameters.h"
+#include "cuda/plans/attention/d_q_accumulator.h"
+#include "cuda/plans/attention/options.h"
+#include "cuda/plans/attention/sums.h"
+
+namespace trueattn::cuda {
+namespace {
+
+constexpr const char* kKernelFile = "cuda/kernels/attention/helpers/stored_scores.cuh";
+
+// Whether d_bias, if its address is aligned, can be the stored dS itself.
+bool is_laid_out_as_scores(const Operand& d_bias, const Problem& p) {
+  return d_bias.present && d_bias.type == p.q.type && has_vector_strides(d_bias) &&
+         p.kv_len % piece_elements(d_bias.type) == 0 &&
+         own_batch(d_bias, p.batch).count() == p.batch.count() &&
+         own_extents(d_bias, score_extents(p)) == score_extents(p);
+}
+
+bool may_hide_tiles(const Problem& p) {
+  return p.window_left != kUnbounded || p.window_right != kUnbounded || p.q_lengths.present ||
+         p.kv_lengths.present || p.q_segment_ids.present || p.mask.present;
+}
+
+Operand from_chunk_on(Operand scores, const Chunk& chunk) {
+  if (scores.present)
+    scores.data = scores.address(chunk.first_entry, chunk.first_head, 0, chunk.first_key);
+  return scores;
+}
+
+WorkOrder query_tile_order(const BackwardArguments& a, const DeviceProperties& device) {
+  const Problem& p = a.problem;
+  return work_order(p, a.chunk, 1, ceil_div(p.q_len, a.summaries.tile.queries),
+                    i64{a.chunk.keys} * p.dim * size_of(p.q.type), device.l2_bytes);
+}
+
+}  // namespace
+
+bool needs_stored_scores(const Gradients& gradients, bool kernel_makes_d_q) {
+  return gradients.d_bias.present || (gradients.d_q.present && !kernel_makes_d_q);
+}
+
+StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
+                           const BackwardKernel& kernel, const DeviceProperties& device,
+                           i64 scratch_bytes, Workspace& workspace)
+    : chunks_(p) {
+  if (!needs_stored_scores(gradients, kernel.makes_d_q())) return;
+  const Operand& d_bias = gradients.d_bias;
+  const Chunking::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys,
+                                device.multiprocessors};
+
+  // The workspace's size cannot know of a misaligned address, so that case gets a small scratch.
+  const bool direct_layout = is_laid_out_as_scores(d_bias, p);
+  const Chunking through_scratch(p, d_bias, blocks,
+                                 direct_layout ? scratch_bytes / 64 : scratch_bytes);
+  const Chunk largest = through_scratch.at(0);
+  d_scores_ = take_array(workspace, p.q.type, largest.batch, {largest.heads, p.q_len, largest.keys},
+                         piece_elements(p.q.type));
+  if (direct_layout && reads_by_vector(d_bias)) {
+    d_scores_ = d_bias;
+  } else {
+    chunks_ = through_scratch;
+    sums_d_bias_ = d_bias.present;
+  }
+  if (d_bias.present && !ends_sum(largest, d_bias, p)) {
+    const DType real = sum_type(p.q.type);
+    const Extents extents = own_extents(d_bias, score_extents(p));
+    partial_d_bias_ = take_array(workspace, real, own_batch(d_bias, p.batch), extents,
+                                 extents[2] == 1 ? 1 : piece_elements(real));
+  }
+  if (gradients.d_q.present && !kernel.makes_d_q()) {
+    constexpr int kMostColumns = 128;
+    d_q_slices_ = static_cast<int>(ceil_div(p.dim, kMostColumns));
+    d_q_slice_columns_ = static_cast<int>(round_up(ceil_div(p.dim, d_q_slices_), 32));
+    if (largest.keys < p.kv_len) {
+      d_q_sums_ =
+          take_query_sums(workspace, p, kernel.tile().queries, d_q_slice_columns_, d_q_slices_);
+    }
+  }
+}
+
+void StoredScores::consume(const Stream& stream, const BackwardArguments& arguments) const {
+  if (d_q_slices_ > 0) make_d_q(stream, arguments);
+  if (arguments.gradients.d_bias.present && may_hide_tiles(arguments.problem))
+    zero_hidden(stream, arguments);
+  if (sums_d_bias_) sum_d_bias(stream, arguments);
+}
+
+void StoredScores::zero_hidden(const Stream& stream, const BackwardArguments& arguments) const {
+  Kernel kernel(kKernelFile, "zero_hidden_scores", kHelperThreads, 4);
+  kernel.set({{"kType", arguments.problem.q.type}});
+  const WorkOrder order = query_tile_order(arguments, stream.device());
+  stream.launch(kernel, {order.count()}, 0, StoredScoresParameters{arguments, order, 1, {}});
+}
+
+void StoredScores::make_d_q(const Stream& stream, const BackwardArguments& arguments) const {
+  constexpr int kThreads = 128;
+  constexpr int kStages = 2;
+  const Problem& p = arguments.problem;
+  const TileShape tile = arguments.summaries.tile;
+  Kernel kernel(kKernelFile, "d_q_from_scores", kThreads, 2);
+  kernel.set(
+      {{"kType", p.q.type},
+       {"kQueries", tile.queries},
+       {"kKeys", tile.keys},
+       {"kDim", d_q_slice_columns_},
+       {"kVectors", reads_by_vector(p.k) && writes_by_vector(arguments.gradients.d_q, p.dim)}});
+  const WorkOrder order = query_tile_order(arguments, stream.device());
+  stream.launch(kernel, {order.count() * d_q_slices_},
+                kStages * tile.keys * (tile.queries + d_q_slice_columns_) * size_of(p.q.type),
+                StoredScoresParameters{arguments, order, d_q_slices_, d_q_sums_});
+}
+
+void StoredScores::sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const {
+  const Chunk& chunk = arguments.chunk;
+  const Operand& d_bias = arguments.gradients.d_bias;
+  sum_into(stream, from_chunk_on(d_bias, chunk), d_scores_, chunk.batch,
+           {chunk.heads, arguments.problem.q_len, chunk.keys},
+           {from_chunk_on(partial_d_bias_, chunk), starts_sum(chunk, d_bias),
+            ends_sum(chunk, d_bias, arguments.problem)});
+}
+
+}  // namespace trueattn::cuda

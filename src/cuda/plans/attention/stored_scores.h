@@ -1,0 +1,40 @@
+// The stored dS of a backward pass: where it goes, in which chunks, and what is made from it.
+#pragma once
+
+#include "cuda/kernels/attention/d_q_layout.h"
+#include "cuda/plans/attention/chunking.h"
+#include "cuda/plans/attention/main_kernel.h"
+
+namespace trueattn::cuda {
+
+// Whether the main kernel is to store dS at all.
+bool needs_stored_scores(const Gradients& gradients, bool kernel_makes_d_q);
+
+class StoredScores {
+ public:
+  // The problem has queries and keys.
+  StoredScores(const Problem& p, const Gradients& gradients, const BackwardKernel& kernel,
+               const DeviceProperties& device, i64 scratch_bytes, Workspace& workspace);
+
+  const Chunking& chunks() const { return chunks_; }
+
+  // Absent if none is needed.
+  const Operand& d_scores() const { return d_scores_; }
+
+  // After the main kernel's launch with these arguments.
+  void consume(const Stream& stream, const BackwardArguments& arguments) const;
+
+ private:
+  void zero_hidden(const Stream& stream, const BackwardArguments& arguments) const;
+  void make_d_q(const Stream& stream, const BackwardArguments& arguments) const;
+  void sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const;
+
+  Chunking chunks_;
+  Operand d_scores_{};
+  bool sums_d_bias_ = false;
+  Operand partial_d_bias_{};
+  int d_q_slices_ = 0, d_q_slice_columns_ = 0;
+  QuerySums d_q_sums_{};
+};
+
+}  // namespace trueattn::cuda

@@ -1,0 +1,85 @@
+// Launch plans of the layers.
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "cuda/kernels/layers/launch.h"
+#include "cuda/runtime/stream.h"
+#include "layers/backend.h"
+
+namespace trueattn::layers {
+namespace {
+
+using cuda::kLayerThreads;
+using cuda::kPack;
+
+constexpr int kResidentBlocks = 2;
+constexpr i64 kWarpRows = 32;
+
+int power_of_two_for(i64 count, i64 most) {
+  return static_cast<int>(std::bit_ceil(static_cast<u64>(clamped<i64>(count, 1, most))));
+}
+
+// Across rows, a warp's loads are coalesced only if it takes as many neighbouring rows as it can.
+int team_size(const RowProblem& p) {
+  const int block_rows = p.across ? power_of_two_for(p.rows.count, kWarpRows) : 1;
+  return power_of_two_for(ceil_div(p.columns.count, cuda::tile_slots(p.type)),
+                          kLayerThreads / block_rows);
+}
+
+Cuts cut_rows(RowProblem& p) {
+  const int chunk_length = team_size(p) * cuda::tile_slots(p.type);
+  if (!p.summarizes) return {chunk_length, 1};
+  return {chunk_length, p.across ? 4 : 16};
+}
+
+bool has_aligned_packs(const RowProblem& p, const Array& array) {
+  if (!array.present || array.type != p.type) return false;
+  if (reinterpret_cast<uintptr_t>(array.data) % 16 != 0 || array.field_stride != 0) return false;
+  for (int axis = 0; axis < p.rows.rank + p.columns.rank; ++axis) {
+    const i64 stride = array.stride[axis];
+    if (axis == p.rows.rank ? stride != 1 : stride * size_of(p.type) % 16 != 0) return false;
+  }
+  return true;
+}
+
+void run_rows(const RowProblem& p, Phase phase, const Context& context) {
+  const int team = team_size(p);
+  const int block_rows = kLayerThreads / team;
+  cuda::RowLaunch launch{
+      .problem = p,
+      .phase = phase,
+      .team_shift = std::countr_zero(static_cast<u32>(team)),
+      .member_shift = p.across ? std::countr_zero(static_cast<u32>(block_rows)) : 0,
+      .packs = !p.across && p.columns.size[0] % kPack == 0,
+      .packed_roles = 0,
+      .row_blocks = ceil_div(p.rows.count, block_rows)};
+  for (int role = 0; launch.packs && role < kRoleCount; ++role) {
+    if (has_aligned_packs(p, p.arrays[role])) launch.packed_roles |= 1U << role;
+  }
+  cuda::Stream(context).launch(
+      cuda::Kernel("cuda/kernels/layers/rows.cuh", "layer_rows", kLayerThreads, kResidentBlocks)
+          .set({{"kProgram", static_cast<int>(p.program)}, {"kType", p.type}}),
+      {launch.row_blocks * (phase == Phase::kMerge ? 1 : p.parts)},
+      cuda::kMaxReduced * kLayerThreads * size_of(sum_type(p.type)), launch);
+}
+
+void run_pool(const PoolProblem& p, const Context& context) {
+  const cuda::PoolLaunch launch{
+      .problem = p,
+      .elements = p.planes.count * p.extent(p.z) * p.extent(p.y) * p.extent(p.x),
+      .inner_planes = p.planes_are_inner ? p.planes.size[0] : 1};
+  cuda::Stream(context).launch(
+      cuda::Kernel("cuda/kernels/layers/pool.cuh", "layer_pool", kLayerThreads, kResidentBlocks)
+          .set({{"kBackward", p.backward}, {"kType", p.type}}),
+      {ceil_div(launch.elements, kLayerThreads)}, 0, launch);
+}
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static constexpr Backend kBackend{cut_rows, run_rows, run_pool};
+  return kBackend;
+}
+
+}  // namespace trueattn::layers

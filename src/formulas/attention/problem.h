@@ -1,0 +1,108 @@
+// A validated attention call in one canonical form. Plain data, so kernels can take it by value.
+#pragma once
+
+#include "formulas/scalar.h"
+
+namespace trueattn {
+
+constexpr int kMaxBatchAxes = 4;
+constexpr int kMaxHeadSize = 8192;
+// Leaves room to round a length up to any tile within an int.
+constexpr int kMaxLength = (1 << 30) - 1;
+
+struct BatchIndex {
+  i64 at[kMaxBatchAxes];
+};
+
+// Always four axes: absent ones lead, with size 1.
+struct BatchShape {
+  i64 size[kMaxBatchAxes];
+
+  TRUEATTN_INLINE i64 count() const { return size[0] * size[1] * size[2] * size[3]; }
+
+  // The place of the entry that comes `flat`-th in row-major order.
+  TRUEATTN_INLINE BatchIndex index(i64 flat) const {
+    BatchIndex result{};
+    for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis) {
+      if (flat < size[axis]) {
+        result.at[axis] = flat;
+        break;
+      }
+      result.at[axis] = flat % size[axis];
+      flat /= size[axis];
+    }
+    return result;
+  }
+};
+
+// A tensor seen at the problem's full shape. Strides count elements, and are 0 on every axis that
+// is absent or has size 1. An output has stride 0 on a longer axis only if it is summed over it.
+struct Operand {
+  void* data;  // May be null in a workspace query, or if there are no elements.
+  i64 batch_stride[kMaxBatchAxes];
+  i64 stride[3];  // Of the axes after the batch axes, in their documented order.
+  DType type;
+  bool present;
+  bool empty;  // It has no elements. A sum over an empty axis does have some, which must become 0.
+
+  TRUEATTN_INLINE i64 offset(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+    return b.at[0] * batch_stride[0] + b.at[1] * batch_stride[1] + b.at[2] * batch_stride[2] +
+           b.at[3] * batch_stride[3] + x * stride[0] + y * stride[1] + z * stride[2];
+  }
+
+  TRUEATTN_INLINE char* address(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+    return static_cast<char*>(data) + offset(b, x, y, z) * size_of(type);
+  }
+
+  TRUEATTN_INLINE i64 integer(const BatchIndex& b, i64 x = 0) const {
+    return load_integer(data, type, offset(b, x));
+  }
+
+  template <class Real>
+  TRUEATTN_INLINE Real real(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+    return load_real<Real>(data, type, offset(b, x, y, z));
+  }
+};
+
+constexpr i64 kUnbounded = -1;
+
+struct Problem {
+  BatchShape batch;
+  int q_len, kv_len;    // T, S
+  int heads, kv_heads;  // H, G
+  int dim, v_dim;       // D, E
+
+  Operand q, k, v;                        // (T, H, D), (S, G, D), (S, G, E)
+  Operand bias, mask;                     // (H, T, S)
+  Operand q_offsets;                      // ()
+  Operand q_positions;                    // (T)
+  Operand q_lengths, kv_lengths;          // ()
+  Operand q_segment_ids, kv_segment_ids;  // (T), (S)
+  Operand alibi_slopes, sinks;            // (H)
+  Operand q_words, kv_words;              // (H, T, 2), (H, S, 2); present just if dropout > 0
+
+  i64 q_offset;                   // Counts if neither q_offsets nor q_positions is present.
+  i64 window_left, window_right;  // Or kUnbounded. Causal is a right bound of 0.
+  double scale;
+  double softcap;     // 0 if there is none.
+  double keep_scale;  // 1 / (1 - dropout)
+  u32 keep_threshold;
+
+  TRUEATTN_INLINE int group_size() const { return heads / kv_heads; }
+};
+
+struct Outputs {
+  Operand out, out_residue;  // (T, H, E)
+  Operand lse;               // (H, T)
+  Operand row_stats;         // (H, T, 2)
+};
+
+struct Gradients {
+  Operand d_out;          // (T, H, E)
+  Operand d_lse;          // (H, T)
+  Operand d_q, d_k, d_v;  // As q, k and v. Only d_q is never summed.
+  Operand d_bias;         // (H, T, S)
+  Operand d_sinks;        // (H)
+};
+
+}  // namespace trueattn
