@@ -14,7 +14,7 @@ import trueattn.torch.functional
 from bench import measure, targets
 from bench.report import Row, Table
 
-FRONTS = {"ours": trueattn.torch.functional, "torch": torch.nn.functional}
+MODULES = {"ours": trueattn.torch.functional, "torch": torch.nn.functional}
 CROSS_ENTROPY_SPEEDUP = 2.0
 CROSS_ENTROPY_MEMORY_SHARE = 0.5
 COLUMNS = {
@@ -32,7 +32,7 @@ IMAGES = (32, 64, 56, 56)
 
 @dataclass
 class Layer:
-    """`call(front, x, *extra(x))` is the forward pass."""
+    """`call(module, x, *extra(x))` is the forward pass."""
 
     name: str
     shape: tuple[int, ...]
@@ -54,11 +54,11 @@ def _classes(x: Tensor) -> list[Tensor]:
 
 
 def _plain(name: str, shape: tuple[int, ...], *arguments: object, label: str = "") -> Layer:
-    return Layer(label or name, shape, lambda front, x: getattr(front, name)(x, *arguments))
+    return Layer(label or name, shape, lambda module, x: getattr(module, name)(x, *arguments))
 
 
-def _gelu_tanh(front: ModuleType, x: Tensor) -> Tensor:
-    result: Tensor = front.gelu(x, approximate="tanh")
+def _gelu_tanh(module: ModuleType, x: Tensor) -> Tensor:
+    result: Tensor = module.gelu(x, approximate="tanh")
     return result
 
 
@@ -110,12 +110,12 @@ def _steps(layer: Layer, dtype: torch.dtype, device: str) -> dict[str, measure.C
         x = x.contiguous(memory_format=torch.channels_last)
     inputs = [x.requires_grad_(), *layer.extra(x)]
     trained = [tensor for tensor in inputs if tensor.requires_grad]
-    d_result = torch.randn_like(layer.call(FRONTS["ours"], *inputs))
+    d_result = torch.randn_like(layer.call(MODULES["ours"], *inputs))
 
-    def step(front: ModuleType) -> measure.Call:
-        return lambda: torch.autograd.grad(layer.call(front, *inputs), trained, d_result)
+    def step(module: ModuleType) -> measure.Call:
+        return lambda: torch.autograd.grad(layer.call(module, *inputs), trained, d_result)
 
-    return {name: step(front) for name, front in FRONTS.items()}
+    return {name: step(module) for name, module in MODULES.items()}
 
 
 def _memory_table(steps: dict[str, measure.Call], device: str) -> Iterator[Table]:

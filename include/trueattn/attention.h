@@ -89,7 +89,7 @@ TRUEATTN_API trueattn_status trueattn_attention_backward(
     const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
     const trueattn_attention_gradients* gradients, const trueattn_context* context);
 
-/* Checks the inputs alone, without a back end and without following a data pointer: for fronts
+/* Checks the inputs alone, without a back end and without following a data pointer: for front ends
  * that trace. */
 TRUEATTN_API trueattn_status trueattn_attention_check(const trueattn_attention_inputs* inputs);
 

@@ -1,4 +1,4 @@
-"""Exact, repeatable fused attention. Import a front: `trueattn.torch` or `trueattn.jax`."""
+"""Exact, repeatable fused attention. Import a front end: `trueattn.torch` or `trueattn.jax`."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Turns Python values into the C ABI's, for every front.
+"""Turns Python values into the C ABI's, for every front end.
 
 Only what C cannot see is checked here: Python types, and ranges that a C field cannot hold. The
 core's validator checks the rest. `torch.compile` traces this module.

@@ -16,24 +16,24 @@ OperandReader::OperandReader(TensorReader& tensors, const Tensor& leader, const 
 }
 
 Operand OperandReader::input(const char* name, const trueattn_tensor* tensor, TypeList types,
-                             Axes axes) const {
+                             ExpectedAxes axes) const {
   if (tensor == nullptr) return {};
   return view(tensors_.required(name, tensor), types, axes, true);
 }
 
 Operand OperandReader::output(const char* name, const trueattn_tensor* tensor, TypeList types,
-                              Axes axes) const {
+                              ExpectedAxes axes) const {
   if (tensor == nullptr) return {};
   return view(tensors_.required(name, tensor, Access::kWrite), types, axes, false);
 }
 
 Operand OperandReader::sum(const char* name, const trueattn_tensor* tensor, TypeList types,
-                           Axes axes) const {
+                           ExpectedAxes axes) const {
   if (tensor == nullptr) return {};
   return view(tensors_.required(name, tensor, Access::kWrite), types, axes, true);
 }
 
-Operand OperandReader::view(const Tensor& tensor, TypeList types, Axes axes,
+Operand OperandReader::view(const Tensor& tensor, TypeList types, ExpectedAxes axes,
                             bool batch_broadcasts) const {
   tensor.expect_type(types);
   Operand result{tensor.data, {}, {}, tensor.type, true, tensor.elements() == 0};
@@ -56,11 +56,12 @@ Operand OperandReader::view(const Tensor& tensor, TypeList types, Axes axes,
   return result;
 }
 
-void OperandReader::fail_shape(const Tensor& tensor, Axes axes, bool batch_broadcasts) const {
+void OperandReader::fail_shape(const Tensor& tensor, ExpectedAxes axes,
+                               bool batch_broadcasts) const {
   std::vector<i64> full(std::end(batch_.size) - batch_rank_, std::end(batch_.size));
   std::string labels = "B";
   bool all_broadcast = batch_broadcasts;
-  for (const Axis& axis : axes) {
+  for (const ExpectedAxis& axis : axes) {
     full.push_back(axis.size);
     labels += concat(", ", axis.label);
     all_broadcast &= axis.broadcasts;

@@ -9,12 +9,12 @@
 namespace trueattn {
 
 // An axis after the batch axes.
-struct Axis {
+struct ExpectedAxis {
   const char* label;
   i64 size;
   bool broadcasts = false;  // It may have size 1, or be absent if all before it are.
 };
-using Axes = std::initializer_list<Axis>;
+using ExpectedAxes = std::initializer_list<ExpectedAxis>;
 
 class OperandReader {
  public:
@@ -25,16 +25,21 @@ class OperandReader {
   int batch_rank() const { return batch_rank_; }
 
   // Each gives an absent Operand for a null tensor.
-  Operand input(const char* name, const trueattn_tensor* tensor, TypeList types, Axes axes) const;
+  Operand input(const char* name, const trueattn_tensor* tensor, TypeList types,
+                ExpectedAxes axes) const;
   // Has every batch axis in full.
-  Operand output(const char* name, const trueattn_tensor* tensor, TypeList types, Axes axes) const;
+  Operand output(const char* name, const trueattn_tensor* tensor, TypeList types,
+                 ExpectedAxes axes) const;
   // Summed over the axes on which it broadcasts.
-  Operand sum(const char* name, const trueattn_tensor* tensor, TypeList types, Axes axes) const;
+  Operand sum(const char* name, const trueattn_tensor* tensor, TypeList types,
+              ExpectedAxes axes) const;
 
-  Operand view(const Tensor& tensor, TypeList types, Axes axes, bool batch_broadcasts) const;
+  Operand view(const Tensor& tensor, TypeList types, ExpectedAxes axes,
+               bool batch_broadcasts) const;
 
  private:
-  [[noreturn]] void fail_shape(const Tensor& tensor, Axes axes, bool batch_broadcasts) const;
+  [[noreturn]] void fail_shape(const Tensor& tensor, ExpectedAxes axes,
+                               bool batch_broadcasts) const;
 
   TensorReader& tensors_;
   BatchShape batch_{{1, 1, 1, 1}};

@@ -99,7 +99,7 @@ void AttentionValidator::read_score_terms() {
 
 void AttentionValidator::read_visibility() {
   Problem& p = problem_;
-  const auto integers = [&](const char* name, const trueattn_tensor* tensor, Axes axes) {
+  const auto integers = [&](const char* name, const trueattn_tensor* tensor, ExpectedAxes axes) {
     return operands_.input(name, tensor, kIndexTypes, axes);
   };
   p.mask = operands_.input("mask", inputs_.mask, {DType::kBool},
@@ -160,11 +160,12 @@ Outputs AttentionValidator::read_outputs(const trueattn_attention_outputs* outpu
     expect_present("kv_dropout_words", p.kv_words, "when dropout > 0");
   }
   const trueattn_attention_outputs given = read_struct("outputs", outputs);
-  const auto read = [&](const char* name, const trueattn_tensor* tensor, DType type, Axes axes) {
+  const auto read = [&](const char* name, const trueattn_tensor* tensor, DType type,
+                        ExpectedAxes axes) {
     return access == Access::kWrite ? operands_.output(name, tensor, {type}, axes)
                                     : operands_.input(name, tensor, {type}, axes);
   };
-  const Axes out_axes = {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}};
+  const ExpectedAxes out_axes = {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}};
   const DType real = sum_type(q_.type);
   const Outputs result = {
       read("out", given.out, q_.type, out_axes),

@@ -1,4 +1,4 @@
-// The one validator of attention calls, for every front and back end.
+// The one validator of attention calls, for every front end and back end.
 #pragma once
 
 #include "attention/operand_reader.h"

@@ -9,7 +9,7 @@ trueattn_status query(const Arguments* arguments, trueattn_pass pass,
                       const trueattn_context* context, size_t* bytes) {
   return guarded([&] {
     if (bytes == nullptr) fail_value("bytes is NULL; expected a place for the answer");
-    Plan plan(pass, context, TensorReader::Data::kIgnored);
+    LayerPlan plan(pass, context, TensorReader::Data::kIgnored);
     plan_layer(read_struct("arguments", arguments), plan);
     *bytes = plan.workspace_bytes();
   });
@@ -19,7 +19,7 @@ template <class Arguments>
 trueattn_status call(const Arguments* arguments, trueattn_pass pass,
                      const trueattn_context* context) {
   return guarded([&] {
-    Plan plan(pass, context, data_needed_in(context));
+    LayerPlan plan(pass, context, data_needed_in(context));
     plan_layer(read_struct("arguments", arguments), plan);
     plan.run();
   });

@@ -14,7 +14,7 @@ bool is_split(const RowProblem& problem) { return problem.summarizes && problem.
 
 }  // namespace
 
-Plan::Plan(trueattn_pass pass, const trueattn_context* context, TensorReader::Data data)
+LayerPlan::LayerPlan(trueattn_pass pass, const trueattn_context* context, TensorReader::Data data)
     : backward_(pass == TRUEATTN_BACKWARD),
       has_data_(data == TensorReader::Data::kNeeded),
       callers_context_(context),
@@ -25,7 +25,7 @@ Plan::Plan(trueattn_pass pass, const trueattn_context* context, TensorReader::Da
   }
 }
 
-Tensor Plan::main(const char* name, const trueattn_tensor* tensor, Access access) {
+Tensor LayerPlan::main(const char* name, const trueattn_tensor* tensor, Access access) {
   const Tensor result = reader_.required(name, tensor, access);
   result.expect_type(kFloatTypes);
   if (result.rank >= kMaxRank) {
@@ -36,8 +36,8 @@ Tensor Plan::main(const char* name, const trueattn_tensor* tensor, Access access
   return result;
 }
 
-std::optional<Tensor> Plan::tensor(const char* name, const trueattn_tensor* tensor, Need need,
-                                   Access access, std::span<const i64> shape, TypeList types) {
+std::optional<Tensor> LayerPlan::tensor(const char* name, const trueattn_tensor* tensor, Need need,
+                                        Access access, std::span<const i64> shape, TypeList types) {
   if (tensor == nullptr && need == Need::kOptional) return std::nullopt;
   const Tensor result = reader_.required(name, tensor, access);
   result.expect_type(types);
@@ -45,20 +45,20 @@ std::optional<Tensor> Plan::tensor(const char* name, const trueattn_tensor* tens
   return result;
 }
 
-Tensor Plan::like(const Tensor& model, const char* name, const trueattn_tensor* tensor,
-                  Access access) {
+Tensor LayerPlan::like(const Tensor& model, const char* name, const trueattn_tensor* tensor,
+                       Access access) {
   return this->tensor(name, tensor, Need::kRequired, access, model.shape(), {model.type}).value();
 }
 
-std::optional<Tensor> Plan::row_stats(const trueattn_tensor* tensor, const Tensor& main,
-                                      AxisSet rows) {
+std::optional<Tensor> LayerPlan::row_stats(const trueattn_tensor* tensor, const Tensor& main,
+                                           AxisSet rows) {
   std::vector<i64> shape = sizes_of(main, rows);
   shape.push_back(TRUEATTN_ROW_STATS);
   return this->tensor("row_stats", tensor, backward_ ? Need::kRequired : Need::kOptional,
                       backward_ ? Access::kRead : Access::kWrite, shape, {sum_type(main.type)});
 }
 
-Tensor Plan::scratch(DType type, std::span<const i64> shape) {
+Tensor LayerPlan::scratch(DType type, std::span<const i64> shape) {
   Tensor result{.name = "workspace",
                 .data = nullptr,
                 .type = type,
@@ -78,7 +78,7 @@ Tensor Plan::scratch(DType type, std::span<const i64> shape) {
   return result;
 }
 
-void Plan::add_rows(RowProblem problem, const Tensor& main, AxisSet columns) {
+void LayerPlan::add_rows(RowProblem problem, const Tensor& main, AxisSet columns) {
   std::vector<Array*> arrays;
   for (Array& array : problem.arrays) {
     if (array.present) arrays.push_back(&array);
@@ -94,7 +94,7 @@ void Plan::add_rows(RowProblem problem, const Tensor& main, AxisSet columns) {
   steps_.emplace_back(problem);
 }
 
-void Plan::cut(RowProblem& problem) {
+void LayerPlan::cut(RowProblem& problem) {
   const Cuts cuts = backend().cut_rows(problem);
   problem.chunk_length = cuts.chunk_length;
   problem.chunks = std::max<i64>(ceil_div(problem.columns.count, cuts.chunk_length), 1);
@@ -114,7 +114,7 @@ void Plan::cut(RowProblem& problem) {
   }
 }
 
-void Plan::check_class_indices() const {
+void LayerPlan::check_class_indices() const {
   for (const auto& step : steps_) {
     const auto& p = std::get<RowProblem>(step);
     for (i64 row = 0; p.has(kIndices) && row < p.rows.count; ++row) {
@@ -129,11 +129,11 @@ void Plan::check_class_indices() const {
   }
 }
 
-const Backend& Plan::backend() const {
+const Backend& LayerPlan::backend() const {
   return context_.device.type == TRUEATTN_CUDA ? cuda_backend() : cpu_backend();
 }
 
-void Plan::run() const {
+void LayerPlan::run() const {
   if (!context_.has_work()) return;
   workspace_.check_fits();
   for (const auto& step : steps_) std::visit([&](const auto& problem) { run(problem); }, step);
@@ -141,7 +141,7 @@ void Plan::run() const {
   count_call(on_gpu ? KernelFamily::kCudaLayers : KernelFamily::kCpuLayers, context_);
 }
 
-void Plan::run(const RowProblem& problem) const {
+void LayerPlan::run(const RowProblem& problem) const {
   const auto run_phase = [&](Phase phase) { backend().run_rows(problem, phase, context_); };
   if (!is_split(problem)) return run_phase(Phase::kWhole);
   run_phase(Phase::kSummarize);

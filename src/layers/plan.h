@@ -16,9 +16,9 @@ namespace trueattn::layers {
 
 enum class Need { kRequired, kOptional };
 
-class Plan {
+class LayerPlan {
  public:
-  Plan(trueattn_pass pass, const trueattn_context* context, TensorReader::Data data);
+  LayerPlan(trueattn_pass pass, const trueattn_context* context, TensorReader::Data data);
 
   bool backward() const { return backward_; }
   // Whether tensors' contents can be checked.
@@ -67,11 +67,11 @@ AxisSet other_axes(const Tensor& main, AxisSet axes);
 void check_flags(u64 flags, u64 known);
 void check_fraction(const char* name, double value);
 
-void plan_layer(const trueattn_softmax_arguments& arguments, Plan& plan);
-void plan_layer(const trueattn_cross_entropy_arguments& arguments, Plan& plan);
-void plan_layer(const trueattn_activation_arguments& arguments, Plan& plan);
-void plan_layer(const trueattn_pool_arguments& arguments, Plan& plan);
-void plan_layer(const trueattn_norm_arguments& arguments, Plan& plan);
+void plan_layer(const trueattn_softmax_arguments& arguments, LayerPlan& plan);
+void plan_layer(const trueattn_cross_entropy_arguments& arguments, LayerPlan& plan);
+void plan_layer(const trueattn_activation_arguments& arguments, LayerPlan& plan);
+void plan_layer(const trueattn_pool_arguments& arguments, LayerPlan& plan);
+void plan_layer(const trueattn_norm_arguments& arguments, LayerPlan& plan);
 
 // The geometry of one of the `rank` pooled axes, for an input of this size.
 PoolAxis read_pool_axis(const trueattn_pool_arguments& arguments, int axis, i64 size);

@@ -72,7 +72,7 @@ struct Pass {
   std::optional<Tensor> source, destination, indices;
 };
 
-void add_pass(PoolProblem p, const Tensor& input, int rank, const Pass& pass, Plan& plan) {
+void add_pass(PoolProblem p, const Tensor& input, int rank, const Pass& pass, LayerPlan& plan) {
   const AxisSet all = first_axes(input.rank);
   p.backward = pass.backward;
   p.source = spread(pass.source, all);
@@ -126,7 +126,7 @@ PoolAxis read_pool_axis(const trueattn_pool_arguments& a, int axis, i64 size) {
   return result;
 }
 
-void plan_layer(const trueattn_pool_arguments& a, Plan& plan) {
+void plan_layer(const trueattn_pool_arguments& a, LayerPlan& plan) {
   const Tensor input =
       plan.backward() ? plan.main("d_x", a.d_x, Access::kWrite) : plan.main("x", a.x);
   const PoolProblem p = read_geometry(a, input);

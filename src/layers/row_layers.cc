@@ -13,7 +13,7 @@ constexpr Access kWrite = Access::kWrite;
 
 // y for the forward pass; d_y and d_x for the backward pass.
 template <class Arguments>
-void add_results(const Arguments& a, Plan& plan, const Tensor& main, RowProblem& p) {
+void add_results(const Arguments& a, LayerPlan& plan, const Tensor& main, RowProblem& p) {
   const AxisSet all = first_axes(main.rank);
   if (plan.backward()) {
     p.arrays[kDY] = spread(plan.like(main, "d_y", a.d_y, kRead), all);
@@ -49,10 +49,10 @@ CrossEntropyOptions read_options(const trueattn_cross_entropy_arguments& a) {
 }
 
 // Sums the rows' losses, and leaves a mean's divisor in the first row of `stats`.
-void add_total(const RowProblem& losses, Tensor terms, const Tensor& loss, Plan& plan) {
+void add_total(const RowProblem& losses, Tensor terms, const Tensor& loss, LayerPlan& plan) {
   const AxisSet all = first_axes(terms.rank - 1);
   RowProblem p{};
-  p.program = Program::kCrossEntropyTotal;
+  p.program = RowProgramId::kCrossEntropyTotal;
   p.summarizes = true;
   p.cross_entropy = losses.cross_entropy;
   p.arrays[kX] = spread(terms, all);
@@ -81,7 +81,7 @@ NormOptions read_options(const trueattn_norm_arguments& a, bool backward) {
   return {static_cast<Norm>(a.kind), use_running, a.epsilon, a.momentum};
 }
 
-void add_running_statistics(const trueattn_norm_arguments& a, Plan& plan, const Tensor& x,
+void add_running_statistics(const trueattn_norm_arguments& a, LayerPlan& plan, const Tensor& x,
                             RowProblem& p) {
   if (!p.norm.use_running && a.running_mean == nullptr && a.running_variance == nullptr) return;
   const AxisSet rows = other_axes(x, a.axes);
@@ -104,27 +104,28 @@ void add_running_statistics(const trueattn_norm_arguments& a, Plan& plan, const 
 
 }  // namespace
 
-void plan_layer(const trueattn_activation_arguments& a, Plan& plan) {
+void plan_layer(const trueattn_activation_arguments& a, LayerPlan& plan) {
   const Tensor x = plan.main("x", a.x);
   if (a.kind < TRUEATTN_RELU || a.kind > TRUEATTN_GELU_TANH) {
     fail_value("kind is ", a.kind, "; expected an activation, TRUEATTN_RELU to TRUEATTN_GELU_TANH");
   }
   if (!std::isfinite(a.alpha)) fail_value("alpha is ", a.alpha, "; expected a finite number");
   RowProblem p{};
-  p.program = plan.backward() ? Program::kActivationBackward : Program::kActivationForward;
+  p.program =
+      plan.backward() ? RowProgramId::kActivationBackward : RowProgramId::kActivationForward;
   p.activation = {static_cast<Activation>(a.kind), a.alpha};
   p.arrays[kX] = spread(x, first_axes(x.rank));
   add_results(a, plan, x, p);
   if (p.applies && x.elements() > 0) plan.add_rows(p, x, first_axes(x.rank));
 }
 
-void plan_layer(const trueattn_softmax_arguments& a, Plan& plan) {
+void plan_layer(const trueattn_softmax_arguments& a, LayerPlan& plan) {
   const bool from_output = plan.backward() && a.x == nullptr && a.y != nullptr;
   const Tensor main = from_output ? plan.main("y", a.y) : plan.main("x", a.x);
   other_axes(main, a.axes);
   check_flags(a.flags, TRUEATTN_SOFTMAX_LOG | TRUEATTN_SOFTMAX_SHARE_INFINITY);
   RowProblem p{};
-  p.program = plan.backward() ? Program::kSoftmaxBackward : Program::kSoftmaxForward;
+  p.program = plan.backward() ? RowProgramId::kSoftmaxBackward : RowProgramId::kSoftmaxForward;
   p.summarizes = true;
   p.softmax = {(a.flags & TRUEATTN_SOFTMAX_LOG) != 0,
                (a.flags & TRUEATTN_SOFTMAX_SHARE_INFINITY) != 0};
@@ -133,7 +134,7 @@ void plan_layer(const trueattn_softmax_arguments& a, Plan& plan) {
   if (p.applies && main.elements() > 0) plan.add_rows(p, main, a.axes);
 }
 
-void plan_layer(const trueattn_cross_entropy_arguments& a, Plan& plan) {
+void plan_layer(const trueattn_cross_entropy_arguments& a, LayerPlan& plan) {
   const Tensor logits = plan.main("logits", a.logits);
   const AxisSet rows = other_axes(logits, a.axes);
   const AxisSet all = rows | a.axes;
@@ -165,7 +166,7 @@ void plan_layer(const trueattn_cross_entropy_arguments& a, Plan& plan) {
         .value();
   };
   if (plan.backward()) {
-    p.program = Program::kCrossEntropyBackward;
+    p.program = RowProgramId::kCrossEntropyBackward;
     p.arrays[kDY] = spread(read_loss("d_loss", a.d_loss, kRead), loss_axes);
     if (a.d_logits != nullptr) {
       p.arrays[kDX] = spread(plan.like(logits, "d_logits", a.d_logits, kWrite), all);
@@ -182,7 +183,7 @@ void plan_layer(const trueattn_cross_entropy_arguments& a, Plan& plan) {
     const Tensor loss = read_loss("loss", a.loss, kWrite);
     row_shape.push_back(2);
     const Tensor terms = reduces ? plan.scratch(sum_type(logits.type), row_shape) : loss;
-    p.program = Program::kCrossEntropyForward;
+    p.program = RowProgramId::kCrossEntropyForward;
     p.summarizes = true;
     p.arrays[kY] = spread(terms, rows);
     plan.add_rows(p, logits, a.axes);
@@ -191,7 +192,7 @@ void plan_layer(const trueattn_cross_entropy_arguments& a, Plan& plan) {
   if (plan.can_read_data()) plan.check_class_indices();
 }
 
-void plan_layer(const trueattn_norm_arguments& a, Plan& plan) {
+void plan_layer(const trueattn_norm_arguments& a, LayerPlan& plan) {
   const Tensor x = plan.main("x", a.x);
   const AxisSet rows = other_axes(x, a.axes);
   RowProblem p{};
@@ -208,17 +209,17 @@ void plan_layer(const trueattn_norm_arguments& a, Plan& plan) {
   add_results(a, plan, x, p);
   p.summarizes = !p.norm.use_running;
   if (!plan.backward()) {
-    p.program = Program::kNormForward;
+    p.program = RowProgramId::kNormForward;
     p.arrays[kBias] = parameter("bias", a.bias, kRead);
     add_running_statistics(a, plan, x, p);
     plan.add_rows(p, x, a.axes);
     return;
   }
 
-  p.program = Program::kNormBackward;
+  p.program = RowProgramId::kNormBackward;
   if (!batch) {
     if (p.applies) plan.add_rows(p, x, a.axes);
-    p.program = Program::kNormParameters;
+    p.program = RowProgramId::kNormParameters;
     p.applies = false;
     p.arrays[kDX] = p.arrays[kWeight] = {};
   }

@@ -28,7 +28,7 @@ const std::vector<Mutation> kMutations = {
      "previous = step;", "finish_copies();", "", "race in global memory"},
     {"WaitForCopies", "portable_forward", "tiles/shared_tile.cuh", "void finish_copies",
      "ptx::wait_for_copies<0>();", "", "has not been waited for"},
-    {"WaitForTheTurn", "portable_backward", "attention/ordered_sums.cuh", "void wait_for_turn",
+    {"WaitForTheTurn", "portable_backward", "attention/ordered_sums.cuh", "void semaphore_wait",
      "!= turn", "< 0", "race in global memory"},
     {"Ticket", "portable_backward", "attention/ordered_sums.cuh", "int draw_ticket",
      "return ticket;", "return ptx::block_count() - 1 - ptx::block_index();", "deadlock"},

@@ -40,7 +40,7 @@ def with_gradients(out, leaves):
     return [out, *torch.autograd.grad(out, leaves, d_out, materialize_grads=True)]
 
 
-def assert_twins(ours, theirs, leaves, tolerance=1e-10):
+def assert_alike(ours, theirs, leaves, tolerance=1e-10):
     """Two calls give the same output and gradients, and ours reaches the kernels once."""
     with kernel_calls() as calls:
         results = with_gradients(ours(), leaves)

@@ -22,7 +22,7 @@ def batch_norm_in_evaluation(f, x, weight):
     return f.batch_norm(x, mean, variance, weight)
 
 
-# A call on either front, and the shapes of its trainable arguments.
+# A call on either module, and the shapes of its trainable arguments.
 CALLS = {
     "relu": (lambda f, x: f.relu(x), ROWS),
     "sigmoid": (lambda f, x: f.sigmoid(x), ROWS),
@@ -69,8 +69,8 @@ def step(call, inputs):
     return result, *torch.autograd.grad(result, inputs, d_result.detach())
 
 
-def on(front, name):
-    return lambda *inputs: CALLS[name][0](front, *inputs)
+def on(module, name):
+    return lambda *inputs: CALLS[name][0](module, *inputs)
 
 
 def network(x, weight, mean, variance, classes):

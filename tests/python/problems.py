@@ -1,4 +1,4 @@
-"""Seeded problems as NumPy arrays, and the comparison of a front's results with the reference."""
+"""Seeded problems as NumPy arrays, and the comparison of results with the reference."""
 
 import ml_dtypes
 import numpy as np

@@ -1,6 +1,6 @@
 """Attention and its gradients in NumPy float64, unfused, with the derivatives written out.
 
-Arguments are those of the fronts, as NumPy arrays.
+Arguments are those of the front ends, as NumPy arrays.
 """
 
 import math

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from compat_support import assert_twins, normal, softmax_or_zeros
+from compat_support import assert_alike, normal, softmax_or_zeros
 from ranks import meshes, own_device
 from trueattn.compat import flash_attn
 
@@ -73,7 +73,7 @@ def test_batched(form, seed, device):
     tensors, qkv = make_inputs(form, (3, rng.randint(1, 30)), (3, rng.randint(1, 30)), device)
     options = random_options(rng, 3, device)
     outs, lses = formula(*qkv(), **options)
-    assert_twins(lambda: call(*tensors, **options), lambda: torch.stack(outs), tensors)
+    assert_alike(lambda: call(*tensors, **options), lambda: torch.stack(outs), tensors)
     _, lse, weights = call(*tensors, **options, return_attn_probs=True)
     torch.testing.assert_close(lse, torch.stack(lses))
     assert weights.numel() == 0
@@ -100,7 +100,7 @@ def test_packed(form, seed, device):
     options = random_options(rng, 4, device)
     parts = (x.split(n) for x, n in zip(qkv(), (q_lengths, kv_lengths, kv_lengths), strict=True))
     outs, lses = formula(*parts, **options)
-    assert_twins(lambda: call(*tensors, *packing, **options), lambda: torch.cat(outs), tensors)
+    assert_alike(lambda: call(*tensors, *packing, **options), lambda: torch.cat(outs), tensors)
     lse = call(*tensors, *packing, **options, return_attn_probs=True)[1]
     torch.testing.assert_close(lse, torch.cat(lses, 1))
 

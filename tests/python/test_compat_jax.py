@@ -37,7 +37,7 @@ def differentiated(function, primals):
     return lowered.compile(QUICK_COMPILE)(*primals), calls
 
 
-def assert_twins(ours, theirs, *primals, tolerance=2e-5):
+def assert_alike(ours, theirs, *primals, tolerance=2e-5):
     results, calls = differentiated(ours, primals)
     expected, stock_calls = differentiated(theirs, primals)
     assert (calls, stock_calls) == (2, 0)
@@ -87,7 +87,7 @@ def stock(*primals, **options):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_calls_match_jax(seed):
     primals, options = random_call(seed)
-    assert_twins(
+    assert_alike(
         lambda *x: dot_product_attention(*x, **options),
         lambda *x: stock(*x, **options)[0],
         *primals,
@@ -103,7 +103,7 @@ QKV_SHAPES = [(2, 9, 4, 8), (2, 13, 2, 8), (2, 13, 2, 8)]
 def test_a_negative_window_bound_is_literal(window, is_causal):
     qkv = [normal(seed, *shape) for seed, shape in enumerate(QKV_SHAPES)]
     options = {"local_window_size": window, "is_causal": is_causal}
-    assert_twins(
+    assert_alike(
         lambda *x: dot_product_attention(*x, **options), lambda *x: stock(*x, **options)[0], *qkv
     )
 
@@ -119,7 +119,7 @@ def test_the_residual_a_traced_scale_and_a_bias_of_another_type(dtype, tolerance
     bias = normal(4, 4, 9, 13, dtype=jnp.float16)
     results, _ = differentiated(calls[0], [jnp.float32(0.3), *qkv, bias])
     assert results[1][-1].dtype == jnp.float16
-    assert_twins(*calls, jnp.float32(0.3), *qkv, bias.astype(jnp.float32), tolerance=tolerance)
+    assert_alike(*calls, jnp.float32(0.3), *qkv, bias.astype(jnp.float32), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("flag", [1, 0, None, np.int32(1)])
@@ -169,7 +169,7 @@ def test_linen(dtype):
 
     weights = nn.MultiHeadDotProductAttention(3).init(jax.random.key(0), x)
     calls = applying(attention_fn=attention_fn), applying()
-    assert_twins(*calls, weights, x, memory, tolerance=5e-2 if dtype else 2e-5)
+    assert_alike(*calls, weights, x, memory, tolerance=5e-2 if dtype else 2e-5)
 
 
 @pytest.fixture
@@ -189,7 +189,7 @@ def test_nnx_with_grouped_heads_and_causality(nnx):
         return state, lambda state, x: nnx.merge(graph, state)(x, is_causal=True)
 
     (state, ours), (_, theirs) = applying(attention_fn=attention_fn), applying()
-    assert_twins(ours, theirs, state, normal(0, 2, 11, 8))
+    assert_alike(ours, theirs, state, normal(0, 2, 11, 8))
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

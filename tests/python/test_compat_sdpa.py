@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from compat_support import assert_twins, kernel_calls, normal, with_gradients
+from compat_support import assert_alike, kernel_calls, normal, with_gradients
 from trueattn.torch import scaled_dot_product_attention as sdpa
 
 
@@ -50,7 +50,7 @@ def random_call(seed, device):
 def test_random_calls_match_pytorch(seed, device):
     tensors, options = random_call(seed, device)
     leaves = [x for x in tensors if x.requires_grad]
-    assert_twins(lambda: sdpa(*tensors, **options), lambda: stock(*tensors, **options), leaves)
+    assert_alike(lambda: sdpa(*tensors, **options), lambda: stock(*tensors, **options), leaves)
 
 
 def kept_weights(q, k, options):
@@ -82,7 +82,7 @@ def test_opinfo_samples(device):
             kept_shares.append(kept.sum() / weights.count_nonzero() / (1 - options["dropout_p"]))
             return weights * kept / (1 - options["dropout_p"]) @ v
 
-        assert_twins(
+        assert_alike(
             ours, theirs, [x for x in (q, k, v, options.get("attn_mask")) if x is not None]
         )
     assert 0.9 < torch.stack(kept_shares).mean() < 1.1
@@ -94,24 +94,24 @@ def test_opinfo_samples(device):
 def test_causal_bias(variant, q_len, kv_len):
     qkv = [normal(2, 3, length, 8) for length in (q_len, kv_len, kv_len)]
     bias = variant(q_len, kv_len)
-    assert_twins(lambda: sdpa(*qkv, bias), lambda: stock(*qkv, bias), qkv)
+    assert_alike(lambda: sdpa(*qkv, bias), lambda: stock(*qkv, bias), qkv)
 
 
 def test_a_mask_and_is_causal_both_apply():
     qkv, mask = [normal(2, length, 4) for length in (5, 7, 7)], torch.rand(5, 7) < 0.6
-    assert_twins(lambda: sdpa(*qkv, mask, is_causal=True), lambda: stock(*qkv, mask.tril()), qkv)
+    assert_alike(lambda: sdpa(*qkv, mask, is_causal=True), lambda: stock(*qkv, mask.tril()), qkv)
 
 
 def test_dropout_of_one_gives_zeros():
     qkv = [normal(2, 5, 4) for _ in range(3)]
-    assert_twins(lambda: sdpa(*qkv, dropout_p=1.0), lambda: stock(*qkv, dropout_p=1.0), qkv)
+    assert_alike(lambda: sdpa(*qkv, dropout_p=1.0), lambda: stock(*qkv, dropout_p=1.0), qkv)
 
 
 @pytest.mark.parametrize("mask_type", [torch.bfloat16, torch.float32])
 def test_bfloat16(mask_type, device):
     qkv = [normal(2, 3, 33, 16, device=device, dtype=torch.bfloat16) for _ in range(3)]
     leaves = [*qkv, normal(3, 33, 33, device=device, dtype=mask_type)]
-    assert_twins(lambda: sdpa(*leaves), lambda: stock(*leaves), leaves, tolerance=2e-2)
+    assert_alike(lambda: sdpa(*leaves), lambda: stock(*leaves), leaves, tolerance=2e-2)
 
 
 def in_memory_order(x, order):
@@ -168,7 +168,7 @@ def test_with_nothing_to_sum_the_output_has_the_querys_shape_and_autocasts_type(
 @pytest.mark.parametrize(("dim", "v_dim"), [(1024, 1024), (8192, 3), (3, 8192)])
 def test_wide_heads(dim, v_dim, device):
     qkv = [normal(1, 1, 9, size, device=device) for size in (dim, dim, v_dim)]
-    assert_twins(lambda: sdpa(*qkv), lambda: stock(*qkv), qkv)
+    assert_alike(lambda: sdpa(*qkv), lambda: stock(*qkv), qkv)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_wide_heads(dim, v_dim, device):
 )
 def test_numbers_in_the_forms_that_pytorch_takes(options, device):
     qkv = [normal(2, 5, 4, device=device) for _ in range(3)]
-    assert_twins(lambda: sdpa(*qkv, **options), lambda: stock(*qkv, **options), qkv)
+    assert_alike(lambda: sdpa(*qkv, **options), lambda: stock(*qkv, **options), qkv)
 
 
 def test_a_tensor_scale_is_an_input_of_compiled_code():
@@ -234,7 +234,7 @@ def test_the_copy_of_a_mask_does_not_expand_it():
 
 def test_a_mask_may_have_more_leading_axes_of_size_1():
     qkv, mask = [normal(2, 5, 4) for _ in range(3)], normal(1, 2, 5, 5)
-    assert_twins(lambda: sdpa(*qkv, mask), lambda: stock(*qkv, mask[0]), [*qkv, mask])
+    assert_alike(lambda: sdpa(*qkv, mask), lambda: stock(*qkv, mask[0]), [*qkv, mask])
 
 
 def test_compiles_as_one_graph_with_dynamic_lengths():
@@ -242,7 +242,7 @@ def test_compiles_as_one_graph_with_dynamic_lengths():
     options = {"is_causal": True, "enable_gqa": True}
     for length in (9, 14):
         qkv = [normal(2, heads, length, 8) for heads in (6, 3, 3)]
-        assert_twins(lambda x=qkv: compiled(*x, **options), lambda x=qkv: stock(*x, **options), qkv)
+        assert_alike(lambda x=qkv: compiled(*x, **options), lambda x=qkv: stock(*x, **options), qkv)
 
 
 NO_VALUES = {"value": torch.ones(2, 4, 5, 0)}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from compat_support import assert_twins, normal, softmax_or_zeros
+from compat_support import assert_alike, normal, softmax_or_zeros
 from ranks import meshes, own_device
 from trueattn.compat.torch_xla import flash_attention
 
@@ -31,7 +31,7 @@ def test_matches_the_formula(batch, causal, ids, scale, device):
     if ids:
         for name, length in (("q_segment_ids", 19), ("kv_segment_ids", 37)):
             options[name] = (torch.randint(4, (*batch, length)) / 2).to(device, ids)
-    assert_twins(
+    assert_alike(
         lambda: flash_attention(*qkv, **options),
         lambda: formula(*qkv, **options),
         [*qkv, options["ab"]],
@@ -43,7 +43,7 @@ def test_4992_keys_with_a_bias_and_segments(device):
     qkv = [normal(2, 1, length, 8, device=device) for length in (40, 4992, 4992)]
     ids = [torch.randint(2, (2, length)).sort().values.to(device) for length in (40, 4992)]
     arguments, ab = (*qkv, False, *ids, 0.5), normal(2, 1, 40, 4992, device=device)
-    assert_twins(
+    assert_alike(
         lambda: flash_attention(*arguments, ab=ab), lambda: formula(*arguments, ab), [*qkv, ab]
     )
 
@@ -94,7 +94,7 @@ def partitioned_call(mesh, spec, as_dtensors):
         assert out.to_local().numel() * mesh.size() == out.numel()
         return out.full_tensor()
 
-    assert_twins(ours, lambda: formula(*leaves[:3], True, *ids, 0.5, leaves[3]), leaves)
+    assert_alike(ours, lambda: formula(*leaves[:3], True, *ids, 0.5, leaves[3]), leaves)
     for wrong, error in [
         ((None, None, ("data", "model"), None), NotImplementedError),
         (("data", "data", None, None), ValueError),

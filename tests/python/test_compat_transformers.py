@@ -6,7 +6,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
-from compat_support import assert_twins, kernel_calls, normal
+from compat_support import assert_alike, kernel_calls, normal
 from transformers_support import CACHE, assert_generates_like_eager, assert_matches_eager, use
 
 LAYERS, LENGTH, TOLERANCE = 2, 23, 1e-4
@@ -279,6 +279,6 @@ def test_a_sink_for_each_query():
         scores = (q @ k.mT / 2).masked_fill(~mask, -torch.inf)
         return (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ v).transpose(1, 2)
 
-    assert_twins(
+    assert_alike(
         lambda: function(torch.nn.Module(), q, k, v, mask, sinks=sinks)[0], eager, [q, k, v, sinks]
     )

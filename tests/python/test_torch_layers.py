@@ -47,9 +47,9 @@ def test_maps_and_takes_gradients_per_sample(name):
     shapes = CALLS[name][1:]
     first, *shared = random((*shapes[0], 3), *shapes[1:])
 
-    def gradients(front):
+    def gradients(module):
         return torch.func.grad(
-            lambda *a: on(front, name)(*a).sin().sum(), tuple(range(len(shapes)))
+            lambda *a: on(module, name)(*a).sin().sum(), tuple(range(len(shapes)))
         )
 
     got = torch.vmap(gradients(ours), (-1, *[None] * len(shared)))(first, *shared)
@@ -107,7 +107,7 @@ def test_class_weights_and_running_statistics_have_no_gradient():
 def test_autocast_gives_pytorchs_types(name, device):
     inputs = random(*CALLS[name][1:], dtype=torch.bfloat16, device=device)
     with torch.autocast(device, torch.bfloat16):
-        got, expected = (step(on(front, name), inputs) for front in (ours, theirs))
+        got, expected = (step(on(module, name), inputs) for module in (ours, theirs))
     assert [tensor.dtype for tensor in got] == [tensor.dtype for tensor in expected]
 
 

@@ -11,27 +11,27 @@ _FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Partial(NamedTuple):
-    """The LSE is kept in two terms: beside a shift of -1e9, their sum would lose the second."""
+    """The LSE is kept in two terms: beside a maximum of -1e9, their sum would lose the second."""
 
     out: Array  # (B, T, H, E)
-    shift: Array  # (B, H, T); -inf for a row with no logit.
+    row_max: Array  # (B, H, T); -inf for a row with no logit.
     log_sum: Array
 
 
 def merge(ops: ArrayOps, parts: Sequence[Partial]) -> Partial:
     """Differentiable, with gradient 0 in rows that see nothing."""
     xp = ops.xp
-    top = ops.detach(functools.reduce(xp.maximum, [part.shift for part in parts]))
-    base = xp.where(top == -math.inf, 0, top)
-    weights = [xp.exp(part.shift - base + part.log_sum) for part in parts]
+    row_max = ops.detach(functools.reduce(xp.maximum, [part.row_max for part in parts]))
+    base = xp.where(row_max == -math.inf, 0, row_max)
+    weights = [xp.exp(part.row_max - base + part.log_sum) for part in parts]
     total = sum(weights)
-    # Not where `top` is -inf: so it is in a row of NaN scores, whose LSE must be NaN.
+    # A total of 0 marks an empty row. A maximum of -inf does not: a row of NaN scores has it too.
     total = xp.where(total == 0, 1, total)
     out = sum(
         part.out * xp.swapaxes(weight / total, -1, -2)[..., None]
         for part, weight in zip(parts, weights, strict=True)
     )
-    return Partial(out, top, xp.log(total))
+    return Partial(out, row_max, xp.log(total))
 
 
 def merge_attention(
@@ -45,7 +45,7 @@ def merge_attention(
         for out, lse in zip(outs, lses, strict=True)
     ]
     merged = merge(ops, parts)
-    return ops.cast(merged.out, outs[0].dtype), merged.shift + merged.log_sum
+    return ops.cast(merged.out, outs[0].dtype), merged.row_max + merged.log_sum
 
 
 def _check_parts(outs: Sequence[Array], lses: Sequence[Array]) -> None:

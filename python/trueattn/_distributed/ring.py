@@ -73,8 +73,8 @@ def forward(device: Device, inputs: Arrays, scalars: Scalars) -> Arrays:
     merged = _circle(device, blocks.own_keys, work)
     outputs = {
         "out": ops.cast(merged.out, inputs["q"].dtype),
-        "lse": merged.shift + merged.log_sum,
-        "row_stats": ops.xp.stack([merged.shift, merged.log_sum], -1),
+        "lse": merged.row_max + merged.log_sum,
+        "row_stats": ops.xp.stack([merged.row_max, merged.log_sum], -1),
     }
     if outputs["out"].dtype != merged.out.dtype:
         residue = merged.out - ops.widen(outputs["out"])

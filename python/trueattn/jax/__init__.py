@@ -1,4 +1,4 @@
-"""The JAX front."""
+"""The JAX front end."""
 
 from trueattn.jax._attention import attention
 from trueattn.jax._dot_product import dot_product_attention

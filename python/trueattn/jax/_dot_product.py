@@ -1,4 +1,4 @@
-"""The twin of `jax.nn.dot_product_attention`."""
+"""The drop-in for `jax.nn.dot_product_attention`."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The names of JAX that this front needs and that have no public or stable form."""
+"""The names of JAX that this front end needs and that have no public or stable form."""
 
 from collections.abc import Callable
 from typing import Any

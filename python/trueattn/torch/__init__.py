@@ -1,4 +1,4 @@
-"""The PyTorch front."""
+"""The PyTorch front end."""
 
 from trueattn.torch import functional
 from trueattn.torch._attention import attention

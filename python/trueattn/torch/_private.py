@@ -1,4 +1,4 @@
-"""The private names of PyTorch that this front needs, none of which has a public form.
+"""The private names of PyTorch that this front end needs, none of which has a public form.
 
 Nothing works without those that come before `_find`. The others have a fallback where one can be.
 """

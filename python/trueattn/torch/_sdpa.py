@@ -1,4 +1,4 @@
-"""The twin of `torch.nn.functional.scaled_dot_product_attention`."""
+"""The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
 from typing import Any, NamedTuple

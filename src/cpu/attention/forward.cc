@@ -17,18 +17,18 @@ HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
 namespace {
 
-// exp(logit - highest). A row that has seen nothing has highest = -inf, and -inf less -inf is NaN.
+// exp(logit - row_max). A row that has seen nothing has row_max = -inf, and -inf less -inf is NaN.
 template <class Real>
-HWY_INLINE Real decay(Real logit, Real highest) {
-  return logit == -kInfinity<Real> ? 0 : hn::GetLane(bounded_exp(splat(logit - highest)));
+HWY_INLINE Real decay(Real logit, Real row_max) {
+  return logit == -kInfinity<Real> ? 0 : hn::GetLane(bounded_exp(splat(logit - row_max)));
 }
 
 template <class Real>
-HWY_INLINE void raise_highest(RowState<Real>& state, Real* values, int v_dim, Real highest) {
-  if (!(highest > state.highest)) return;
-  const Real before = std::exchange(state.highest, highest);
+HWY_INLINE void raise_row_max(RowState<Real>& state, Real* values, int v_dim, Real row_max) {
+  if (!(row_max > state.row_max)) return;
+  const Real before = std::exchange(state.row_max, row_max);
   if (before == -kInfinity<Real>) return;
-  const Real factor = decay(before, highest);
+  const Real factor = decay(before, row_max);
   state.sum *= factor;
   state.weight *= factor;
   for (int e = 0; e < v_dim; e += kLanes<Real>)
@@ -41,8 +41,8 @@ void merge(const RowSums<Real>& other, int rows, int v_dim, const RowSums<Real>&
   for (int row = 0; row < rows; ++row) {
     RowState<Real>& state = into.states[row];
     const RowState<Real>& added = other.states[row];
-    raise_highest(state, into.values[row], v_dim, added.highest);
-    const Real factor = decay(added.highest, state.highest);
+    raise_row_max(state, into.values[row], v_dim, added.row_max);
+    const Real factor = decay(added.row_max, state.row_max);
     state.sum += factor * added.sum;
     state.weight += factor * added.weight;
     add_scaled(other.values[row], factor, v_dim, into.values[row]);
@@ -81,9 +81,9 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
     Real* values = sums.values[i];
     if (p.sinks.present) {
       const Real sink = sinks[row].get<Real>();
-      raise_highest(state, values, p.v_dim, sink);
-      state.sum += decay(sink, state.highest);
-      state.weight += decay(sink, state.highest);
+      raise_row_max(state, values, p.v_dim, sink);
+      state.sum += decay(sink, state.row_max);
+      state.weight += decay(sink, state.row_max);
     }
     const Real factor = state.sum == 0 ? 0 : static_cast<Real>(p.keep_scale) / state.weight;
     if (state.sum == 0)
@@ -92,9 +92,9 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
     store_row(values, factor, p.v_dim, line.data, line.type, line.stride);
     if (outputs.out_residue.present) write_residue(values, factor, p.v_dim, line, residue[i]);
     const Real log_sum = state.sum == 0 ? 0 : std::log(state.sum);
-    if (outputs.lse.present) lse[row].set(0, state.highest + log_sum);
+    if (outputs.lse.present) lse[row].set(0, state.row_max + log_sum);
     if (outputs.row_stats.present) {
-      stats[row].set(0, state.highest);
+      stats[row].set(0, state.row_max);
       stats[row].set(1, log_sum);
     }
   }
@@ -182,14 +182,14 @@ class RowBlock {
     constexpr bool kSumRounded = Format::kDepth == 2 && !kDropout;
     const int width = columns.width();
     // Each row's maximum is found one row early, so that nothing waits for it.
-    V highest = logits.compute(rows[0], buffers_.scores[0], nullptr);
+    V row_max = logits.compute(rows[0], buffers_.scores[0], nullptr);
     for (int i = 0; i < std::ssize(rows); ++i) {
-      raise_highest(sums.states[i], sums.values[i], p_.v_dim, hn::ReduceMax(d, highest));
+      raise_row_max(sums.states[i], sums.values[i], p_.v_dim, hn::ReduceMax(d, row_max));
       if (i + 1 < std::ssize(rows))
-        highest = logits.compute(rows[i + 1], buffers_.scores[i + 1], nullptr);
+        row_max = logits.compute(rows[i + 1], buffers_.scores[i + 1], nullptr);
       Real* x = buffers_.scores[i];
       RowState<Real>& state = sums.states[i];
-      const V shift = splat(state.highest == -kInfinity<Real> ? 0 : state.highest);
+      const V shift = splat(state.row_max == -kInfinity<Real> ? 0 : state.row_max);
       TileDropout::RowMask<Real> mask{};
       if constexpr (kDropout) mask = dropout.row_mask<Real>(rows[i], columns);
       V sum = hn::Zero(d);

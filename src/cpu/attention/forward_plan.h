@@ -34,7 +34,7 @@ struct ForwardTiles {
 // The running softmax of a row.
 template <class Real>
 struct RowState {
-  Real highest;
+  Real row_max;
   Real sum;
   Real weight;  // The sum again, of the weights as the product with the values took them.
 };

@@ -64,23 +64,23 @@ void KeyTile::narrow_by_segments(const SegmentSummary& rows, Columns& columns) c
 void KeyTile::narrow_by_mask(std::span<const Row> rows, Columns& columns) const {
   const Lines mask = unit_.by_head(unit_.problem.mask);
   if (mask.token_bytes == 0) rows = rows.first(lesser<size_t>(rows.size(), unit_.group));
-  std::array<u8, kMaxTileKeys> highest{};
-  u8 lowest = 1;
+  std::array<u8, kMaxTileKeys> any_visible{};
+  u8 all_visible = 1;
   const int begin = columns.begin;
   const int end = columns.end;
   for (const Row& row : rows) {
     const auto* flags = reinterpret_cast<const u8*>(mask[row].at(first_));
     const auto scan = [&](auto stride) {
       for (int j = begin; j < end; ++j) {
-        highest[j] |= flags[j * stride];
-        lowest = lesser(lowest, flags[j * stride]);
+        any_visible[j] |= flags[j * stride];
+        all_visible = lesser(all_visible, flags[j * stride]);
       }
     };
     mask.first.stride == 1 ? scan(std::integral_constant<int, 1>()) : scan(mask.first.stride);
   }
-  while (!columns.empty() && highest[columns.begin] == 0) ++columns.begin;
-  while (!columns.empty() && highest[columns.end - 1] == 0) --columns.end;
-  columns.check_mask = mask_kind(!columns.empty(), lowest != 0) == TileKind::kPartial;
+  while (!columns.empty() && any_visible[columns.begin] == 0) ++columns.begin;
+  while (!columns.empty() && any_visible[columns.end - 1] == 0) --columns.end;
+  columns.check_mask = mask_kind(!columns.empty(), all_visible != 0) == TileKind::kPartial;
 }
 
 }  // namespace trueattn::cpu

@@ -77,21 +77,21 @@ class TileLogits {
   // Works in place, and gives hidden pairs -inf. Returns the lanes'
   // maxima. Under a softcap, `cap_slopes` gets each logit's derivative unless it is null.
   HWY_INLINE V compute(const Row& row, Real* x, Real* cap_slopes) {
-    V highest;
+    V row_max;
     if (p_.bias.present) {
       const Real* bias = bias_of(row);
-      highest = p_.softcap > 0 ? scale<true, true>(x, bias, cap_slopes)
+      row_max = p_.softcap > 0 ? scale<true, true>(x, bias, cap_slopes)
                                : scale<false, true>(x, bias, cap_slopes);
     } else {
-      highest = p_.softcap > 0 ? scale<true, false>(x, nullptr, cap_slopes)
+      row_max = p_.softcap > 0 ? scale<true, false>(x, nullptr, cap_slopes)
                                : scale<false, false>(x, nullptr, cap_slopes);
     }
     const bool cut = row.keys.begin > first_key_ || row.keys.end < first_key_ + columns_.width();
-    if (p_.alibi_slopes.present) highest = add_alibi(row, x);
-    if (columns_.check_mask) highest = apply_mask(row, x);
-    if (columns_.check_segments) highest = apply_segments(row, x);
-    if (cut) highest = apply_range(row, x);
-    return highest;
+    if (p_.alibi_slopes.present) row_max = add_alibi(row, x);
+    if (columns_.check_mask) row_max = apply_mask(row, x);
+    if (columns_.check_segments) row_max = apply_segments(row, x);
+    if (cut) row_max = apply_range(row, x);
+    return row_max;
   }
 
  private:

@@ -44,7 +44,7 @@ struct VectorsInMemory {
 // A Direct chunk's inputs and results pass through no tile, which lets the memory and the
 // arithmetic work at once. It needs an even number of whole bfloat16 vectors, evenly spaced.
 template <class RealType, bool Direct>
-class Chunk {
+class RowChunk {
  public:
   using Real = RealType;
   using V = Lanes<Real>;
@@ -52,7 +52,7 @@ class Chunk {
   using Tile = std::array<V, kTileBytes / sizeof(V)>;
   using Input = std::conditional_t<Direct, VectorsInMemory, Tile>;
 
-  HWY_INLINE Chunk(const RowProblem& p, LaneGroup rows, i64 chunk, bool repeats_columns)
+  HWY_INLINE RowChunk(const RowProblem& p, LaneGroup rows, i64 chunk, bool repeats_columns)
       : p_(p),
         rows_(rows),
         begin_(chunk * p.chunk_length),

@@ -46,7 +46,7 @@ struct Task {
   i64 begin, end, part;
 };
 
-template <Program Which, class At>
+template <RowProgramId Which, class At>
 HWY_NOINLINE void run_task(const Task& task) {
   auto layer = make_program<Which, At>(task.p);
   Bundle<At> bundle{task.p, {}, 0, false};
@@ -61,7 +61,7 @@ HWY_NOINLINE void run_task(const Task& task) {
 // ReLU only selects, so 16-bit numbers need not be widened: it then runs at the speed of a copy.
 HWY_NOINLINE void run_relu_task(const Task& task) {
   const RowProblem& p = task.p;
-  const bool backward = p.program == Program::kActivationBackward;
+  const bool backward = p.program == RowProgramId::kActivationBackward;
   const i64 part_length = p.chunks_per_part * p.chunk_length;
   const i64 begin = task.part * part_length;
   const i64 count = lesser(part_length, p.columns.count - begin);
@@ -103,23 +103,23 @@ bool is_dense_narrow_relu(const RowProblem& p) {
          (p.columns.rank == 1 || run % p.chunk_length == 0);
 }
 
-template <Program Which, class Real>
+template <RowProgramId Which, class Real>
 auto runner_of(const RowProblem& p) {
   // Cross-entropy's time goes into its exponentials, and vocabularies have odd sizes.
   constexpr bool kIsLoss =
-      Which >= Program::kCrossEntropyForward && Which <= Program::kCrossEntropyBackward;
+      Which >= RowProgramId::kCrossEntropyForward && Which <= RowProgramId::kCrossEntropyBackward;
   // Few processors are left with SSE2 alone, and each direct program takes long to compile.
   if constexpr (sizeof(Real) == 4 && !kIsLoss && HWY_TARGET != HWY_SSE2) {
-    if (can_go_direct(p)) return run_task<Which, Chunk<Real, true>>;
+    if (can_go_direct(p)) return run_task<Which, RowChunk<Real, true>>;
   }
-  return run_task<Which, Chunk<Real, false>>;
+  return run_task<Which, RowChunk<Real, false>>;
 }
 
 template <class Real, size_t... kProgram>
 auto task_runner(const RowProblem& p, std::index_sequence<kProgram...> /*programs*/) {
   if (is_dense_narrow_relu(p)) return run_relu_task;
   return std::array{
-      runner_of<static_cast<Program>(kProgram), Real>...}[static_cast<int>(p.program)](p);
+      runner_of<static_cast<RowProgramId>(kProgram), Real>...}[static_cast<int>(p.program)](p);
 }
 
 template <class Real>

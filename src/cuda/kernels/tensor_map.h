@@ -1,4 +1,4 @@
-// The driver's CUtensorMap, for the parameters of kernels that use tensor copies.
+// The driver's CUtensorMap, for the parameters of kernels that use TMA copies.
 #pragma once
 
 #include "formulas/scalar.h"

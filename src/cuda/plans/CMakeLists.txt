@@ -1,7 +1,6 @@
 target_sources(trueattn_objects PRIVATE
   attention/backend.cc
   attention/backward_plan.cc
-  attention/chunking.cc
   attention/d_q_accumulator.cc
   attention/hopper/kernels.cc
   attention/hopper/shapes.cc
@@ -12,6 +11,7 @@ target_sources(trueattn_objects PRIVATE
   attention/portable/kernels.cc
   attention/portable/shapes.cc
   attention/preparation.cc
+  attention/slabs.cc
   attention/stored_scores.cc
   attention/sums.cc
   layers.cc

@@ -10,7 +10,7 @@ namespace trueattn::cuda {
 namespace {
 
 constexpr int kHopper = 90;
-// Older ones serialise the warpgroup products of the backward pass (their warning C7516).
+// Older ones serialise the warpgroup MMAs of the backward pass (their warning C7516).
 constexpr int kOldestNvrtcForHopper = 12040;
 
 bool portable_kernels_forced() { return is_switched_on("TRUEATTN_CUDA_PORTABLE"); }

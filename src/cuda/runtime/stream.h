@@ -17,7 +17,7 @@ struct Grid {
   i64 x = 1, y = 1, z = 1;
 };
 
-// A tensor and the box that one tensor copy moves. Axis 0 is the contiguous one.
+// A tensor and the box that one TMA copy moves. Axis 0 is the contiguous one.
 struct TensorMapLayout {
   static constexpr int kMaxRank = 5;
 

@@ -117,7 +117,8 @@ struct CrossEntropyForward : RowProgram<At> {
   Targets<At> targets;
 };
 
-// Its one row holds the losses and shares of all rows.
+// Reduces the losses. This program sees one row, whose columns are the loss and the weight of each
+// row of the logits.
 template <class At>
 struct CrossEntropyTotal : RowProgram<At> {
   using RowProgram<At>::RowProgram;

@@ -8,16 +8,16 @@
 #include "formulas/layers/cross_entropy.inl"
 #include "formulas/layers/norm.inl"
 
-template <Program Which, class At>
+template <RowProgramId Which, class At>
 TRUEATTN_INLINE auto make_program(const RowProblem& p) {
-  if constexpr (Which == Program::kActivationForward) return ActivationMap<At, false>(p);
-  if constexpr (Which == Program::kActivationBackward) return ActivationMap<At, true>(p);
-  if constexpr (Which == Program::kSoftmaxForward) return SoftmaxForward<At>(p);
-  if constexpr (Which == Program::kSoftmaxBackward) return SoftmaxBackward<At>(p);
-  if constexpr (Which == Program::kCrossEntropyForward) return CrossEntropyForward<At>(p);
-  if constexpr (Which == Program::kCrossEntropyTotal) return CrossEntropyTotal<At>(p);
-  if constexpr (Which == Program::kCrossEntropyBackward) return CrossEntropyBackward<At>(p);
-  if constexpr (Which == Program::kNormForward) return NormForward<At>(p);
-  if constexpr (Which == Program::kNormBackward) return NormBackward<At>(p);
-  if constexpr (Which == Program::kNormParameters) return NormParameters<At>(p);
+  if constexpr (Which == RowProgramId::kActivationForward) return ActivationMap<At, false>(p);
+  if constexpr (Which == RowProgramId::kActivationBackward) return ActivationMap<At, true>(p);
+  if constexpr (Which == RowProgramId::kSoftmaxForward) return SoftmaxForward<At>(p);
+  if constexpr (Which == RowProgramId::kSoftmaxBackward) return SoftmaxBackward<At>(p);
+  if constexpr (Which == RowProgramId::kCrossEntropyForward) return CrossEntropyForward<At>(p);
+  if constexpr (Which == RowProgramId::kCrossEntropyTotal) return CrossEntropyTotal<At>(p);
+  if constexpr (Which == RowProgramId::kCrossEntropyBackward) return CrossEntropyBackward<At>(p);
+  if constexpr (Which == RowProgramId::kNormForward) return NormForward<At>(p);
+  if constexpr (Which == RowProgramId::kNormBackward) return NormBackward<At>(p);
+  if constexpr (Which == RowProgramId::kNormParameters) return NormParameters<At>(p);
 }

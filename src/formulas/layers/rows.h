@@ -56,7 +56,7 @@ enum Role {
   kRoleCount
 };
 
-enum class Program {
+enum class RowProgramId {
   kActivationForward,
   kActivationBackward,
   kSoftmaxForward,
@@ -69,7 +69,7 @@ enum class Program {
   kNormParameters
 };
 
-constexpr int kProgramCount = static_cast<int>(Program::kNormParameters) + 1;
+constexpr int kProgramCount = static_cast<int>(RowProgramId::kNormParameters) + 1;
 
 // Rows of several parts that need a summary take the last three phases, one after the other.
 enum class Phase { kWhole, kSummarize, kMerge, kApply };
@@ -104,7 +104,7 @@ struct NormOptions {
 };
 
 struct RowProblem {
-  Program program;
+  RowProgramId program;
   DType type;       // That of most arrays.
   bool summarizes;  // Whether each row is reduced,
   bool applies;     // and whether its elements are then mapped to outputs.

@@ -1,4 +1,4 @@
-// The bounded scratch: chunks of the stored dS, and masks too large to keep as bits.
+// The bounded scratch: slabs of the stored dS, and masks too large to keep as bits.
 #include "attention/portable_test.h"
 #include "support/reference.h"
 
@@ -9,9 +9,9 @@ constexpr const char* kLimit = "TRUEATTN_CUDA_SCRATCH_BYTES";
 
 class Scratch : public PortableTest {
  protected:
-  // Chunks may change the order of the sums that they share, and nothing else.
-  void check_in_chunks(const Case& problem, std::initializer_list<i64> limits,
-                       std::initializer_list<const char*> unchanged) {
+  // Slabs may change the order of the sums that they share, and nothing else.
+  void check_in_slabs(const Case& problem, std::initializer_list<i64> limits,
+                      std::initializer_list<const char*> unchanged) {
     const Arrays whole = run(problem, device_);
     for (const i64 limit : limits) {
       SCOPED_TRACE(limit);
@@ -21,19 +21,19 @@ class Scratch : public PortableTest {
       emulator::controls().on_launch = [&](const emulator::Launch& launch) {
         launches += launch.symbol.ends_with("backward") ? 1 : 0;
       };
-      const Arrays chunked = run(problem, device_);
+      const Arrays slabed = run(problem, device_);
       emulator::controls().on_launch = nullptr;
       EXPECT_TRUE(launches > 1 || !emulated());
-      expect_matches_reference(problem, chunked);
+      expect_matches_reference(problem, slabed);
       for (const char* name : unchanged) {
-        EXPECT_TRUE(whole.at(name).storage == chunked.at(name).storage) << name;
+        EXPECT_TRUE(whole.at(name).storage == slabed.at(name).storage) << name;
       }
     }
   }
 };
 
 // One head's dS takes 20 x 264 x 2 = 10,560 bytes, so the limits cut keys, heads and entries.
-TEST_F(Scratch, ChunksServeEveryShapeOfBias) {
+TEST_F(Scratch, SlabsServeEveryShapeOfBias) {
   for (const Shape& shape : {Shape{1, 4, 20, 259},
                              {3, 1, 20, 259},
                              {3, 4, 20, 259},
@@ -42,14 +42,14 @@ TEST_F(Scratch, ChunksServeEveryShapeOfBias) {
                              {3, 1, 20, 1}}) {
     Case problem = small_heads({3}, 20, 259, 4, 2).with("bias", noise(shape));
     problem.with("kv_lengths", array_of(DType::kInt32, {3}, {259, 100, 200}));
-    check_in_chunks(problem, {5001, 33002, 90007}, {"d_q", "d_k", "d_v"});
+    check_in_slabs(problem, {5001, 33002, 90007}, {"d_q", "d_k", "d_v"});
   }
 }
 
-TEST_F(Scratch, ChunksAddToKeysThatTheBatchShares) {
+TEST_F(Scratch, SlabsAddToKeysThatTheBatchShares) {
   Case problem = small_heads({2, 3}, 20, 136, 4, 2).with("bias", noise({2, 1, 4, 20, 136}));
   problem.with("k", noise({3, 136, 2, 32})).with("v", noise({2, 1, 136, 2, 32}));
-  check_in_chunks(problem, {1, 11002, 50005}, {"d_q"});
+  check_in_slabs(problem, {1, 11002, 50005}, {"d_q"});
 }
 
 TEST_F(Scratch, FullGradientTakesDsItselfUnlessItsAddressIsOdd) {

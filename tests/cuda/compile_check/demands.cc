@@ -51,7 +51,7 @@ Resources check_demands(const Variant& variant, const std::string& log,
   if (variant.entry.starts_with("hopper")) {
     check_register_trade(variant, log);
     if (log.find("serialized") != std::string::npos) {
-      fail(TRUEATTN_INTERNAL_ERROR, "products no longer run asynchronously:\n", log);
+      fail(TRUEATTN_INTERNAL_ERROR, "MMAs no longer run asynchronously:\n", log);
     }
     used.tile_instructions = check_machine_code(cubin);
     check_tile_cost(variant, *used.tile_instructions);

@@ -24,14 +24,14 @@ constexpr const char* kSetUp = R"(
     sync_block();
     const auto load = [&](int announced) {
       mbarrier_arrive_expecting(barrier, announced);
-      load_box(tile, p.from, 0, 0, 0, 0, barrier);
+      tma_load(tile, p.from, 0, 0, 0, 0, barrier);
     };
     const auto multiply = [&] {
-      fence_products();
-      start_product<kHalf, 32, false, false>(d, a, b);
-      commit_products();
+      wgmma_fence();
+      wgmma<kHalf, 32, false, false>(d, a, b);
+      wgmma_commit();
     };
-    const auto finish = [&] { wait_for_products<0>(); };)";
+    const auto finish = [&] { wgmma_wait<0>(); };)";
 
 const std::vector<Misuse> kMisuses = {
     {"if (t == 0) load(1024); mbarrier_wait(barrier, 0); multiply(); finish();", nullptr},
@@ -60,20 +60,20 @@ const std::vector<Misuse> kMisuses = {
     {"load_shared<int>(tile); fence_async_shared(); sync_block(); if (t == 0) load(1024);"
      "mbarrier_wait(barrier, 0);",
      nullptr},
-    {"multiply(); finish(); start_product<kHalf, 32, false, true>(d, a, b);", "no fence"},
+    {"multiply(); finish(); wgmma<kHalf, 32, false, true>(d, a, b);", "no fence"},
     {"multiply(); a[2] = 1; finish();", "operand register changed"},
-    {"multiply(); multiply(); wait_for_products<1>();", "exits during a product"},
+    {"multiply(); multiply(); wgmma_wait<1>();", "exits during an MMA"},
     {"if (t < 96) { multiply(); finish(); }", "other warpgroup instructions"},
-    {"fence_products(); start_product<kHalf, 32, false, false>(d, a, b + t % 2); "
-     "commit_products();",
-     "different products"},
-    {"fence_products(); start_product<kHalf, 32, false, false>(d, a, b + 256); commit_products();",
+    {"wgmma_fence(); wgmma<kHalf, 32, false, false>(d, a, b + t % 2); "
+     "wgmma_commit();",
+     "different MMAs"},
+    {"wgmma_fence(); wgmma<kHalf, 32, false, false>(d, a, b + 256); wgmma_commit();",
      "out of bounds"},
-    {"if (t == 0) load_box(tile + 128, p.from, 0, 0, 0, 0, barrier);", "not aligned to 1024"},
-    {"if (t == 0) load_box(tile, p.from, 3, 0, 0, 0, barrier);", "multiple of 16 bytes"},
-    {"if (t == 0) load_box(tile, p.to, 0, 0, 0, 0, barrier);", "never encoded"},
+    {"if (t == 0) tma_load(tile + 128, p.from, 0, 0, 0, 0, barrier);", "not aligned to 1024"},
+    {"if (t == 0) tma_load(tile, p.from, 3, 0, 0, 0, barrier);", "multiple of 16 bytes"},
+    {"if (t == 0) tma_load(tile, p.to, 0, 0, 0, 0, barrier);", "never encoded"},
     {"if (t == 0) load_bulk(tile, p.out, 24, barrier);", "bulk copy of 24 bytes"},
-    {"if (t == 0) store_box(p.from, 0, 0, 0, 0, tile);", "of an allocation of 1016"},
+    {"if (t == 0) tma_store(p.from, 0, 0, 0, 0, tile);", "of an allocation of 1016"},
     {"if (t == 0) { store_bulk(p.out, tile, 16); commit_stores(); }", "store has read"},
     {"if (t == 0) { store_bulk(p.out, tile, 16); wait_for_stores(); store_shared(tile, 1); }",
      "has not been waited for"},

@@ -1,4 +1,4 @@
-// recorded.json holds the addresses that an H200's products and tensor copies touched. On a GPU
+// recorded.json holds the addresses that an H200's MMAs and TMA copies touched. On a GPU
 // these tests check the PTX layer against it; on the emulator, its stand-in.
 #include <filesystem>
 #include <fstream>
@@ -87,16 +87,16 @@ constexpr const char* kProductProbe = R"(
       }
       const u64 probed = p.value[0] + shared / 16;
       float d[16][4];
-      fence_products();
+      wgmma_fence();
       if (p.value[1] != 0) {
-        start_product<kHalf, 128, false, false>(d, probed, picker / 16 | 128 << 16 | u64{8} << 32);
+        wgmma<kHalf, 128, false, false>(d, probed, picker / 16 | 128 << 16 | u64{8} << 32);
       } else if (p.value[2] != 0) {
-        start_product<kHalf, 128, true, false>(d, a, probed);
+        wgmma<kHalf, 128, true, false>(d, a, probed);
       } else {
-        start_product<kHalf, 128, false, false>(d, a, probed);
+        wgmma<kHalf, 128, false, false>(d, a, probed);
       }
-      commit_products();
-      wait_for_products<0>();
+      wgmma_commit();
+      wgmma_wait<0>();
       #pragma unroll
       for (int r = 0; r < 64; ++r) {
         pin(d[r / 4][r % 4]);
@@ -112,7 +112,7 @@ TEST_F(HopperProbe, ProductsReadWhatHardwareRead) {
   for (const Record& record : records_with("byte_offsets")) {
     const u64 is_a = record.has("\"A\"") ? 1 : 0;
     const u64 transposed = record.number("transposed");
-    if (is_a != 0 && transposed != 0) continue;  // The PTX layer has no such product.
+    if (is_a != 0 && transposed != 0) continue;  // The PTX layer has no such MMA.
     const std::vector<int> recorded = record.numbers("byte_offsets");
     int* out = device().upload(std::vector<int>(recorded.size()));
     run(kProductProbe, {1, 128, 52 * 1024},
@@ -131,10 +131,10 @@ constexpr const char* kCopyProbe = R"(
     mbarrier_init(barrier, 1);
     fence_async_shared();
     mbarrier_arrive_expecting(barrier, bytes);
-    load_box(shared, p.from, x, y, 0, 0, barrier);
+    tma_load(shared, p.from, x, y, 0, 0, barrier);
     mbarrier_wait(barrier, 0);
     for (int i = 0; i < bytes / 2; ++i) p.out[i] = load_shared<u16>(shared + 2 * i);
-    store_box(p.to, x, y, 0, 0, shared);
+    tma_store(p.to, x, y, 0, 0, shared);
     commit_stores();
     wait_for_stores();)";
 

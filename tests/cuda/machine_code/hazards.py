@@ -71,14 +71,14 @@ def touched_products(code: list[Instruction]) -> Iterator[str]:
 
     start: tuple[_Group, ...] = (_Group(),)
     for instruction, groups in _visit(code, start, advance):
-        # Products that add to the same sums run in order.
+        # MMAs that add to the same sums run in order.
         named = frozenset() if instruction.opcode.startswith("HGMMA") else instruction.registers
         if any(named & x.sums or instruction.written in x.left_sides for x in groups):
-            yield f"a register of a product in flight is touched by {instruction}"
+            yield f"a register of an MMA in flight is touched by {instruction}"
 
 
-def _concerns_the_agenda(instruction: Instruction) -> bool:
-    """Threads write the agenda, and an arrival orders its reads before theirs by itself."""
+def _is_scheduling(instruction: Instruction) -> bool:
+    """Threads write the schedule, and an arrival orders its reads before theirs by itself."""
     callers = [name for name, _ in instruction.frames if not re.search("/ptx/|pipeline.cuh", name)]
     return bool(callers) and callers[0].endswith("tile_scheduler.cuh")
 
@@ -86,7 +86,7 @@ def _concerns_the_agenda(instruction: Instruction) -> bool:
 def early_arrivals(code: list[Instruction]) -> Iterator[str]:
     """An arrival that overtakes a read lets TMA overwrite the stage first.
 
-    Addresses are not followed, so a pending read of any buffer but the agenda counts.
+    Addresses are not followed, so a pending read of any buffer but the schedule counts.
     """
 
     def after_waits(instruction: Instruction, reads: tuple[int, ...]) -> tuple[int, ...]:
@@ -104,20 +104,18 @@ def early_arrivals(code: list[Instruction]) -> Iterator[str]:
         reads = after_waits(instruction, reads)
         if not instruction.opcode.startswith("LDS") or instruction.guard == "@!PT":
             return reads
-        if _concerns_the_agenda(instruction) and (
-            not reads or instruction.scoreboard == NO_SCOREBOARD
-        ):
+        if _is_scheduling(instruction) and (not reads or instruction.scoreboard == NO_SCOREBOARD):
             return reads
         return (*(read for read in reads if kind(read) != kind(index)), index)
 
     def kind(read: int) -> tuple[int, bool]:
-        return code[read].scoreboard, _concerns_the_agenda(code[read])
+        return code[read].scoreboard, _is_scheduling(code[read])
 
     start: tuple[int, ...] = ()
     for instruction, reads in _visit(code, start, advance):
-        if instruction.opcode.startswith("SYNCS.ARRIVE") and not _concerns_the_agenda(instruction):
+        if instruction.opcode.startswith("SYNCS.ARRIVE") and not _is_scheduling(instruction):
             for read in after_waits(instruction, reads):
-                if not _concerns_the_agenda(code[read]):
+                if not _is_scheduling(code[read]):
                     yield f"the arrival {instruction} may overtake the read {code[read]}"
 
 

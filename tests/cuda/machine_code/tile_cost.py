@@ -18,7 +18,7 @@ def instructions_per_tile(code: list[Instruction]) -> int:
     }
     trips = [trip for first, last in loops if (trip := _trip(code, range(first, last)))]
     if not trips:
-        raise SystemExit("no loop has both products and exponentials")
+        raise SystemExit("no loop has both MMAs and exponentials")
     return min(trips)
 
 

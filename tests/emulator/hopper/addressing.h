@@ -5,7 +5,7 @@
 
 namespace trueattn::emulator {
 
-// The unit that swizzles move and that the copy engine reads and writes.
+// The unit that swizzles move and that TMA reads and writes.
 constexpr u32 kPieceBytes = 16;
 
 // `width` is 0, 32, 64 or 128 bytes.
@@ -13,7 +13,7 @@ inline u32 swizzled(u32 address, u32 width) {
   return width == 0 ? address : address ^ ((address >> 7 & (width / kPieceBytes - 1)) << 4);
 }
 
-// An operand of a warpgroup product.
+// An operand of a warpgroup MMA.
 class Descriptor {
  public:
   static constexpr u64 kKnownBits = 0xc0003fff3fff3fffULL;

@@ -1,4 +1,4 @@
-// mbarriers and the copy engine. A load lands only when a thread waits on its barrier; a store
+// mbarriers and TMA. A load lands only when a thread waits on its barrier; a store
 // reads, and later writes, only when its thread waits for that.
 #include <algorithm>
 #include <cstring>
@@ -191,11 +191,11 @@ void mbarrier_wait(u32 barrier_address, u32 parity) {
 
 void check_tensor_map(const void* map) { layout_of(map); }
 
-void load_box(u32 to, const void* map, const int (&corner)[4], u32 barrier) {
+void tma_load(u32 to, const void* map, const int (&corner)[4], u32 barrier) {
   start_load(box_pieces(map, corner, to), barrier);
 }
 
-void store_box(const void* map, const int (&corner)[4], u32 from) {
+void tma_store(const void* map, const int (&corner)[4], u32 from) {
   if (*std::min_element(corner, corner + 4) < 0) fault("a stored box starts before its tensor");
   start_store(box_pieces(map, corner, from), false);
 }

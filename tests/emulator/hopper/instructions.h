@@ -5,7 +5,7 @@
 
 namespace trueattn::emulator {
 
-// One thread's operands of a warpgroup product.
+// One thread's operands of a warpgroup MMA.
 struct Product {
   DType type;
   int columns;
@@ -16,10 +16,10 @@ struct Product {
   u64 a, b;
 };
 
-void fence_products();
-void start_product(const Product& product);
-void commit_products();
-void wait_for_products(int pending_groups);
+void wgmma_fence();
+void wgmma(const Product& product);
+void wgmma_commit();
+void wgmma_wait(int pending_groups);
 void set_registers(int count, bool grow);
 
 void fence_async_shared();
@@ -29,8 +29,8 @@ void mbarrier_arrive(u32 barrier, int expected_bytes);
 void mbarrier_wait(u32 barrier, u32 parity);
 
 void check_tensor_map(const void* map);
-void load_box(u32 to, const void* map, const int (&corner)[4], u32 barrier);
-void store_box(const void* map, const int (&corner)[4], u32 from);
+void tma_load(u32 to, const void* map, const int (&corner)[4], u32 barrier);
+void tma_store(const void* map, const int (&corner)[4], u32 from);
 void load_bulk(u32 to, const void* from, int bytes, u32 barrier);
 void store_bulk(void* to, u32 from, int bytes, bool add);
 void commit_stores();

@@ -1,5 +1,5 @@
 // The rule that only a thread's proxy fence orders its accesses to shared memory before those of
-// products and the copy engine.
+// MMAs and TMA.
 #pragma once
 
 #include "formulas/scalar.h"

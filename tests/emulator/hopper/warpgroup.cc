@@ -1,4 +1,4 @@
-// Warpgroup products and register budgets. A product holds its operands from its commit, and is
+// Warpgroup MMAs and register budgets. An MMA holds its operands from its commit, and is
 // computed only when its warp waits for it.
 #include <algorithm>
 #include <cstring>
@@ -50,8 +50,7 @@ class Warps : public BlockState {
   void on_block_exit() override {
     for (int i = 0; i < kMaxWarps; ++i) {
       const Warp& warp = warps_.at(i);
-      if (!warp.groups.empty() || !warp.open[0].empty())
-        fault("warp ", i, " exits during a product");
+      if (!warp.groups.empty() || !warp.open[0].empty()) fault("warp ", i, " exits during an MMA");
       if (warp.history != warps_.at(i - i % kGroupWarps).history) {
         fault("warp ", i, " ran other warpgroup instructions than the first of its group");
       }
@@ -84,7 +83,7 @@ void hold_operands(const Product& product) {
   }
   const auto hold = [](u32 address, u32, u32) {
     begin_shared_read(address, kPieceBytes, kPieceBytes);
-    check_fenced("a product", address, kPieceBytes);
+    check_fenced("an MMA", address, kPieceBytes);
   };
   if (product.a_registers == nullptr)
     for_each_piece(product.a, false, first_row(), kWarpRows, hold);
@@ -108,7 +107,7 @@ void take_operand(Matrix& to, DType type, u64 bits, bool transposed, u32 first, 
 void take_registers(Matrix& to, const StartedProduct& product, u32 lane) {
   for (u32 r = 0; r < 4; ++r) {
     const u32 pair = product.a_registers[r];
-    if (pair != product.a_at_start.at(r)) fault("an operand register changed during its product");
+    if (pair != product.a_at_start.at(r)) fault("an operand register changed during its MMA");
     const u32 row = lane / 4 + r % 2 * 8;
     const u32 k = lane % 4 * 2 + r / 2 * 8;
     to[k][row] = unpack(product.type, static_cast<u16>(pair));
@@ -149,7 +148,7 @@ void commit_warp(std::span<void* const, kLanes> /*operands*/) {
     const auto alike = [](const Product& x, const Product& y) {
       return x.a == y.a && x.b == y.b && x.columns == y.columns;
     };
-    if (!std::ranges::equal(lane, warp.open[0], alike)) fault("lanes start different products");
+    if (!std::ranges::equal(lane, warp.open[0], alike)) fault("lanes start different MMAs");
   }
   for (const Product& product : warp.open[0]) {
     hold_operands(product);
@@ -172,25 +171,25 @@ void wait_in_warp(std::span<void* const, kLanes> operands) {
 
 }  // namespace
 
-void fence_products() {
+void wgmma_fence() {
   enter_hopper_instruction();
   if (block_threads() % (kGroupWarps * kLanes) != 0) fault("the block has an incomplete warpgroup");
   own_warp().fenced.at(place().thread % kLanes) = true;
 }
 
-void start_product(const Product& product) {
+void wgmma(const Product& product) {
   Warp& warp = own_warp();
   const int lane = place().thread % kLanes;
-  if (!warp.fenced.at(lane)) fault("a product starts with no fence since the last wait");
+  if (!warp.fenced.at(lane)) fault("an MMA starts with no fence since the last wait");
   StartedProduct started{product, {}};
   if (product.a_registers != nullptr)
     std::copy_n(product.a_registers, 4, started.a_at_start.data());
   warp.open.at(lane).push_back(started);
 }
 
-void commit_products() { across_warp("wgmma.commit_group", commit_warp, nullptr); }
+void wgmma_commit() { across_warp("wgmma.commit_group", commit_warp, nullptr); }
 
-void wait_for_products(int pending_groups) {
+void wgmma_wait(int pending_groups) {
   across_warp("wgmma.wait_group", wait_in_warp, &pending_groups);
 }
 

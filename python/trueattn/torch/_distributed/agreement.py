@@ -18,7 +18,7 @@ from trueattn import _arguments
 from trueattn._arguments import CAUSAL, Inputs, Scalars
 from trueattn.torch._distributed import groups as _groups
 
-Facts = dict[str, str]
+Description = dict[str, str]
 # A rank that leaves its call to PyTorch says so under this name, and describes nothing else.
 FALLBACK = "the reason to leave the call to PyTorch"
 
@@ -45,10 +45,10 @@ def comparisons_so_far() -> int:
     return _thread.comparisons
 
 
-def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Facts:
+def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Description:
     """The options, shapes and types of a call, by the names of its arguments."""
-    facts = {"causal": str(bool(scalars.flags & CAUSAL)), "dropout": str(scalars.dropout)}
-    facts |= {
+    description = {"causal": str(bool(scalars.flags & CAUSAL)), "dropout": str(scalars.dropout)}
+    description |= {
         name: str(getattr(scalars, name))
         for name, flag in _OPTIONAL.items()
         if scalars.flags & flag
@@ -56,8 +56,8 @@ def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Facts:
     for name, tensor in zip(Inputs._fields, inputs, strict=False):
         if tensor is not None:
             dtype = str(tensor.dtype).removeprefix("torch.")
-            facts[name] = f"{dtype} of shape {tuple(tensor.shape)}"
-    return facts
+            description[name] = f"{dtype} of shape {tuple(tensor.shape)}"
+    return description
 
 
 def _describe_value(value: Tensor) -> str:
@@ -73,11 +73,11 @@ def _digest(value: object) -> int:
 def check_ranks_agree(
     groups: Iterable["dist.ProcessGroup"],
     q_device: torch.device | None,
-    facts: Facts,
+    description: Description,
     values: Mapping[str, Tensor] | None = None,
     complaint: str | None = None,
 ) -> None:
-    """Raises ValueError on every rank if any has a `complaint`, or other `facts` or `values`.
+    """Raises ValueError on every rank if any has a `complaint`, or other `description` or `values`.
 
     With several groups, as on a mesh, news of a disagreement spreads from each to the next.
     """
@@ -85,9 +85,9 @@ def check_ranks_agree(
     groups = [group for group in groups if group.size() > 1]
     if _IS_ON and groups and not _is_capturing(q_device):
         for name, value in (values or {}).items():
-            facts = facts | {f"the value of {name}": _describe_value(value)}
+            description = description | {f"the value of {name}": _describe_value(value)}
         for group in groups:
-            complaint = _compare(group, q_device, facts, complaint)
+            complaint = _compare(group, q_device, description, complaint)
     if complaint is not None:
         raise ValueError(complaint)
 
@@ -109,10 +109,13 @@ def _is_capturing(device: torch.device | None) -> bool:
 
 
 def _compare(
-    group: "dist.ProcessGroup", q_device: torch.device | None, facts: Facts, complaint: str | None
+    group: "dist.ProcessGroup",
+    q_device: torch.device | None,
+    description: Description,
+    complaint: str | None,
 ) -> str | None:
     """The complaint that all of the group's ranks hold afterwards."""
-    device, state = _groups.device_for_messages(group, q_device), (complaint, facts)
+    device, state = _groups.device_for_messages(group, q_device), (complaint, description)
     number = _digest(state)
     with _groups.made_current(device):
         extremes = torch.tensor([number, -number], device=device)
@@ -125,10 +128,10 @@ def _compare(
     return earlier[0] if earlier else _first_difference([theirs for _, theirs in states], group)
 
 
-def _first_difference(facts: list[Facts], group: "dist.ProcessGroup") -> str:
+def _first_difference(description: list[Description], group: "dist.ProcessGroup") -> str:
     ranks = dist.get_process_group_ranks(group)
-    other = next(at for at, theirs in enumerate(facts) if theirs != facts[0])
-    ours, theirs = facts[0], facts[other]
+    other = next(at for at, theirs in enumerate(description) if theirs != description[0])
+    ours, theirs = description[0], description[other]
     name = next(name for name in (FALLBACK, *ours, *theirs) if ours.get(name) != theirs.get(name))
     return (
         f"{name} is {ours.get(name, 'absent')} on rank {ranks[0]} but "

@@ -127,11 +127,11 @@ def _kernel(*arguments: Any) -> list[Tensor]:
     try:
         if call.complaint:
             raise ValueError(call.complaint)
-        facts = agreement.describe_call(_validated_problem(call, scalars), scalars)
+        description = agreement.describe_call(_validated_problem(call, scalars), scalars)
     except Exception as error:
         agreement.share_error(error, groups, call.device)
         raise
-    facts |= dict(zip(call.note_names, call.notes, strict=True))
+    description |= dict(zip(call.note_names, call.notes, strict=True))
     values = dict(zip(call.value_names, call.tensors[len(call.outline_names) :], strict=True))
     if call.seed:
         values["seed"] = torch.tensor(call.seed[0] << 32 | call.seed[1], dtype=torch.uint64)
@@ -139,7 +139,7 @@ def _kernel(*arguments: Any) -> list[Tensor]:
         values["seed"] = values["seed"].view(torch.uint64)
     if call.origin:
         values["dropout_origin"] = torch.tensor(call.origin)
-    agreement.check_ranks_agree(groups, call.device, facts, dict(sorted(values.items())))
+    agreement.check_ranks_agree(groups, call.device, description, dict(sorted(values.items())))
     return [torch.ones((), dtype=torch.bool, device=call.device)]
 
 

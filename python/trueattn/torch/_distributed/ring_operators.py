@@ -133,13 +133,13 @@ def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *setting
     rank, arrays = _Rank(*settings), _named(Inputs._fields, inputs)
     _check(inputs, scalars, (), *settings)
     device = arrays["q"].device
-    facts = describe_call(inputs, scalars) | {
+    description = describe_call(inputs, scalars) | {
         "order": rank.ring.order,
         "the need for gradients": str(saved),
         "q's kind of device": device.type,
     }
     common = {name: arrays[name] for name in _COMMON if name in arrays}
-    check_ranks_agree([rank.group], device, facts, common)
+    check_ranks_agree([rank.group], device, description, common)
     with _groups.made_current(device):
         outputs = schedule.forward(rank, arrays, scalars)
     names = _OUTPUTS if saved else ("out", "lse")

@@ -64,8 +64,8 @@ class Layer(Generic[Arguments]):
     options: ClassVar[str]
     # The backward pass reads this many of the tensors. Only they can have a gradient.
     trainable: ClassVar[int] = 1
-    # The user's words for the C fields that errors name.
-    words: ClassVar[dict[str, str]] = {"x": "input"}
+    # The user's names for the C fields that errors name.
+    user_names: ClassVar[dict[str, str]] = {"x": "input"}
 
     def __init__(self, arguments: Callable[..., Arguments]) -> None:
         self.arguments = arguments
@@ -191,7 +191,7 @@ class Layer(Generic[Arguments]):
         try:
             self.native(backward, where, **fields)
         except (TypeError, ValueError) as error:
-            message = re.sub(r"\w+", lambda word: self.words.get(word[0], word[0]), str(error))
+            message = re.sub(r"\w+", lambda word: self.user_names.get(word[0], word[0]), str(error))
             raise type(error)(message) from None
 
     def _forward_vmap(self, size: int, dims: Any, *flat: Any) -> Sequence[Tensor]:

@@ -44,7 +44,7 @@ class _CrossEntropy(Layer[Call]):
     tensors = ("input", "target", "weight")
     options = "int axes, int reduction, int ignore_index, float label_smoothing, bool wide_loss"
     trainable = 3
-    words: ClassVar = {
+    user_names: ClassVar = {
         "logits": "input",
         "indices": "target",
         "targets": "target",

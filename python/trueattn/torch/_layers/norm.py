@@ -45,7 +45,7 @@ class _Norm(Layer[Call]):
     tensors = ("input", "weight", "bias", "running_mean", "running_var")
     options = "int kind, int axes, bool use_running, float eps, float momentum"
     trainable = 3
-    words: ClassVar = {"x": "input", "running_variance": "running_var", "epsilon": "eps"}
+    user_names: ClassVar = {"x": "input", "running_variance": "running_var", "epsilon": "eps"}
 
     def new_outputs(self, call: Call) -> list[Tensor]:
         x = call.input

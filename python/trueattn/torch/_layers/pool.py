@@ -35,7 +35,7 @@ class _Pool(Layer[Call]):
         "int kind, int flags, SymInt[] window, SymInt[] stride, SymInt[] padding, "
         "SymInt[] dilation, int divisor, ScalarType? index_type"
     )
-    words: ClassVar = {"x": "input", "window": "kernel_size"}
+    user_names: ClassVar = {"x": "input", "window": "kernel_size"}
 
     def new_outputs(self, call: Call) -> list[Tensor]:
         x, layout = call.input, _memory_format(call.input)

@@ -17,7 +17,7 @@ TRUEATTN_INLINE T* element(const Operand& array, const BatchIndex& b, i64 x = 0,
 
 // The problem's scalars, rounded on the host so that they take no registers.
 template <class Real>
-struct Factors {
+struct Scales {
   Real scale;
   Real inner;  // As Logit's.
   Real softcap;
@@ -25,12 +25,12 @@ struct Factors {
   Real keep_scale;
 };
 
-struct FactorsByType {
-  Factors<float> narrow;
-  Factors<double> wide;
+struct ScalesByType {
+  Scales<float> narrow;
+  Scales<double> wide;
 
   template <class Real>
-  TRUEATTN_INLINE const Factors<Real>& get() const {
+  TRUEATTN_INLINE const Scales<Real>& get() const {
     if constexpr (sizeof(Real) == sizeof(double)) {
       return wide;
     } else {
@@ -50,17 +50,17 @@ struct TileSummaries {
 };
 
 // What a kernel knows about each of a tile's queries: one array after another, by byte offset.
-struct QueryFactsLayout {
+struct QueryInfoLayout {
   int shift, log2_sum, row_term;  // Real; of no length in the forward pass.
   int keys;                       // KeyRange
   int words, position, segment;   // 8 bytes; of no length without their option.
   int bytes;
 };
 
-TRUEATTN_INLINE constexpr QueryFactsLayout query_facts_layout(int queries, int statistic_bytes,
-                                                              bool dropout, bool alibi,
-                                                              bool segments) {
-  QueryFactsLayout at{};
+TRUEATTN_INLINE constexpr QueryInfoLayout query_info_layout(int queries, int statistic_bytes,
+                                                            bool dropout, bool alibi,
+                                                            bool segments) {
+  QueryInfoLayout at{};
   at.log2_sum = queries * statistic_bytes;
   at.row_term = 2 * at.log2_sum;
   at.keys = 3 * at.log2_sum;
@@ -75,30 +75,30 @@ TRUEATTN_INLINE constexpr QueryFactsLayout query_facts_layout(int queries, int s
 struct KeyGradientSums {
   static constexpr int kCell = 16;
 
-  Operand sums;      // Real (G, S, D)
-  Operand counters;  // int (G, S / kCell, D / kCell); zero between launches.
+  Operand sums;        // Real (G, S, D)
+  Operand semaphores;  // int (G, S / kCell, D / kCell); zero between launches.
 };
 
 struct ForwardArguments {
   Problem problem;
   Outputs outputs;
-  FactorsByType factors;
+  ScalesByType scales;
   TileSummaries summaries;
 };
 
 struct BackwardArguments {
   Problem problem;
   Gradients gradients;
-  FactorsByType factors;
+  ScalesByType scales;
   TileSummaries summaries;
-  Operand query_facts;  // Bytes (H, query tile): a whole tile's facts at each place.
+  Operand query_info;  // Bytes (H, query tile): a whole tile's info at each place.
   KeyGradientSums d_k_sums, d_v_sums;
   int* tickets;  // Zero before the first launch; `draw_ticket` leaves it so.
 
-  Chunk chunk;
-  WorkOrder order;  // Over the chunk's key tiles.
+  Slab slab;
+  WorkOrder order;  // Over the slab's key tiles.
   // If present, takes dS of every tile that is not hidden: before the soft cap's slope, not scaled,
-  // in q's type. (H, T, S), with entries, heads and keys counted from the chunk's first. Rows are
+  // in q's type. (H, T, S), with entries, heads and keys counted from the slab's first. Rows are
   // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.
   Operand d_scores;
 };

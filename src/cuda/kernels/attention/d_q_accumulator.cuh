@@ -1,4 +1,4 @@
-// Fragments' way into and out of QuerySums, and the kernel that rounds the sums to d_q.
+// Fragments' way into and out of DqAccumulator, and the kernel that rounds the sums to d_q.
 #pragma once
 
 #include "cuda/kernels/attention/arguments.h"
@@ -8,16 +8,16 @@
 
 namespace trueattn::cuda {
 
-// A warp's fragment of a block of QuerySums.
+// A warp's fragment of a block of DqAccumulator.
 template <class F>
-class QuerySumsPart {
+class DqAccumulatorPart {
  public:
   using Real = typename F::Real;
 
   // `strip` holds the fragment's first row. Of its rows, `rows` are queries.
-  TRUEATTN_DEVICE QuerySumsPart(Real* strip, int block_columns, int first_column, int rows)
-      : corner_(strip + first_column * QuerySums::kStrip + ptx::lane_index() * 4),
-        strip_size_(block_columns * QuerySums::kStrip),
+  TRUEATTN_DEVICE DqAccumulatorPart(Real* strip, int block_columns, int first_column, int rows)
+      : corner_(strip + first_column * DqAccumulator::kStrip + ptx::lane_index() * 4),
+        strip_size_(block_columns * DqAccumulator::kStrip),
         rows_(rows) {}
 
   TRUEATTN_DEVICE F load_if(bool written) const {
@@ -78,23 +78,23 @@ TRUEATTN_DEVICE void store_query_gradient(F& part, const Problem& p, const Opera
 
 // A warp for each strip of each head.
 template <class Settings>
-TRUEATTN_DEVICE void finish_query_sums(const FinishQuerySumsParameters& parameters) {
+TRUEATTN_DEVICE void finish_d_q(const FinishDqParameters& parameters) {
   using Real = RealOf<Settings::kType>;
-  using Part = Fragment<Real, QuerySums::kStrip, 32>;
+  using Part = Fragment<Real, DqAccumulator::kStrip, 32>;
   const Problem& p = parameters.problem;
-  const QuerySums& sums = parameters.sums;
+  const DqAccumulator& sums = parameters.sums;
   const i64 number = i64{ptx::block_index()} * (Settings::kThreads / kWarpSize) + ptx::warp_index();
   const i64 flat_head = number / sums.strips;
   if (flat_head >= p.batch.count() * p.heads) return;
-  const int first_query = static_cast<int>(number % sums.strips) * QuerySums::kStrip;
-  const BatchIndex b = Entry::of(p.batch, static_cast<u32>(flat_head / p.heads));
+  const int first_query = static_cast<int>(number % sums.strips) * DqAccumulator::kStrip;
+  const BatchIndex b = BatchIndex32::of(p.batch, static_cast<u32>(flat_head / p.heads));
   const auto head = static_cast<int>(flat_head % p.heads);
   for (int column = 0; column < p.dim; column += Part::kColumns) {
     const int block = column / sums.columns;
     const int turns =
-        ptx::load_global<int>(sums.counter(flat_head, first_query / sums.rows, block));
-    Part part = QuerySumsPart<Part>(sums.strip<Real>(flat_head, first_query, block), sums.columns,
-                                    column % sums.columns, Part::kRows)
+        ptx::load_global<int>(sums.semaphore(flat_head, first_query / sums.rows, block));
+    Part part = DqAccumulatorPart<Part>(sums.strip<Real>(flat_head, first_query, block),
+                                        sums.columns, column % sums.columns, Part::kRows)
                     .load_if(turns != 0);
     store_query_gradient<Settings::kType, Settings::kVectors>(part, p, parameters.d_q, b, head,
                                                               first_query, column);

@@ -12,14 +12,14 @@ TRUEATTN_INLINE i64 flat_head_of(const Problem& p, const BatchIndex& b, int head
   return entry * p.heads + head;
 }
 
-// A head's sums are cut into blocks of `rows` x `columns`, each with a counter: zero until the
+// A head's sums are cut into blocks of `rows` x `columns`, each with a semaphore: zero until the
 // block has been written, so that nothing else needs zeroing. A block is contiguous and in the
 // order of registers, [row / 16][column / 8][lane][4]. The last ends with the last query's strip.
-struct QuerySums {
+struct DqAccumulator {
   static constexpr int kStrip = 16;
 
   void* values;
-  int* counters;
+  int* semaphores;
   int rows, columns;  // Multiples of 16 and of 32.
   int row_blocks, column_blocks, strips;
 
@@ -29,15 +29,15 @@ struct QuerySums {
     return static_cast<Real*>(values) + place * kStrip * columns;
   }
 
-  TRUEATTN_INLINE int* counter(i64 flat_head, int row_block, int column_block) const {
-    return counters + (flat_head * column_blocks + column_block) * row_blocks + row_block;
+  TRUEATTN_INLINE int* semaphore(i64 flat_head, int row_block, int column_block) const {
+    return semaphores + (flat_head * column_blocks + column_block) * row_blocks + row_block;
   }
 };
 
-struct FinishQuerySumsParameters {
+struct FinishDqParameters {
   Problem problem;
   Operand d_q;
-  QuerySums sums;
+  DqAccumulator sums;
 };
 
 }  // namespace trueattn::cuda

@@ -18,8 +18,8 @@ TRUEATTN_DEVICE int draw_ticket(int* tickets) {
 }
 
 // Other threads may go on after a barrier with the caller.
-TRUEATTN_DEVICE void wait_for_turn(const int* counter, int turn) {
-  while (ptx::load_acquire(counter) != turn) ptx::sleep(20);
+TRUEATTN_DEVICE void semaphore_wait(const int* semaphore, int turn) {
+  while (ptx::load_acquire(semaphore) != turn) ptx::sleep(20);
 }
 
 // A block's place among those of a launch that share its tile of d_k or d_v.
@@ -31,18 +31,18 @@ struct Turn {
 // `head` is the problem's index of the block's first. Ranks follow the order of tickets.
 TRUEATTN_DEVICE Turn turn_at(const Operand& gradient, const BackwardArguments& a,
                              const BatchIndex& b, int head, int heads_per_block) {
-  const Chunk& chunk = a.chunk;
+  const Slab& slab = a.slab;
   const int sharing = gradient.stride[1] == 0 ? a.problem.heads : a.problem.group_size();
   const int group_begin = head / sharing * sharing;
-  const int begin = greater(group_begin, chunk.first_head);
-  const int end = lesser(group_begin + sharing, chunk.first_head + chunk.heads);
+  const int begin = greater(group_begin, slab.first_head);
+  const int end = lesser(group_begin + sharing, slab.first_head + slab.heads);
   const int unit = (head - begin) / heads_per_block;
   const int units = (end - begin) / heads_per_block;
   Turn turn{0, 1, head == group_begin, head + heads_per_block == group_begin + sharing};
   repeat<kMaxBatchAxes>([&](int axis) {
     if (gradient.batch_stride[axis] != 0) return;
-    const auto size = static_cast<int>(chunk.batch.size[axis]);
-    turn.rank = turn.rank * size + static_cast<int>(b.at[axis] - chunk.first_entry.at[axis]);
+    const auto size = static_cast<int>(slab.batch.size[axis]);
+    turn.rank = turn.rank * size + static_cast<int>(b.at[axis] - slab.first_entry.at[axis]);
     turn.count *= size;
     turn.first = turn.first && b.at[axis] == 0;
     turn.last = turn.last && b.at[axis] == a.problem.batch.size[axis] - 1;
@@ -66,9 +66,9 @@ TRUEATTN_DEVICE void add_in_turn(F& part, const KeyGradientSums& shared, Turn tu
                                  const KeyGradientPlace& at, int kv_len) {
   using Real = typename F::Real;
   constexpr int kCell = KeyGradientSums::kCell;
-  int* const counter =
-      element<int>(shared.counters, at.b, kv_head, at.first_key / kCell, at.first_column / kCell);
-  if (turn.rank > 0 && ptx::lane_index() == 0) wait_for_turn(counter, turn.rank);
+  int* const semaphore =
+      element<int>(shared.semaphores, at.b, kv_head, at.first_key / kCell, at.first_column / kCell);
+  if (turn.rank > 0 && ptx::lane_index() == 0) semaphore_wait(semaphore, turn.rank);
   ptx::sync_warp();
   const auto for_each_sum = [&](auto body) {
     repeat<F::kRowSlots>([&](int r) {
@@ -94,7 +94,7 @@ TRUEATTN_DEVICE void add_in_turn(F& part, const KeyGradientSums& shared, Turn tu
     });
   }
   ptx::sync_warp();
-  if (ptx::lane_index() == 0) ptx::store_release(counter, (turn.rank + 1) % turn.count);
+  if (ptx::lane_index() == 0) ptx::store_release(semaphore, (turn.rank + 1) % turn.count);
 }
 
 // Multiplies a warp's fragment of d_k or d_v by `factor`, zeroes its padding, sums it with those

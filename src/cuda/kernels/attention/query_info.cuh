@@ -9,10 +9,10 @@ namespace trueattn::cuda {
 
 using DropoutWords = Packed<u32, 2>;
 
-// Calls put(byte offset, 8-byte value) for each fact of the tile's `row` but its statistics. A
+// Calls put(byte offset, 8-byte value) for each field of the tile's `row` but its statistics. A
 // query past the end sees no key and is otherwise like the last.
 template <class Put>
-TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryFactsLayout& at,
+TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryInfoLayout& at,
                                     const BatchIndex& b, int head, int query, int row, Put put) {
   const EntryRanges ranges(p, b);
   const int inside = lesser(query, p.q_len - 1);
@@ -28,14 +28,14 @@ TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryFactsLayout& at
   if (at.bytes > at.segment) put(at.segment + row * 8, p.q_segment_ids.integer(b, inside));
 }
 
-// A tile's facts in shared memory. Only those of the backward pass have Statistics.
+// A tile's info in shared memory. Only those of the backward pass have Statistics.
 template <class Settings, int Queries, bool Statistics>
-struct QueryFacts {
+struct QueryInfo {
   using Real = RealOf<Settings::kType>;
 
-  TRUEATTN_DEVICE static constexpr QueryFactsLayout layout() {
-    return query_facts_layout(Queries, Statistics ? sizeof(Real) : 0, Settings::kDropout,
-                              Settings::kAlibi, Settings::kSegments);
+  TRUEATTN_DEVICE static constexpr QueryInfoLayout layout() {
+    return query_info_layout(Queries, Statistics ? sizeof(Real) : 0, Settings::kDropout,
+                             Settings::kAlibi, Settings::kSegments);
   }
 
   u32 address;
@@ -44,7 +44,7 @@ struct QueryFacts {
   TRUEATTN_DEVICE void describe(const Problem& p, const BatchIndex& b, int head, int query,
                                 int row) const {
     describe_query(p, layout(), b, head, query, row,
-                   [&](int offset, auto fact) { ptx::store_shared(address + offset, fact); });
+                   [&](int offset, auto value) { ptx::store_shared(address + offset, value); });
   }
 
   // The shift is finite. A row that gives no weight has an infinite log2_sum and a row term of 0.

@@ -4,7 +4,7 @@
 // slot, so a kernel may keep it wherever it likes. `first_key` is the fragment's first.
 #pragma once
 
-#include "cuda/kernels/attention/mask_words.cuh"
+#include "cuda/kernels/attention/mask_bits.cuh"
 #include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 
@@ -25,10 +25,10 @@ using DeviceLogit = Logit<DeviceMath<Real>, Real>;
 // Scales, caps and adds bias(q, k). With a soft cap, `keep_slope(q, k, slope)` gets its derivative.
 // A forward pass leaves this out if Settings::kRawScores.
 template <class Settings, class F, class Bias, class KeepSlope>
-TRUEATTN_DEVICE void to_logits(F& scores, const Factors<typename F::Real>& factors, Bias bias,
+TRUEATTN_DEVICE void to_logits(F& scores, const Scales<typename F::Real>& scales, Bias bias,
                                KeepSlope keep_slope) {
   using Real = typename F::Real;
-  const DeviceLogit<Real> logit{factors.inner, factors.softcap};
+  const DeviceLogit<Real> logit{scales.inner, scales.softcap};
   F::for_pairs([&](int q, int k) {
     Real& x = scores.pair(q, k);
     if constexpr (Settings::kSoftcap) {
@@ -106,7 +106,7 @@ TRUEATTN_DEVICE void hide_other_segments(F& logits, const Problem& p, const Batc
   });
 }
 
-// mask_word(q, word) is as MaskWords::get. Unless ByQuery, the first slot's serves for all.
+// mask_word(q, word) is as MaskBits::get. Unless ByQuery, the first slot's serves for all.
 template <bool ByQuery, class F, class MaskWord>
 TRUEATTN_DEVICE void hide_masked(F& logits, int first_key, MaskWord mask_word) {
   static_assert(F::kKeys % 32 == 0 || F::kKeys == 16, "a fragment's keys must not straddle words");

@@ -12,14 +12,14 @@ TRUEATTN_DEVICE double power_of_two(double x) { return ptx::exp2(x); }
 // A row whose keys are all hidden so far has maximum -inf, and -inf minus -inf is NaN. Shifting by
 // 0 keeps its weights at 0.
 template <class Real>
-TRUEATTN_DEVICE Real usable_shift(Real top) {
-  return top == -infinity<Real>() ? 0 : top;
+TRUEATTN_DEVICE Real usable_shift(Real row_max) {
+  return row_max == -infinity<Real>() ? 0 : row_max;
 }
 
-// A row's largest logit, and its sum of exp(logit - top).
+// A row's largest logit, and its sum of exp(logit - row_max).
 template <class Real>
 struct alignas(2 * sizeof(Real)) RowTotal {
-  Real top, sum;
+  Real row_max, sum;
 };
 
 // The state of a thread's rows. If Settings::kRawScores it is given dot products, not logits: the
@@ -31,26 +31,26 @@ class OnlineSoftmax {
 
   TRUEATTN_DEVICE OnlineSoftmax() {
     repeat<RowSlots>([&](int r) {
-      top_[r] = -infinity<Real>();
+      row_max_[r] = -infinity<Real>();
       sum_[r] = 0;
     });
   }
 
   // Turns a tile's scores into weights. What the earlier ones summed up needs `rescale`.
   template <class F>
-  TRUEATTN_DEVICE void advance(F& scores, const Factors<Real>& factors) {
+  TRUEATTN_DEVICE void advance(F& scores, const Scales<Real>& scales) {
     repeat<RowSlots>([&](int r) {
-      Real top = top_[r];
-      repeat<F::kColumnSlots>([&](int c) { top = ptx::max(top, scores.at(r, c)); });
-      top = ptx::max(top, ptx::shuffle_xor(top, 1));
-      top = ptx::max(top, ptx::shuffle_xor(top, 2));
-      const Real shift = usable_shift(top);
-      decay_[r] = power_of_two((top_[r] - shift) * factors.exponent);
-      top_[r] = top;
+      Real row_max = row_max_[r];
+      repeat<F::kColumnSlots>([&](int c) { row_max = ptx::max(row_max, scores.at(r, c)); });
+      row_max = ptx::max(row_max, ptx::shuffle_xor(row_max, 1));
+      row_max = ptx::max(row_max, ptx::shuffle_xor(row_max, 2));
+      const Real shift = usable_shift(row_max);
+      decay_[r] = power_of_two((row_max_[r] - shift) * scales.exponent);
+      row_max_[r] = row_max;
       Real sum = sum_[r] * decay_[r];
       repeat<F::kColumnSlots>([&](int c) {
         // Subtracting first cannot overflow, as one multiply-add would for huge scores.
-        scores.at(r, c) = power_of_two((scores.at(r, c) - shift) * factors.exponent);
+        scores.at(r, c) = power_of_two((scores.at(r, c) - shift) * scales.exponent);
         sum += scores.at(r, c);
       });
       sum_[r] = sum;
@@ -70,15 +70,15 @@ class OnlineSoftmax {
   }
 
   // All lanes must call it.
-  TRUEATTN_DEVICE RowTotal<Real> total(int r, const Factors<Real>& factors) const {
+  TRUEATTN_DEVICE RowTotal<Real> total(int r, const Scales<Real>& scales) const {
     Real sum = sum_[r];
     sum += ptx::shuffle_xor(sum, 1);
     sum += ptx::shuffle_xor(sum, 2);
-    return {Settings::kRawScores ? top_[r] * factors.scale : top_[r], sum};
+    return {Settings::kRawScores ? row_max_[r] * scales.scale : row_max_[r], sum};
   }
 
  private:
-  Real top_[RowSlots];
+  Real row_max_[RowSlots];
   Real sum_[RowSlots];  // Of this thread's columns.
   Real decay_[RowSlots];
 };
@@ -88,13 +88,13 @@ template <class Real>
 class FinishedRow {
  public:
   FinishedRow() = default;
-  TRUEATTN_DEVICE FinishedRow(RowTotal<Real> keys, Real sink, const Factors<Real>& factors)
-      : shift_(ptx::max(keys.top, sink)), sees_nothing_(keys.sum == 0) {
-    const Real base = usable_shift(shift_);
-    const Real carried = power_of_two((keys.top - base) * static_cast<Real>(kLog2E));
+  TRUEATTN_DEVICE FinishedRow(RowTotal<Real> keys, Real sink, const Scales<Real>& scales)
+      : row_max_(ptx::max(keys.row_max, sink)), sees_nothing_(keys.sum == 0) {
+    const Real base = usable_shift(row_max_);
+    const Real carried = power_of_two((keys.row_max - base) * static_cast<Real>(kLog2E));
     const Real sum = keys.sum * carried + power_of_two((sink - base) * static_cast<Real>(kLog2E));
     log_sum_ = sum == 0 ? 0 : ptx::log(sum);
-    weight_ = factors.keep_scale * carried / sum;
+    weight_ = scales.keep_scale * carried / sum;
   }
 
   // The output, from the sum of weights times values.
@@ -112,16 +112,16 @@ class FinishedRow {
   TRUEATTN_DEVICE void store_statistics(const Outputs& outputs, const BatchIndex& b, int head,
                                         int query) const {
     if (outputs.lse.present) {
-      ptx::store_global(element<Real>(outputs.lse, b, head, query), shift_ + log_sum_);
+      ptx::store_global(element<Real>(outputs.lse, b, head, query), row_max_ + log_sum_);
     }
     if (outputs.row_stats.present) {
-      ptx::store_global(element<Real>(outputs.row_stats, b, head, query, 0), shift_);
+      ptx::store_global(element<Real>(outputs.row_stats, b, head, query, 0), row_max_);
       ptx::store_global(element<Real>(outputs.row_stats, b, head, query, 1), log_sum_);
     }
   }
 
  private:
-  Real shift_, log_sum_, weight_;
+  Real row_max_, log_sum_, weight_;
   bool sees_nothing_;
 };
 
@@ -130,7 +130,7 @@ TRUEATTN_DEVICE Real sink_of(const Problem& p, const BatchIndex& b, int head) {
   return p.sinks.present ? p.sinks.real<Real>(b, head) : -infinity<Real>();
 }
 
-// The backward pass's weight before dropout, from a logit and its row's QueryFacts.
+// The backward pass's weight before dropout, from a logit and its row's QueryInfo.
 template <class Real>
 TRUEATTN_DEVICE Real weight_of(Real logit, Real shift, Real log2_sum) {
   return power_of_two(ptx::fma(logit - shift, static_cast<Real>(kLog2E), -log2_sum));
@@ -139,8 +139,8 @@ TRUEATTN_DEVICE Real weight_of(Real logit, Real shift, Real log2_sum) {
 // dS, from the weight before dropout and dO . v, which is to be 0 if the pair is dropped.
 template <class Real>
 TRUEATTN_DEVICE Real logit_gradient(Real weight, Real d_weight, Real row_term,
-                                    const Factors<Real>& factors) {
-  return weight * ptx::fma(d_weight, factors.keep_scale, -row_term);
+                                    const Scales<Real>& scales) {
+  return weight * ptx::fma(d_weight, scales.keep_scale, -row_term);
 }
 
 }  // namespace trueattn::cuda

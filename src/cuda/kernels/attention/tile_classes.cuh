@@ -26,7 +26,8 @@ struct TileClass {
 // Without q_positions both ends of a range grow with the query, so two queries stand for all from
 // `first` to `last`.
 TRUEATTN_DEVICE RangeSummary summarize_consecutive(EntryRanges ranges, int first, int last) {
-  ranges.positions = nullptr;  // As it is, but now the compiler knows.
+  // `positions` is already null; saying so lets the compiler drop that branch.
+  ranges.positions = nullptr;
   RangeSummary summary;
   const int last_real = lesser(last, ranges.q_len - 1);
   if (first > last_real) return summary;

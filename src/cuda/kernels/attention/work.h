@@ -25,11 +25,11 @@ TRUEATTN_INLINE constexpr int warps_down(int rows, int columns, int warps) {
 }
 
 // A BatchIndex in 32 bits, which launches never pass. It halves the cost of every offset.
-struct Entry {
+struct BatchIndex32 {
   u32 at[kMaxBatchAxes];
 
   // The one that comes `flat`-th in row-major order.
-  TRUEATTN_INLINE static Entry of(const BatchShape& batch, u32 flat) {
+  TRUEATTN_INLINE static BatchIndex32 of(const BatchShape& batch, u32 flat) {
     const auto size = [&](int axis) { return static_cast<u32>(batch.size[axis]); };
     if (flat < size(3)) return {{0, 0, 0, flat}};
     const u32 third = flat / size(3);
@@ -42,18 +42,18 @@ struct Entry {
 };
 
 // A box of batch entries, query heads and keys. It holds all of their queries.
-struct Chunk {
+struct Slab {
   BatchIndex first_entry;
   BatchShape batch;
   int first_head, heads;
   int first_key, keys;
 
-  // The problem's index of the entry that has this index in the chunk.
+  // The problem's index of the entry that has this index in the slab.
   TRUEATTN_INLINE BatchIndex in_problem(BatchIndex local) const {
     for (int axis = 0; axis < kMaxBatchAxes; ++axis) local.at[axis] += first_entry.at[axis];
     return local;
   }
-  TRUEATTN_INLINE Entry in_problem(Entry local) const {
+  TRUEATTN_INLINE BatchIndex32 in_problem(BatchIndex32 local) const {
     for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
       local.at[axis] += static_cast<u32>(first_entry.at[axis]);
     }
@@ -61,7 +61,7 @@ struct Chunk {
   }
 };
 
-// All counted from the chunk's first.
+// All counted from the slab's first.
 struct WorkItem {
   int entry;  // In row-major order.
   int unit;   // A run of query heads.

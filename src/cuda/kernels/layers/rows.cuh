@@ -14,7 +14,7 @@ using cuda::kWarpSize;
 
 // One thread's share of a chunk: slot i is column `first + i / kPack * far + i % kPack * near`.
 template <DType Type>
-class Chunk {
+class RowChunk {
  public:
   using Real = typename RealOf<Type>::type;
   using V = Real;
@@ -23,7 +23,7 @@ class Chunk {
   using Input = Tile;
 
   // A team past the last row repeats it with no live slot, for the sake of the barriers.
-  TRUEATTN_DEVICE Chunk(const cuda::RowLaunch& launch, i64 row, int member, i64 chunk)
+  TRUEATTN_DEVICE RowChunk(const cuda::RowLaunch& launch, i64 row, int member, i64 chunk)
       : launch_(launch),
         p_(launch.problem),
         row_(lesser(row, p_.rows.count - 1)),
@@ -257,7 +257,7 @@ struct RowTask {
   }
 
   TRUEATTN_DEVICE int groups() const { return 1; }
-  TRUEATTN_DEVICE Chunk<Type> at(int /*group*/, i64 chunk) const {
+  TRUEATTN_DEVICE RowChunk<Type> at(int /*group*/, i64 chunk) const {
     return {launch, row, member, chunk};
   }
 
@@ -273,11 +273,11 @@ namespace trueattn::cuda {
 template <class Settings>
 TRUEATTN_DEVICE void layer_rows(const RowLaunch& launch) {
   namespace gpu = layers::gpu;
-  constexpr auto kProgram = static_cast<layers::Program>(Settings::kProgram);
+  constexpr auto kProgram = static_cast<layers::RowProgramId>(Settings::kProgram);
   const u32 block = ptx::block_index();
   const u32 part = block / static_cast<u32>(launch.row_blocks);
   const gpu::RowTask<Settings::kType> task(launch, block - part * launch.row_blocks);
-  auto layer = gpu::make_program<kProgram, gpu::Chunk<Settings::kType>>(launch.problem);
+  auto layer = gpu::make_program<kProgram, gpu::RowChunk<Settings::kType>>(launch.problem);
   gpu::RowDriver<decltype(layer), decltype(task)>(layer, task, launch.phase, part).run();
 }
 

@@ -10,7 +10,7 @@ namespace trueattn::cuda {
 // An operand in shared memory, from `first` on along the axis that the result keeps. That axis is
 // the tile's rows, or if KeepsColumns its columns; the product sums over the other.
 template <class TileType, bool KeepsColumns>
-struct Factor {
+struct MmaOperand {
   using Tile = TileType;
   using Real = RealOf<Tile::kType>;
   static constexpr int kDepth = KeepsColumns ? Tile::kRows : Tile::kColumns;
@@ -51,12 +51,12 @@ struct Factor {
 };
 
 template <class Tile>
-TRUEATTN_DEVICE Factor<Tile, false> rows_of(Tile tile, int first = 0) {
+TRUEATTN_DEVICE MmaOperand<Tile, false> rows_of(Tile tile, int first = 0) {
   return {tile, first};
 }
 
 template <class Tile>
-TRUEATTN_DEVICE Factor<Tile, true> columns_of(Tile tile, int first = 0) {
+TRUEATTN_DEVICE MmaOperand<Tile, true> columns_of(Tile tile, int first = 0) {
   return {tile, first};
 }
 
@@ -95,7 +95,7 @@ TRUEATTN_DEVICE void add_scalar_step(F& sum,
 
 // sum(i, j) += the dot product of left's line i and right's line j.
 template <class F, class Left, class Right>
-TRUEATTN_DEVICE void add_product(F& sum, Left left, Right right) {
+TRUEATTN_DEVICE void add_mma(F& sum, Left left, Right right) {
   using Tile = typename Right::Tile;
   static_assert(Left::kDepth == Right::kDepth);
   if constexpr (Tile::kElementBytes == 2) {
@@ -118,7 +118,7 @@ TRUEATTN_DEVICE void add_product(F& sum, Left left, Right right) {
 
 // The same with the left operand in registers.
 template <class F, class Real, int Depth, class Right>
-TRUEATTN_DEVICE void add_product(F& sum, const Fragment<Real, F::kRows, Depth>& left, Right right) {
+TRUEATTN_DEVICE void add_mma(F& sum, const Fragment<Real, F::kRows, Depth>& left, Right right) {
   using Tile = typename Right::Tile;
   static_assert(Depth == Right::kDepth);
   if constexpr (Tile::kElementBytes == 2) {

@@ -166,7 +166,7 @@ TRUEATTN_DEVICE void finish_copies() {
 // A value that a block keeps in shared memory, since its main loop has no registers to spare. The
 // assembler drops the loads of members that go unused.
 template <class T>
-struct Parked {
+struct SharedValue {
   static constexpr int kWords = sizeof(T) / sizeof(u64);
   struct Words {
     u64 at[kWords];

@@ -59,7 +59,7 @@ class ForwardPlan {
   void run(const Stream& stream, const Outputs& outputs) const {
     const Problem& p = preparation_.problem();
     preparation_.run(stream);
-    kernel_->launch(stream, {p, outputs, make_factors(p), preparation_.summaries()});
+    kernel_->launch(stream, {p, outputs, make_scales(p), preparation_.summaries()});
   }
 
  private:

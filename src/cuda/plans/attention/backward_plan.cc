@@ -20,7 +20,7 @@ BackwardPlan::BackwardPlan(const Problem& p, const Outputs& outputs, const Gradi
     : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit, workspace) {
   arguments_.problem = preparation_.problem();
   arguments_.gradients = gradients;
-  arguments_.factors = make_factors(p);
+  arguments_.scales = make_scales(p);
   arguments_.summaries = preparation_.summaries();
   plan_row_terms(outputs, workspace);
   const bool needs_scores = gradients.d_q.present || gradients.d_k.present ||
@@ -38,8 +38,8 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
   const Gradients& gradients = arguments_.gradients;
   const int queries = kernel_->tile().queries;
   const auto tiles = static_cast<int>(ceil_div(p.q_len, queries));
-  const QueryFactsLayout layout = query_facts_layout(p, queries, true);
-  arguments_.query_facts =
+  const QueryInfoLayout layout = query_info_layout(p, queries, true);
+  arguments_.query_info =
       take_array(workspace, DType::kBool, p.batch, {p.heads, tiles, layout.bytes});
   const Operand sink_terms = gradients.d_sinks.present ? take_array(workspace, sum_type(p.q.type),
                                                                     p.batch, {p.heads, tiles, 1})
@@ -49,11 +49,11 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
     ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), p.batch, {tiles, 1, 1});
     arguments_.summaries.ranges = ranges;
   }
-  row_terms_ = {p,          outputs, gradients.d_out, gradients.d_lse, arguments_.query_facts,
+  row_terms_ = {p,          outputs, gradients.d_out, gradients.d_lse, arguments_.query_info,
                 sink_terms, ranges,  layout,          queries,         tiles};
 }
 
-// The counters lie together, so that one fill clears them.
+// The semaphores lie together, so that one fill clears them.
 void BackwardPlan::plan_turns(Workspace& workspace) {
   const Problem& p = arguments_.problem;
   struct Shared {
@@ -73,10 +73,10 @@ void BackwardPlan::plan_turns(Workspace& workspace) {
   for (const auto& [gradient, sums, columns] : both) {
     if (!sums.sums.present) continue;
     constexpr int kCell = KeyGradientSums::kCell;
-    sums.counters = take_array(workspace, DType::kInt32, own_batch(gradient, p.batch),
-                               {p.kv_heads, ceil_div(p.kv_len, kCell), ceil_div(columns, kCell)});
+    sums.semaphores = take_array(workspace, DType::kInt32, own_batch(gradient, p.batch),
+                                 {p.kv_heads, ceil_div(p.kv_len, kCell), ceil_div(columns, kCell)});
   }
-  counter_bytes_ = workspace.bytes() - before;
+  semaphore_bytes_ = workspace.bytes() - before;
 }
 
 void BackwardPlan::run(const Stream& stream) const {
@@ -108,12 +108,12 @@ void BackwardPlan::run_main_kernel(const Stream& stream) const {
   const Problem& p = a.problem;
   const i64 row_bytes =
       i64{p.dim + p.v_dim} * size_of(p.q.type) + i64{p.dim} * size_of(sum_type(p.q.type));
-  stream.fill_bytes(a.tickets, 0, counter_bytes_);
+  stream.fill_bytes(a.tickets, 0, semaphore_bytes_);
   kernel_->begin(stream);
-  for (i64 number = 0; number < scores_->chunks().count(); ++number) {
-    a.chunk = scores_->chunks().at(number);
-    a.order = work_order(p, a.chunk, kernel_->heads_per_block(),
-                         ceil_div(a.chunk.keys, a.summaries.tile.keys), p.q_len * row_bytes,
+  for (i64 number = 0; number < scores_->slabs().count(); ++number) {
+    a.slab = scores_->slabs().at(number);
+    a.order = work_order(p, a.slab, kernel_->heads_per_block(),
+                         ceil_div(a.slab.keys, a.summaries.tile.keys), p.q_len * row_bytes,
                          stream.device().l2_bytes);
     kernel_->launch(stream, a);
     scores_->consume(stream, a);

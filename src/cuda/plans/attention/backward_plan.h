@@ -27,7 +27,7 @@ class BackwardPlan {
   Preparation preparation_;
   BackwardArguments arguments_{};
   RowTermsParameters row_terms_{};
-  size_t counter_bytes_ = 0;            // From the ticket counter on.
+  size_t semaphore_bytes_ = 0;          // From the ticket counter on.
   std::optional<StoredScores> scores_;  // Absent if the main kernel has nothing to do.
 };
 

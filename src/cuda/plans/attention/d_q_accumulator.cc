@@ -8,39 +8,38 @@ namespace {
 
 i64 flat_heads(const Problem& p) { return p.batch.count() * p.heads; }
 
-i64 counters(const Problem& p, const QuerySums& sums) {
+i64 semaphores(const Problem& p, const DqAccumulator& sums) {
   return flat_heads(p) * sums.column_blocks * sums.row_blocks;
 }
 
 }  // namespace
 
-QuerySums take_query_sums(Workspace& workspace, const Problem& p, int block_rows, int block_columns,
-                          int column_blocks) {
-  QuerySums sums{};
+DqAccumulator take_d_q_accumulator(Workspace& workspace, const Problem& p, int block_rows,
+                                   int block_columns, int column_blocks) {
+  DqAccumulator sums{};
   sums.rows = block_rows;
   sums.columns = block_columns;
   sums.row_blocks = static_cast<int>(ceil_div(p.q_len, block_rows));
   sums.column_blocks = column_blocks;
-  sums.strips = static_cast<int>(ceil_div(p.q_len, QuerySums::kStrip));
-  const i64 strip_bytes = i64{QuerySums::kStrip} * block_columns * size_of(sum_type(p.q.type));
+  sums.strips = static_cast<int>(ceil_div(p.q_len, DqAccumulator::kStrip));
+  const i64 strip_bytes = i64{DqAccumulator::kStrip} * block_columns * size_of(sum_type(p.q.type));
   sums.values = take_array(workspace, DType::kBool, static_cast<int>(strip_bytes), p.batch,
                            {p.heads, column_blocks, sums.strips})
                     .data;
-  sums.counters = workspace.take<int>(counters(p, sums));
+  sums.semaphores = workspace.take<int>(semaphores(p, sums));
   return sums;
 }
 
-void clear_query_sums(const Stream& stream, const Problem& p, const QuerySums& sums) {
-  stream.fill_bytes(sums.counters, 0, counters(p, sums) * sizeof(int));
+void clear_d_q_accumulator(const Stream& stream, const Problem& p, const DqAccumulator& sums) {
+  stream.fill_bytes(sums.semaphores, 0, semaphores(p, sums) * sizeof(int));
 }
 
-void finish_query_sums(const Stream& stream, const Problem& p, const QuerySums& sums,
-                       const Operand& d_q) {
-  Kernel kernel("cuda/kernels/attention/d_q_accumulator.cuh", "finish_query_sums", kHelperThreads,
-                4);
+void finish_d_q(const Stream& stream, const Problem& p, const DqAccumulator& sums,
+                const Operand& d_q) {
+  Kernel kernel("cuda/kernels/attention/d_q_accumulator.cuh", "finish_d_q", kHelperThreads, 4);
   kernel.set({{"kType", p.q.type}, {"kVectors", writes_by_vector(d_q, p.dim)}});
   stream.launch(kernel, {ceil_div(flat_heads(p) * sums.strips, kHelperWarps)}, 0,
-                FinishQuerySumsParameters{p, d_q, sums});
+                FinishDqParameters{p, d_q, sums});
 }
 
 }  // namespace trueattn::cuda

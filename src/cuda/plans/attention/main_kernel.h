@@ -1,7 +1,7 @@
 // The seam between the launch plans and the families of kernels that do the matrix products.
 //
 // A plan owns everything around the main kernel: summaries, the bias's aligned copy, row terms,
-// the scratch and its chunks, and the gradients that come from a stored dS.
+// the scratch and its slabs, and the gradients that come from a stored dS.
 #pragma once
 
 #include <memory>
@@ -18,7 +18,7 @@ class MainKernel {
 
   virtual KernelFamily family() const = 0;
 
-  // The shape for which tiles are classified and QueryFacts laid out. Keys are a multiple of 32.
+  // The shape for which tiles are classified and QueryInfo laid out. Keys are a multiple of 32.
   virtual TileShape tile() const = 0;
 
   // If so, the plan gives it a bias whose rows are contiguous and whose other strides are multiples
@@ -43,7 +43,7 @@ class BackwardKernel : public MainKernel {
   // a 16-bit type, and the kernel must then apply the soft cap's slope to what it stores.
   virtual bool makes_d_q() const = 0;
 
-  // `launch` is called for each chunk, in the order of keys, between these two.
+  // `launch` is called for each slab, in the order of keys, between these two.
   virtual void begin(const Stream& /*stream*/) const {}
   virtual void launch(const Stream& stream, const BackwardArguments& arguments) const = 0;
   virtual void end(const Stream& /*stream*/, const BackwardArguments& /*arguments*/) const {}

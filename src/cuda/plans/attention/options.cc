@@ -16,7 +16,7 @@ bool has_raw_scores(const Problem& p) {
 }
 
 template <class Real>
-Factors<Real> rounded_factors(const Problem& p) {
+Scales<Real> rounded_scales(const Problem& p) {
   return {static_cast<Real>(p.scale),
           static_cast<Real>(p.softcap == 0 ? p.scale : p.scale / p.softcap),
           static_cast<Real>(p.softcap),
@@ -24,10 +24,10 @@ Factors<Real> rounded_factors(const Problem& p) {
           static_cast<Real>(p.q_words.present ? p.keep_scale : 1)};
 }
 
-bool entries_share_bias(const Problem& p, const Chunk& chunk) {
+bool entries_share_bias(const Problem& p, const Slab& slab) {
   if (!p.bias.present || p.bias.stride[0] == 0 || p.bias.stride[1] == 0) return false;
   for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-    if (chunk.batch.size[axis] > 1 && p.bias.batch_stride[axis] == 0) return true;
+    if (slab.batch.size[axis] > 1 && p.bias.batch_stride[axis] == 0) return true;
   }
   return false;
 }
@@ -47,24 +47,24 @@ Kernel& set_options(Kernel& kernel, const Problem& p) {
                      {"kRawScores", has_raw_scores(p)}});
 }
 
-FactorsByType make_factors(const Problem& p) {
-  return {rounded_factors<float>(p), rounded_factors<double>(p)};
+ScalesByType make_scales(const Problem& p) {
+  return {rounded_scales<float>(p), rounded_scales<double>(p)};
 }
 
-QueryFactsLayout query_facts_layout(const Problem& p, int queries, bool statistics) {
-  return query_facts_layout(queries, statistics ? size_of(sum_type(p.q.type)) : 0,
-                            p.q_words.present, p.alibi_slopes.present, p.q_segment_ids.present);
+QueryInfoLayout query_info_layout(const Problem& p, int queries, bool statistics) {
+  return query_info_layout(queries, statistics ? size_of(sum_type(p.q.type)) : 0, p.q_words.present,
+                           p.alibi_slopes.present, p.q_segment_ids.present);
 }
 
-Chunk whole(const Problem& p) { return {{}, p.batch, 0, p.heads, 0, p.kv_len}; }
+Slab whole(const Problem& p) { return {{}, p.batch, 0, p.heads, 0, p.kv_len}; }
 
-WorkOrder work_order(const Problem& p, const Chunk& chunk, int heads_per_unit, i64 tiles,
+WorkOrder work_order(const Problem& p, const Slab& slab, int heads_per_unit, i64 tiles,
                      i64 unit_bytes, int l2_bytes) {
   constexpr i64 kFewestInterleaved = 8;
-  const i64 entries = chunk.batch.count();
-  const int units = chunk.heads / heads_per_unit;
+  const i64 entries = slab.batch.count();
+  const int units = slab.heads / heads_per_unit;
   if (tiles > 0 && entries > INT_MAX / units / tiles) {
-    fail_value("the batch has ", entries, " entries of ", chunk.heads, " heads and ", tiles,
+    fail_value("the batch has ", entries, " entries of ", slab.heads, " heads and ", tiles,
                " tiles; expected fewer than 2^31 tiles in all on a GPU");
   }
   const i64 fitting = l2_bytes / 2 / greater<i64>(unit_bytes, 1);
@@ -72,7 +72,7 @@ WorkOrder work_order(const Problem& p, const Chunk& chunk, int heads_per_unit, i
   const i64 interleaved =
       lesser(chosen ? *chosen : greater(fitting, kFewestInterleaved), entries * units);
   return {static_cast<int>(entries), units, static_cast<int>(tiles), static_cast<int>(interleaved),
-          entries_share_bias(p, chunk)};
+          entries_share_bias(p, slab)};
 }
 
 }  // namespace trueattn::cuda

@@ -10,16 +10,16 @@ namespace trueattn::cuda {
 // kRawScores. Causality, windows, positions, lengths and sinks compile nothing.
 Kernel& set_options(Kernel& kernel, const Problem& p);
 
-FactorsByType make_factors(const Problem& p);
+ScalesByType make_scales(const Problem& p);
 
 // `statistics` for the backward pass.
-QueryFactsLayout query_facts_layout(const Problem& p, int queries, bool statistics);
+QueryInfoLayout query_info_layout(const Problem& p, int queries, bool statistics);
 
-// The whole problem as one chunk.
-Chunk whole(const Problem& p);
+// The whole problem as one slab.
+Slab whole(const Problem& p);
 
 // `unit_bytes` is what the tiles of one unit all read or add to.
-WorkOrder work_order(const Problem& p, const Chunk& chunk, int heads_per_unit, i64 tiles,
+WorkOrder work_order(const Problem& p, const Slab& slab, int heads_per_unit, i64 tiles,
                      i64 unit_bytes, int l2_bytes);
 
 }  // namespace trueattn::cuda

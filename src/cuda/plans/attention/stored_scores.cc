@@ -23,16 +23,16 @@ bool may_hide_tiles(const Problem& p) {
          p.kv_lengths.present || p.q_segment_ids.present || p.mask.present;
 }
 
-Operand from_chunk_on(Operand scores, const Chunk& chunk) {
+Operand from_slab_on(Operand scores, const Slab& slab) {
   if (scores.present)
-    scores.data = scores.address(chunk.first_entry, chunk.first_head, 0, chunk.first_key);
+    scores.data = scores.address(slab.first_entry, slab.first_head, 0, slab.first_key);
   return scores;
 }
 
 WorkOrder query_tile_order(const BackwardArguments& a, const DeviceProperties& device) {
   const Problem& p = a.problem;
-  return work_order(p, a.chunk, 1, ceil_div(p.q_len, a.summaries.tile.queries),
-                    i64{a.chunk.keys} * p.dim * size_of(p.q.type), device.l2_bytes);
+  return work_order(p, a.slab, 1, ceil_div(p.q_len, a.summaries.tile.queries),
+                    i64{a.slab.keys} * p.dim * size_of(p.q.type), device.l2_bytes);
 }
 
 }  // namespace
@@ -44,23 +44,23 @@ bool needs_stored_scores(const Gradients& gradients, bool kernel_makes_d_q) {
 StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
                            const BackwardKernel& kernel, const DeviceProperties& device,
                            i64 scratch_bytes, Workspace& workspace)
-    : chunks_(p) {
+    : slabs_(p) {
   if (!needs_stored_scores(gradients, kernel.makes_d_q())) return;
   const Operand& d_bias = gradients.d_bias;
-  const Chunking::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys,
-                                device.multiprocessors};
+  const Slabing::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys,
+                               device.multiprocessors};
 
   // The workspace's size cannot know of a misaligned address, so that case gets a small scratch.
   const bool direct_layout = is_laid_out_as_scores(d_bias, p);
-  const Chunking through_scratch(p, d_bias, blocks,
-                                 direct_layout ? scratch_bytes / 64 : scratch_bytes);
-  const Chunk largest = through_scratch.at(0);
+  const Slabing through_scratch(p, d_bias, blocks,
+                                direct_layout ? scratch_bytes / 64 : scratch_bytes);
+  const Slab largest = through_scratch.at(0);
   d_scores_ = take_array(workspace, p.q.type, largest.batch, {largest.heads, p.q_len, largest.keys},
                          piece_elements(p.q.type));
   if (direct_layout && reads_by_vector(d_bias)) {
     d_scores_ = d_bias;
   } else {
-    chunks_ = through_scratch;
+    slabs_ = through_scratch;
     sums_d_bias_ = d_bias.present;
   }
   if (d_bias.present && !ends_sum(largest, d_bias, p)) {
@@ -74,8 +74,8 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
     d_q_slices_ = static_cast<int>(ceil_div(p.dim, kMostColumns));
     d_q_slice_columns_ = static_cast<int>(round_up(ceil_div(p.dim, d_q_slices_), 32));
     if (largest.keys < p.kv_len) {
-      d_q_sums_ =
-          take_query_sums(workspace, p, kernel.tile().queries, d_q_slice_columns_, d_q_slices_);
+      d_q_accumulator_ = take_d_q_accumulator(workspace, p, kernel.tile().queries,
+                                              d_q_slice_columns_, d_q_slices_);
     }
   }
 }
@@ -109,16 +109,16 @@ void StoredScores::make_d_q(const Stream& stream, const BackwardArguments& argum
   const WorkOrder order = query_tile_order(arguments, stream.device());
   stream.launch(kernel, {order.count() * d_q_slices_},
                 kStages * tile.keys * (tile.queries + d_q_slice_columns_) * size_of(p.q.type),
-                StoredScoresParameters{arguments, order, d_q_slices_, d_q_sums_});
+                StoredScoresParameters{arguments, order, d_q_slices_, d_q_accumulator_});
 }
 
 void StoredScores::sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const {
-  const Chunk& chunk = arguments.chunk;
+  const Slab& slab = arguments.slab;
   const Operand& d_bias = arguments.gradients.d_bias;
-  sum_into(stream, from_chunk_on(d_bias, chunk), d_scores_, chunk.batch,
-           {chunk.heads, arguments.problem.q_len, chunk.keys},
-           {from_chunk_on(partial_d_bias_, chunk), starts_sum(chunk, d_bias),
-            ends_sum(chunk, d_bias, arguments.problem)});
+  sum_into(stream, from_slab_on(d_bias, slab), d_scores_, slab.batch,
+           {slab.heads, arguments.problem.q_len, slab.keys},
+           {from_slab_on(partial_d_bias_, slab), starts_sum(slab, d_bias),
+            ends_sum(slab, d_bias, arguments.problem)});
 }
 
 }  // namespace trueattn::cuda

@@ -1,9 +1,9 @@
-// The stored dS of a backward pass: where it goes, in which chunks, and what is made from it.
+// The stored dS of a backward pass: where it goes, in which slabs, and what is made from it.
 #pragma once
 
 #include "cuda/kernels/attention/d_q_layout.h"
-#include "cuda/plans/attention/chunking.h"
 #include "cuda/plans/attention/main_kernel.h"
+#include "cuda/plans/attention/slabs.h"
 
 namespace trueattn::cuda {
 
@@ -16,7 +16,7 @@ class StoredScores {
   StoredScores(const Problem& p, const Gradients& gradients, const BackwardKernel& kernel,
                const DeviceProperties& device, i64 scratch_bytes, Workspace& workspace);
 
-  const Chunking& chunks() const { return chunks_; }
+  const Slabing& slabs() const { return slabs_; }
 
   // Absent if none is needed.
   const Operand& d_scores() const { return d_scores_; }
@@ -29,12 +29,12 @@ class StoredScores {
   void make_d_q(const Stream& stream, const BackwardArguments& arguments) const;
   void sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const;
 
-  Chunking chunks_;
+  Slabing slabs_;
   Operand d_scores_{};
   bool sums_d_bias_ = false;
   Operand partial_d_bias_{};
   int d_q_slices_ = 0, d_q_slice_columns_ = 0;
-  QuerySums d_q_sums_{};
+  DqAccumulator d_q_accumulator_{};
 };
 
 }  // namespace trueattn::cuda

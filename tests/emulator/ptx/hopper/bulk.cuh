@@ -33,11 +33,11 @@ inline void mbarrier_arrive_after_copies(u32 barrier) {
 
 inline void prefetch_tensor_map(const TensorMap& map) { emulator::check_tensor_map(&map); }
 
-inline void load_box(u32 to, const TensorMap& map, int x, int y, int z, int w, u32 barrier) {
-  emulator::load_box(to, &map, {x, y, z, w}, barrier);
+inline void tma_load(u32 to, const TensorMap& map, int x, int y, int z, int w, u32 barrier) {
+  emulator::tma_load(to, &map, {x, y, z, w}, barrier);
 }
-inline void store_box(const TensorMap& map, int x, int y, int z, int w, u32 from) {
-  emulator::store_box(&map, {x, y, z, w}, from);
+inline void tma_store(const TensorMap& map, int x, int y, int z, int w, u32 from) {
+  emulator::tma_store(&map, {x, y, z, w}, from);
 }
 
 inline void store_bulk(void* to, u32 from, int bytes) {

@@ -6,8 +6,8 @@
 
 namespace trueattn::cuda::ptx {
 
-using emulator::commit_products;
-using emulator::fence_products;
+using emulator::wgmma_commit;
+using emulator::wgmma_fence;
 
 template <int Registers>
 void shrink_registers() {
@@ -22,18 +22,18 @@ inline void pin(float& /*x*/) {}
 inline void pin(u32& /*x*/) {}
 
 template <int Pending>
-void wait_for_products() {
-  emulator::wait_for_products(Pending);
+void wgmma_wait() {
+  emulator::wgmma_wait(Pending);
 }
 
 template <DType Type, int N, bool TransposedB, bool Accumulate>
-void start_product(float (*d)[4], u64 a, u64 b) {
-  emulator::start_product({Type, N, TransposedB, Accumulate, d[0], nullptr, a, b});
+void wgmma(float (*d)[4], u64 a, u64 b) {
+  emulator::wgmma({Type, N, TransposedB, Accumulate, d[0], nullptr, a, b});
 }
 
 template <DType Type, int N, bool TransposedB, bool Accumulate>
-void start_product(float (*d)[4], const u32 (&a)[4], u64 b) {
-  emulator::start_product({Type, N, TransposedB, Accumulate, d[0], a, 0, b});
+void wgmma(float (*d)[4], const u32 (&a)[4], u64 b) {
+  emulator::wgmma({Type, N, TransposedB, Accumulate, d[0], a, 0, b});
 }
 
 }  // namespace trueattn::cuda::ptx

@@ -26,10 +26,10 @@ struct RowTermsParameters {
   Problem problem;
   Outputs outputs;
   Operand d_out, d_lse;
-  Operand query_facts;
+  Operand query_info;
   Operand sink_terms;  // Real (H, query tile), if d_sinks is wanted.
   Operand ranges;      // TileSummaries::ranges, unless they come from q_positions.
-  QueryFactsLayout layout;
+  QueryInfoLayout layout;
   int tile_queries, query_tiles;
 };
 
@@ -60,7 +60,7 @@ struct StoredScoresParameters {
   BackwardArguments arguments;
   WorkOrder order;  // Over query tiles, for single heads.
   int slices;
-  QuerySums sums;  // Holds dQ from one chunk of keys to the next.
+  DqAccumulator sums;  // Holds dQ from one slab of keys to the next.
 };
 
 }  // namespace trueattn::cuda

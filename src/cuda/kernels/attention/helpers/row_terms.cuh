@@ -1,4 +1,4 @@
-// Writes the backward pass's QueryFacts, and each tile's share of d_sinks. A block for each tile.
+// Writes the backward pass's QueryInfo, and each tile's share of d_sinks. A block for each tile.
 #pragma once
 
 #include "cuda/kernels/attention/helpers/parameters.h"
@@ -52,13 +52,13 @@ class OutputTerms {
 
 // Returns the row's share of d_sinks.
 template <class Real>
-TRUEATTN_DEVICE Real write_facts(const RowTermsParameters& parameters, const BatchIndex& b,
-                                 int head, int tile, int row, Real output_term, int real_queries) {
+TRUEATTN_DEVICE Real write_info(const RowTermsParameters& parameters, const BatchIndex& b, int head,
+                                int tile, int row, Real output_term, int real_queries) {
   const Problem& p = parameters.problem;
-  const QueryFactsLayout& at = parameters.layout;
+  const QueryInfoLayout& at = parameters.layout;
   const int query = tile * parameters.tile_queries + row;
-  char* const facts = element<char>(parameters.query_facts, b, head, tile);
-  const auto put = [&](int offset, auto fact) { ptx::store_global(facts + offset, fact); };
+  char* const info = element<char>(parameters.query_info, b, head, tile);
+  const auto put = [&](int offset, auto value) { ptx::store_global(info + offset, value); };
   describe_query(p, at, b, head, query, row, put);
 
   Real shift = -infinity<Real>();
@@ -92,7 +92,8 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   // Heads first, as they are neighbours in the usual layout.
   const int head = ptx::block_index() % p.heads;
   const int tile = ptx::block_index() / p.heads % parameters.query_tiles;
-  const BatchIndex b = Entry::of(p.batch, ptx::block_index() / p.heads / parameters.query_tiles);
+  const BatchIndex b =
+      BatchIndex32::of(p.batch, ptx::block_index() / p.heads / parameters.query_tiles);
   const EntryRanges ranges(p, b);
   const int real_queries = ranges.q_len;
   const int thread = ptx::thread_index();
@@ -113,8 +114,8 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   ptx::sync_block();
   Real d_sink = 0;
   for (int row = thread; row < rows; row += kHelperThreads) {
-    d_sink += write_facts(parameters, b, head, tile, row, ptx::load_shared<Real>(slot(row)),
-                          real_queries);
+    d_sink +=
+        write_info(parameters, b, head, tile, row, ptx::load_shared<Real>(slot(row)), real_queries);
   }
   if (!parameters.sink_terms.present) return;
 

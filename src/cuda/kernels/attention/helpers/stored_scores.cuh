@@ -12,21 +12,21 @@ template <class Stored>
 struct StoredScoresJob {
   BatchIndex b;
   int head, query_tile, first_query;
-  int first_tile, end_tile;  // Of the chunk's keys.
-  Stored* d_scores;          // At the tile's first query and the chunk's first key.
+  int first_tile, end_tile;  // Of the slab's keys.
+  Stored* d_scores;          // At the tile's first query and the slab's first key.
 
   TRUEATTN_DEVICE StoredScoresJob(const StoredScoresParameters& parameters, int number) {
     const BackwardArguments& a = parameters.arguments;
     const TileShape tile = a.summaries.tile;
     const WorkItem item = parameters.order.at(number);
-    const Entry in_chunk = Entry::of(a.chunk.batch, item.entry);
-    b = a.chunk.in_problem(in_chunk);
-    head = a.chunk.first_head + item.unit;
+    const BatchIndex32 in_slab = BatchIndex32::of(a.slab.batch, item.entry);
+    b = a.slab.in_problem(in_slab);
+    head = a.slab.first_head + item.unit;
     query_tile = parameters.order.tiles - 1 - item.tile;
     first_query = query_tile * tile.queries;
-    first_tile = a.chunk.first_key / tile.keys;
-    end_tile = first_tile + (a.chunk.keys + tile.keys - 1) / tile.keys;
-    d_scores = element<Stored>(a.d_scores, in_chunk, item.unit, first_query);
+    first_tile = a.slab.first_key / tile.keys;
+    end_tile = first_tile + (a.slab.keys + tile.keys - 1) / tile.keys;
+    d_scores = element<Stored>(a.d_scores, in_slab, item.unit, first_query);
   }
 };
 
@@ -46,14 +46,14 @@ TRUEATTN_DEVICE void zero_hidden_scores(const StoredScoresParameters& parameters
   TileWalk walk(job.first_tile, job.end_tile);
   for (Step step = walk.next(if_hidden); step.exists(); step = walk.next(if_hidden)) {
     const int key = (step.tile - job.first_tile) * tile.keys + thread % across * kPiece;
-    if (key >= a.chunk.keys) continue;
+    if (key >= a.slab.keys) continue;
     for (int row = thread / across; row < rows; row += kHelperThreads / across) {
       ptx::store_global(job.d_scores + row * a.d_scores.stride[1] + key, Packed<u32, 4>{});
     }
   }
 }
 
-// dQ = dS K. The sum goes on from one chunk of keys to the next, so chunks do not change its bits.
+// dQ = dS K. The sum goes on from one slab of keys to the next, so slabs do not change its bits.
 template <class Settings>
 TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   constexpr DType kType = Settings::kType;
@@ -71,7 +71,7 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   const StoredScoresJob<Stored> job(parameters, ptx::block_index() / parameters.slices);
   const int real_keys = EntryRanges(p, job.b).kv_len;
   const GlobalMatrix<kType> scores{job.d_scores, a.d_scores.stride[1], 1, p.q_len - job.first_query,
-                                   a.chunk.keys};
+                                   a.slab.keys};
   const GlobalMatrix<kType> keys{element<Stored>(p.k, job.b, 0, job.head / p.group_size()),
                                  p.k.stride[0], p.k.stride[2], real_keys, p.dim};
   const QueryTileClasses<true, true, true> classes(p, a.summaries, job.b, job.head, job.query_tile);
@@ -90,18 +90,18 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
 
   bool more = copy_next(0);
   const int first_query = job.first_query + Grid::first_row();
-  const QuerySumsPart<typename Grid::Part> sums(
+  const DqAccumulatorPart<typename Grid::Part> sums(
       parameters.sums.strip<Real>(flat_head_of(p, job.b, job.head), first_query, slice), kDim,
       Grid::first_column(), p.q_len - first_query);
-  auto d_q = sums.load_if(a.chunk.first_key > 0);
+  auto d_q = sums.load_if(a.slab.first_key > 0);
   for (int stage = 0; more; stage = 1 - stage) {
     finish_copies();
     more = copy_next(1 - stage);
     const u32 from = ptx::shared_base() + stage * kStageBytes;
-    add_product(d_q, rows_of(ScoreTile{from}, Grid::first_row()),
-                columns_of(KeyTile{from + kScoreBytes}, Grid::first_column()));
+    add_mma(d_q, rows_of(ScoreTile{from}, Grid::first_row()),
+            columns_of(KeyTile{from + kScoreBytes}, Grid::first_column()));
   }
-  if (a.chunk.first_key + a.chunk.keys < p.kv_len) {
+  if (a.slab.first_key + a.slab.keys < p.kv_len) {
     sums.store(d_q);
   } else {
     store_query_gradient<kType, Settings::kVectors>(

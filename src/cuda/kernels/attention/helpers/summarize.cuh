@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/attention/helpers/parameters.h"
-#include "cuda/kernels/attention/mask_words.cuh"
+#include "cuda/kernels/attention/mask_bits.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 
 namespace trueattn::cuda {

@@ -33,29 +33,29 @@ class BackwardConsumer {
         warp_(warp) {}
 
   TRUEATTN_DEVICE void run() {
-    agenda_.for_each_item([&](bool visible) {
+    schedule_.for_each_item([&](bool visible) {
       d_k_.clear();
       d_v_.clear();
       if (visible) {
-        Shared::KeyRing::wait_until_full(visible_items_);
-        agenda_.for_each_step([&](AgendaStep step, u32 n) { work(step, uniform(n)); });
-        Shared::KeyRing::release(visible_items_++);
+        Shared::KeyPipeline::wait_until_full(visible_items_);
+        schedule_.for_each_step([&](ScheduledStep step, u32 n) { work(step, uniform(n)); });
+        Shared::KeyPipeline::release(visible_items_++);
       }
       store();
     });
   }
 
  private:
-  TRUEATTN_DEVICE void work(AgendaStep step, u32 n) {
+  TRUEATTN_DEVICE void work(ScheduledStep step, u32 n) {
     Operand weights, d_dots;
-    Shared::StepRing::wait_until_full(n);
+    Shared::StepPipeline::wait_until_full(n);
     make_operands(weights, d_dots, step, n);
 
     if constexpr (MakesDv) {
-      start_adding_product<kType>(d_v_.tile[0], weights.step, over_rows(Shared::d_out(n)));
+      start_adding_wgmma<kType>(d_v_.tile[0], weights.step, over_rows(Shared::d_out(n)));
     }
     if constexpr (MakesDk && !Settings::kMakesDq) {
-      start_adding_product<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
+      start_adding_wgmma<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
     }
     // Shows dS to wgmma and TMA, and ends the reads of the bias and statistics that TMA refills.
     ptx::fence_async_shared();
@@ -63,48 +63,48 @@ class BackwardConsumer {
       ptx::sync_barrier(kBothConsumers, kBackwardConsumers * kGroupThreads);
       if constexpr (kStores) start_storing_scores(step, n);
       WarpFragment<Shared::kDqColumns> d_q;
-      start_product<kType, Settings::kKeys>(
+      start_wgmma<kType, Settings::kKeys>(
           d_q.tile[0], over_columns(Shared::d_dots(n), Shared::d_q_row(consumer_)),
           over_rows(Shared::k(visible_items_), Shared::d_q_column(consumer_)));
-      start_adding_product<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
-      finish_products<1>(d_q.tile[0]);
+      start_adding_wgmma<kType>(d_k_.tile[0], d_dots.step, over_rows(Shared::q(n)));
+      finish_wgmma<1>(d_q.tile[0]);
       hand_over(d_q, n);
     } else if constexpr (kStores) {
       ptx::sync_barrier(kBothConsumers + 1 + consumer_, kGroupThreads);
       start_storing_scores(step, n);
     }
 
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     if constexpr (MakesDk) pin(d_k_.tile[0], d_dots.step);
     if constexpr (MakesDv) pin(d_v_.tile[0], weights.step);
     if constexpr (kStores) ptx::wait_until_stores_have_read();
-    Shared::StepRing::release(n);
+    Shared::StepPipeline::release(n);
   }
 
   // The weights after dropout, and the gradient of the dot products but for the scale.
-  TRUEATTN_DEVICE void make_operands(Operand& weights, Operand& d_dots, AgendaStep step,
+  TRUEATTN_DEVICE void make_operands(Operand& weights, Operand& d_dots, ScheduledStep step,
                                      u32 n) const {
     Scores<kQueries> scores, d_weights;
-    start_product<kType, Settings::kDepth>(scores.tile[0],
-                                           over_columns(Shared::k(visible_items_), group_key()),
-                                           over_columns(Shared::q(n)));
+    start_wgmma<kType, Settings::kDepth>(scores.tile[0],
+                                         over_columns(Shared::k(visible_items_), group_key()),
+                                         over_columns(Shared::q(n)));
     if constexpr (MakesDk) {
-      start_product<kType, Settings::kValueDepth>(
-          d_weights.tile[0], over_columns(Shared::v(visible_items_), group_key()),
-          over_columns(Shared::d_out(n)));
+      start_wgmma<kType, Settings::kVDepth>(d_weights.tile[0],
+                                            over_columns(Shared::v(visible_items_), group_key()),
+                                            over_columns(Shared::d_out(n)));
     }
-    // The exponentials run during the second product. A soft cap's slopes would then need a third
+    // The exponentials run during the second MMA. A soft cap's slopes would then need a third
     // fragment, so it waits for both and takes a few queries at a time.
     constexpr int kPart = Settings::kSoftcap ? 16 : kQueries;
     constexpr bool kOverlaps = MakesDk && !Settings::kSoftcap;
-    finish_products<kOverlaps ? 1 : 0>(scores.tile[0]);
+    finish_wgmma<kOverlaps ? 1 : 0>(scores.tile[0]);
     if constexpr (MakesDk && !kOverlaps) pin(d_weights.tile[0]);
     repeat<kQueries / kPart>([&](int i) {
       const int first = i * kPart;
       Scores<kPart> part = columns_of<kPart>(scores, first);
       Scores<kPart> slopes;
       weigh(part, slopes, first, step, n);
-      if constexpr (kOverlaps) finish_products<0>(d_weights.tile[0]);
+      if constexpr (kOverlaps) finish_wgmma<0>(d_weights.tile[0]);
       // Each piece's stores keep the next one's loads from taking registers early.
       constexpr int kPiece = lesser(kPart, kQueries == 128 ? 32 : 64);
       repeat<kPart / kPiece>([&](int j) {
@@ -122,21 +122,21 @@ class BackwardConsumer {
 
   // From dot products to the weights before dropout. `first` is the part's first query.
   template <class F>
-  TRUEATTN_DEVICE void weigh(F& scores, F& slopes, int first, AgendaStep step, u32 n) const {
+  TRUEATTN_DEVICE void weigh(F& scores, F& slopes, int first, ScheduledStep step, u32 n) const {
     const Strip<BiasTile<Settings>, Settings::kBiasType, true> bias(Shared::bias(n), warp_key());
-    to_logits_by_squares<Settings>(scores, slopes, a_.factors.narrow, bias, first);
-    const Item item = agenda_.item();
+    to_logits_by_squares<Settings>(scores, slopes, a_.scales.narrow, bias, first);
+    const Item item = schedule_.item();
     const auto place = [&](int query) {
       return ScorePlace{query, warp_key(), item.tile * Settings::kKeys};
     };
     if constexpr (Settings::kAlibi) {
       const int head = item.head + step.head;
-      add_alibi(scores, p_.alibi_slopes.real<float>(agenda_.entry(), head), Shared::facts(n),
+      add_alibi(scores, p_.alibi_slopes.real<float>(schedule_.entry(), head), Shared::info(n),
                 place(first));
     }
     repeat<F::kQuerySlots / 2>([&](int i) {
-      const auto shift = statistics<F>(Shared::Facts::layout().shift, first, 2 * i, n);
-      const auto log2_sum = statistics<F>(Shared::Facts::layout().log2_sum, first, 2 * i, n);
+      const auto shift = statistics<F>(Shared::Info::layout().shift, first, 2 * i, n);
+      const auto log2_sum = statistics<F>(Shared::Info::layout().log2_sum, first, 2 * i, n);
       repeat<2 * F::kKeySlots>([&](int j) {
         float& x = scores.pair(2 * i + j % 2, j / 2);
         x = weight_of(x, shift[j % 2], log2_sum[j % 2]);
@@ -145,7 +145,7 @@ class BackwardConsumer {
     // With these branches after them, ptxas cannot put the exponentials off until the next wait.
     if (Settings::kSegments && step.step.tile_class().bits == TileClass::kVisible) return;
     Weights<F> weights{scores};
-    hide(weights, step.step.tile_class(), p_, Shared::facts(n), Shared::words(n), agenda_,
+    hide(weights, step.step.tile_class(), p_, Shared::info(n), Shared::bits(n), schedule_,
          place(first));
     scores = weights;
   }
@@ -157,15 +157,15 @@ class BackwardConsumer {
     const auto body = [&](int q, int k, bool kept) {
       if constexpr (MakesDk) {
         if (q % 2 == 0 && k == 0) {
-          row_terms = statistics<F>(Shared::Facts::layout().row_term, first, q, n);
+          row_terms = statistics<F>(Shared::Info::layout().row_term, first, q, n);
         }
         gradient.pair(q, k) = logit_gradient(weights.pair(q, k), kept ? gradient.pair(q, k) : 0,
-                                             row_terms[q % 2], a_.factors.narrow);
+                                             row_terms[q % 2], a_.scales.narrow);
       }
       weights.pair(q, k) = kept ? weights.pair(q, k) : 0;
     };
     if constexpr (Settings::kDropout) {
-      draw_dropout<F>(p_, Shared::facts(n), Shared::words(n), {first, warp_key(), 0}, body);
+      draw_dropout<F>(p_, Shared::info(n), Shared::bits(n), {first, warp_key(), 0}, body);
     } else {
       F::for_pairs([&](int q, int k) { body(q, k, true); });
     }
@@ -174,7 +174,7 @@ class BackwardConsumer {
   // Those of query slot q, which is even, and of the next.
   template <class F>
   TRUEATTN_DEVICE static Packed<float, 2> statistics(int array, int first, int q, u32 n) {
-    return ptx::load_shared<Packed<float, 2>>(Shared::facts(n).address + array +
+    return ptx::load_shared<Packed<float, 2>>(Shared::info(n).address + array +
                                               (first + F::query(q)) * sizeof(float));
   }
 
@@ -198,15 +198,15 @@ class BackwardConsumer {
   }
 
   // A consumer's keys are one panel of the tile.
-  TRUEATTN_DEVICE void start_storing_scores(AgendaStep step, u32 n) const {
+  TRUEATTN_DEVICE void start_storing_scores(ScheduledStep step, u32 n) const {
     if (warp_ != 0) return;
-    const Item item = agenda_.item();
-    BatchIndex b = agenda_.entry();
-    repeat<kMaxBatchAxes>([&](int axis) { b.at[axis] -= a_.chunk.first_entry.at[axis]; });
-    const Plane plane = in_.planes.d_scores.at(b, item.head + step.head - a_.chunk.first_head);
+    const Item item = schedule_.item();
+    BatchIndex b = schedule_.entry();
+    repeat<kMaxBatchAxes>([&](int axis) { b.at[axis] -= a_.slab.first_entry.at[axis]; });
+    const Plane plane = in_.planes.d_scores.at(b, item.head + step.head - a_.slab.first_head);
     if (ptx::elect_lane()) {
-      ptx::store_box(in_.maps.d_scores,
-                     item.tile * Settings::kKeys - a_.chunk.first_key + group_key(),
+      ptx::tma_store(in_.maps.d_scores,
+                     item.tile * Settings::kKeys - a_.slab.first_key + group_key(),
                      step.tile() * kQueries, plane.head, plane.entry,
                      Shared::d_scores(n).address(0, group_key()));
       ptx::commit_stores();
@@ -219,20 +219,20 @@ class BackwardConsumer {
     constexpr int kWarpBytes = Shared::kDqBytes / kGroupWarps;
     const u32 use = Shared::d_q_use(n, consumer_);
     const u32 to = Shared::d_q(consumer_) + warp_ * kWarpBytes + ptx::lane_index() * 16;
-    Shared::DqRing::wait_until_free(use);
+    Shared::DqPipeline::wait_until_free(use);
     repeat<F::kColumns / 8>([&](int i) {
       const float(&four)[4] = d_q.tile[0][i];
       ptx::store_shared(to + i * kWarpSize * 16,
                         Packed<float, 4>{{four[0], four[1], four[2], four[3]}});
     });
     ptx::fence_async_shared();
-    arrive_as_warp(Shared::DqRing::full(use));
+    arrive_as_warp(Shared::DqPipeline::full(use));
   }
 
   TRUEATTN_DEVICE void store() {
-    const Item item = agenda_.item();
+    const Item item = schedule_.item();
     const auto place = [&](int columns) {
-      return KeyGradientPlace{agenda_.entry(),
+      return KeyGradientPlace{schedule_.entry(),
                               item.head,
                               in_.heads_per_block,
                               item.tile * Settings::kKeys + warp_key(),
@@ -243,13 +243,13 @@ class BackwardConsumer {
     const auto shared = [](const KeyGradientSums& sums) {
       return Settings::kSharesKeys ? sums : KeyGradientSums{};
     };
-    const Factors<float>& factors = a_.factors.narrow;
+    const Scales<float>& scales = a_.scales.narrow;
     if constexpr (MakesDv) {
-      store_key_gradient<kType, Settings::kVectors>(d_v_, factors.keep_scale, a_.gradients.d_v,
+      store_key_gradient<kType, Settings::kVectors>(d_v_, scales.keep_scale, a_.gradients.d_v,
                                                     shared(a_.d_v_sums), a_, place(p_.v_dim));
     }
     if constexpr (MakesDk) {
-      store_key_gradient<kType, Settings::kVectors>(d_k_, factors.scale, a_.gradients.d_k,
+      store_key_gradient<kType, Settings::kVectors>(d_k_, scales.scale, a_.gradients.d_k,
                                                     shared(a_.d_k_sums), a_, place(p_.dim));
     }
   }
@@ -262,16 +262,16 @@ class BackwardConsumer {
   const BackwardArguments& a_;
   const Problem& p_;
   int consumer_, warp_;
-  Agenda<typename Shared::Plan> agenda_;
+  ScheduleReader<typename Shared::Schedule> schedule_;
   u32 visible_items_ = 0;
   WarpFragment<Settings::kDim> d_k_;
-  WarpFragment<Settings::kValueDim> d_v_;
+  WarpFragment<Settings::kVDim> d_v_;
 };
 
-// A consumer's share, chosen for the fewest spills. A mask needs more in the planner.
+// A consumer's share, chosen for the fewest spills. A mask needs more in the scheduler.
 template <class Settings>
 TRUEATTN_DEVICE constexpr int backward_registers() {
-  constexpr int kColumns = Settings::kDim + Settings::kValueDim;
+  constexpr int kColumns = Settings::kDim + Settings::kVDim;
   if (kColumns == 64) return 224;
   return kColumns == 256 && Settings::kMakesDq && !Settings::kMask ? 240 : 232;
 }

@@ -1,4 +1,4 @@
-// The first warpgroup of a backward block: a planner, a loader, and for each consumer a warp that
+// The first warpgroup of a backward block: a scheduler, a loader, and for each consumer a warp that
 // adds its blocks of dQ in global memory.
 #pragma once
 
@@ -47,12 +47,12 @@ class BackwardProducer {
   // causal mask or a window, a tile of keys then never gets ahead of the one that it waits for.
   TRUEATTN_DEVICE void plan() {
     const int heads = in_.heads_per_block;
-    Planner<typename Shared::Plan> planner;
-    planner.run(a_.order, a_.tickets, [&](WorkItem work) {
-      const Entry b = a_.chunk.in_problem(Entry::of(a_.chunk.batch, work.entry));
-      const int head = a_.chunk.first_head + work.unit * heads;
-      const int key_tile = a_.chunk.first_key / Settings::kKeys + work.tile;
-      planner.set_entry(b);
+    TileScheduler<typename Shared::Schedule> scheduler;
+    scheduler.run(a_.order, a_.tickets, [&](WorkItem work) {
+      const BatchIndex32 b = a_.slab.in_problem(BatchIndex32::of(a_.slab.batch, work.entry));
+      const int head = a_.slab.first_head + work.unit * heads;
+      const int key_tile = a_.slab.first_key / Settings::kKeys + work.tile;
+      scheduler.set_entry(b);
       const EntryRanges ranges(p_, b);
       const KeyRange near =
           queries_near(ranges, {key_tile * Settings::kKeys, (key_tile + 1) * Settings::kKeys});
@@ -61,17 +61,17 @@ class BackwardProducer {
       const auto query_tile = [&](int n) { return end_tile - 1 - n / heads; };
       const auto describe = [&](int n) {
         const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
-            p_, a_.summaries, planner.entry(), head + n % heads, query_tile(n));
+            p_, a_.summaries, scheduler.entry(), head + n % heads, query_tile(n));
         u32 detail = classes.of(key_tile).bits;
         if (Settings::kMakesDq && detail != 0) {
           detail |= (classes.visible_before(key_tile) + 1) << TileClass::kBits;
         }
         return detail;
       };
-      planner.post({{}, head, key_tile, ranges.kv_len}, TileWalk(0, candidates), describe,
-                   [&](Step step) {
-                     return AgendaStep{{query_tile(step.tile), step.detail}, step.tile % heads, 0};
-                   });
+      scheduler.post(
+          {{}, head, key_tile, ranges.kv_len}, TileWalk(0, candidates), describe, [&](Step step) {
+            return ScheduledStep{{query_tile(step.tile), step.detail}, step.tile % heads, 0};
+          });
     });
   }
 
@@ -80,40 +80,40 @@ class BackwardProducer {
     ptx::prefetch_tensor_map(in_.maps.d_out);
     ptx::prefetch_tensor_map(in_.maps.k);
     ptx::prefetch_tensor_map(in_.maps.v);
-    agenda_.for_each_visible_item([&](u32 visible) {
-      const int real_queries = EntryRanges(p_, agenda_.entry()).q_len;
+    schedule_.for_each_visible_item([&](u32 visible) {
+      const int real_queries = EntryRanges(p_, schedule_.entry()).q_len;
       bool first = true;
-      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+      schedule_.for_each_step([&](ScheduledStep step, u32 n) {
         load_step(step, n, real_queries);
         // The previous item holds its keys longer than it holds a stage.
         if (first) load_keys(visible);
         first = false;
       });
     });
-    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
+    if constexpr (Shared::Bits::kExist) Shared::Bits::finish_loading();
   }
 
   TRUEATTN_DEVICE void load_keys(u32 n) {
-    const Item item = agenda_.item();
+    const Item item = schedule_.item();
     const int key = item.tile * Settings::kKeys;
     const auto start = [&](u32 barrier) {
-      const BatchIndex b = agenda_.entry();
+      const BatchIndex b = schedule_.entry();
       const int head = item.head / p_.group_size();
       Shared::k(n).load(in_.maps.k, in_.planes.k.at(b, head), key, 0, barrier);
       Shared::v(n).load(in_.maps.v, in_.planes.v.at(b, head), key, 0, barrier);
     };
-    Shared::KeyRing::wait_until_free(n);
-    filter_.fill(Shared::KeyRing::full(n),
+    Shared::KeyPipeline::wait_until_free(n);
+    filter_.fill(Shared::KeyPipeline::full(n),
                  Shared::KTile::kLoadedBytes + Shared::VTile::kLoadedBytes, start, key,
                  item.real_keys, p_.kv_len, Shared::k(n), Shared::v(n));
   }
 
-  TRUEATTN_DEVICE void load_step(AgendaStep step, u32 n, int real_queries) {
-    constexpr int kFactsBytes = Shared::Facts::layout().bytes;
+  TRUEATTN_DEVICE void load_step(ScheduledStep step, u32 n, int real_queries) {
+    constexpr int kInfoBytes = Shared::Info::layout().bytes;
     constexpr int kBytes = Shared::QTile::kLoadedBytes + Shared::OutTile::kLoadedBytes +
-                           (Settings::kBias ? BiasTile<Settings>::kLoadedBytes : 0) + kFactsBytes;
-    const Item item = agenda_.item();
-    const BatchIndex b = agenda_.entry();
+                           (Settings::kBias ? BiasTile<Settings>::kLoadedBytes : 0) + kInfoBytes;
+    const Item item = schedule_.item();
+    const BatchIndex b = schedule_.entry();
     const int head = item.head + step.head;
     const int query = step.tile() * Settings::kQueries;
     const int key = item.tile * Settings::kKeys;
@@ -124,46 +124,46 @@ class BackwardProducer {
         Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(b, head),
                              Settings::kBiasByQuery ? query : 0, key, barrier);
       }
-      ptx::load_bulk(Shared::facts(n).address, element<char>(a_.query_facts, b, head, step.tile()),
-                     kFactsBytes, barrier);
+      ptx::load_bulk(Shared::info(n).address, element<char>(a_.query_info, b, head, step.tile()),
+                     kInfoBytes, barrier);
     };
-    Shared::StepRing::wait_until_free(n);
-    filter_.fill(Shared::StepRing::full(n), kBytes, start, query, real_queries, p_.q_len,
+    Shared::StepPipeline::wait_until_free(n);
+    filter_.fill(Shared::StepPipeline::full(n), kBytes, start, query, real_queries, p_.q_len,
                  Shared::q(n), Shared::d_out(n));
-    if constexpr (Shared::Words::kExist) {
-      Shared::words(n).load(p_, a_.summaries, agenda_.entry(), head, query, key,
-                            step.step.tile_class(), Shared::StepRing::full(n));
+    if constexpr (Shared::Bits::kExist) {
+      Shared::bits(n).load(p_, a_.summaries, schedule_.entry(), head, query, key,
+                           step.step.tile_class(), Shared::StepPipeline::full(n));
     }
   }
 
-  // A block's counter is one more than the last tile of keys that has added to it. The first one
+  // A block's semaphore is one more than the last tile of keys that has added to it. The first one
   // stores instead, so the sums need no zeroing.
   TRUEATTN_DEVICE void add_d_q(int consumer) {
-    agenda_.for_each_visible_item([&](u32) {
-      agenda_.for_each_step([&](AgendaStep step, u32 n) {
-        const Item item = agenda_.item();
+    schedule_.for_each_visible_item([&](u32) {
+      schedule_.for_each_step([&](ScheduledStep step, u32 n) {
+        const Item item = schedule_.item();
         const int row = step.tile() * Settings::kQueries + Shared::d_q_row(consumer);
         const int column = Shared::d_q_column(consumer);
-        const i64 head = flat_head_of(p_, agenda_.entry(), item.head + step.head);
+        const i64 head = flat_head_of(p_, schedule_.entry(), item.head + step.head);
         const int block = column / Shared::kDqColumns;
         float* const sums = in_.d_q.strip<float>(head, row, block);
-        int* const counter = in_.d_q.counter(head, row / kGroupRows, block);
+        int* const semaphore = in_.d_q.semaphore(head, row / kGroupRows, block);
         const int strips = lesser(in_.d_q.strips - row / kWarpRows, kGroupWarps);
         const int bytes = column < p_.dim ? strips * (Shared::kDqBytes / kGroupWarps) : 0;
         const auto turn = static_cast<int>(step.step.extra());
         const u32 use = Shared::d_q_use(n, consumer);
         if (ptx::elect_lane()) {
-          if (bytes > 0 && turn > 0) wait_for_turn(counter, turn);
+          if (bytes > 0 && turn > 0) semaphore_wait(semaphore, turn);
           ptx::fence_async_global();
-          Shared::DqRing::wait_until_full(use);
+          Shared::DqPipeline::wait_until_full(use);
           if (bytes > 0 && turn > 0) ptx::add_bulk(sums, Shared::d_q(consumer), bytes);
           if (bytes > 0 && turn == 0) ptx::store_bulk(sums, Shared::d_q(consumer), bytes);
           ptx::commit_stores();
           ptx::wait_until_stores_have_read();
-          ptx::mbarrier_arrive(Shared::DqRing::free(use));
+          ptx::mbarrier_arrive(Shared::DqPipeline::free(use));
           ptx::wait_for_stores();
           ptx::fence_async_global();
-          if (bytes > 0) ptx::store_release(counter, item.tile + 1);
+          if (bytes > 0) ptx::store_release(semaphore, item.tile + 1);
         }
         ptx::sync_warp();
       });
@@ -173,7 +173,7 @@ class BackwardProducer {
   const BackwardParameters& in_;
   const BackwardArguments& a_;
   const Problem& p_;
-  Agenda<typename Shared::Plan> agenda_;
+  ScheduleReader<typename Shared::Schedule> schedule_;
   typename Shared::Filter filter_;
 };
 

@@ -18,20 +18,20 @@ struct BackwardShared {
     return kLayout;
   }
 
-  using Plan = AgendaLayout<at().control.offset>;
-  using KeyRing = Ring<Plan::kEnd, Settings::kOwnStages>;
-  using StepRing = Ring<KeyRing::kEnd, Settings::kStages>;
-  using DqRing = Ring<StepRing::kEnd, kBackwardConsumers>;
-  using Filter = PaddingFilter<DqRing::kEnd>;
+  using Schedule = ScheduleLayout<at().control.offset>;
+  using KeyPipeline = Pipeline<Schedule::kEnd, Settings::kOwnStages>;
+  using StepPipeline = Pipeline<KeyPipeline::kEnd, Settings::kStages>;
+  using DqPipeline = Pipeline<StepPipeline::kEnd, kBackwardConsumers>;
+  using Filter = PaddingFilter<DqPipeline::kEnd>;
   static_assert(Filter::kEnd <= at().control.end());
 
   using KTile = PanelTile<Settings::kKeys, Settings::kDim>;
-  using VTile = PanelTile<Settings::kKeys, Settings::kValueDim>;
+  using VTile = PanelTile<Settings::kKeys, Settings::kVDim>;
   using QTile = PanelTile<Settings::kQueries, Settings::kDim>;
-  using OutTile = PanelTile<Settings::kQueries, Settings::kValueDim>;
+  using OutTile = PanelTile<Settings::kQueries, Settings::kVDim>;
   using ScoreTile = PanelTile<Settings::kQueries, Settings::kKeys>;
-  using Words = TileWords<Settings>;
-  using Facts = QueryFacts<Settings, Settings::kQueries, true>;
+  using Bits = TileBits<Settings>;
+  using Info = QueryInfo<Settings, Settings::kQueries, true>;
 
   TRUEATTN_DEVICE static KTile k(u32 n) { return {stage_of(at().k, n)}; }
   TRUEATTN_DEVICE static VTile v(u32 n) { return {stage_of(at().v, n)}; }
@@ -40,10 +40,10 @@ struct BackwardShared {
   TRUEATTN_DEVICE static BiasTile<Settings> bias(u32 n) { return {stage_of(at().bias, n)}; }
   TRUEATTN_DEVICE static ScoreTile d_scores(u32 n) { return {stage_of(at().d_scores, n)}; }
   TRUEATTN_DEVICE static ScoreTile d_dots(u32 n) { return {stage_of(at().d_dots, n)}; }
-  TRUEATTN_DEVICE static Words words(u32 n) { return Words(stage_of(at().words, n)); }
-  TRUEATTN_DEVICE static Facts facts(u32 n) { return {stage_of(at().facts, n)}; }
+  TRUEATTN_DEVICE static Bits bits(u32 n) { return Bits(stage_of(at().bits, n)); }
+  TRUEATTN_DEVICE static Info info(u32 n) { return {stage_of(at().info, n)}; }
 
-  // Each consumer always takes the same stage of DqRing.
+  // Each consumer always takes the same stage of DqPipeline.
   TRUEATTN_DEVICE static u32 d_q_use(u32 n, int consumer) {
     return n * kBackwardConsumers + consumer;
   }
@@ -58,10 +58,10 @@ struct BackwardShared {
   }
 
   TRUEATTN_DEVICE static void init() {
-    Plan::init(kConsumerWarps + 1 + (Settings::kMakesDq ? kBackwardConsumers : 0));
-    KeyRing::init(1, kConsumerWarps);
-    StepRing::init(1 + Words::kArrivals, kConsumerWarps);
-    DqRing::init(kGroupWarps, 1);
+    Schedule::init(kConsumerWarps + 1 + (Settings::kMakesDq ? kBackwardConsumers : 0));
+    KeyPipeline::init(1, kConsumerWarps);
+    StepPipeline::init(1 + Bits::kArrivals, kConsumerWarps);
+    DqPipeline::init(kGroupWarps, 1);
     Filter::init();
   }
 };

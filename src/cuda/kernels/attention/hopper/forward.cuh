@@ -14,43 +14,43 @@ namespace hopper {
 template <class Settings>
 struct ForwardShared {
   static constexpr int kConsumers = Settings::kQueries / kGroupRows;
-  using Words = TileWords<Settings>;
-  static constexpr bool kHasExtras = Settings::kBias || Words::kExist;
+  using Bits = TileBits<Settings>;
+  static constexpr bool kHasExtras = Settings::kBias || Bits::kExist;
 
   TRUEATTN_DEVICE static constexpr ForwardLayout at() {
     constexpr ForwardLayout kLayout(shape_of<Settings, false>(), Settings::kValueStages);
     return kLayout;
   }
 
-  using Plan = AgendaLayout<at().control.offset>;
-  using QRing = Ring<Plan::kEnd, Settings::kOwnStages>;
-  using KRing = Ring<QRing::kEnd, ForwardLayout::kKeyStages>;
-  using VRing = Ring<KRing::kEnd, Settings::kValueStages>;
-  using ExtrasRing = Ring<VRing::kEnd, Settings::kStages>;
-  using Filter = PaddingFilter<ExtrasRing::kEnd>;
+  using Schedule = ScheduleLayout<at().control.offset>;
+  using QPipeline = Pipeline<Schedule::kEnd, Settings::kOwnStages>;
+  using KPipeline = Pipeline<QPipeline::kEnd, ForwardLayout::kKeyStages>;
+  using VPipeline = Pipeline<KPipeline::kEnd, Settings::kValueStages>;
+  using ExtrasPipeline = Pipeline<VPipeline::kEnd, Settings::kStages>;
+  using Filter = PaddingFilter<ExtrasPipeline::kEnd>;
   static_assert(Filter::kEnd <= at().control.end());
 
   using QTile = PanelTile<Settings::kQueries, Settings::kDim>;
   using KTile = PanelTile<Settings::kKeys, Settings::kDim>;
-  using VTile = PanelTile<Settings::kKeys, Settings::kValueDim>;
+  using VTile = PanelTile<Settings::kKeys, Settings::kVDim>;
 
   TRUEATTN_DEVICE static QTile q(u32 n) { return {stage_of(at().q, n)}; }
   TRUEATTN_DEVICE static KTile k(u32 n) { return {stage_of(at().k, n)}; }
   TRUEATTN_DEVICE static VTile v(u32 n) { return {stage_of(at().v, n)}; }
   TRUEATTN_DEVICE static BiasTile<Settings> bias(u32 n) { return {stage_of(at().bias, n)}; }
-  TRUEATTN_DEVICE static Words words(u32 n) { return Words(stage_of(at().words, n)); }
-  TRUEATTN_DEVICE static QueryFacts<Settings, Settings::kQueries, false> facts() {
-    return {stage_of(at().facts, 0)};
+  TRUEATTN_DEVICE static Bits bits(u32 n) { return Bits(stage_of(at().bits, n)); }
+  TRUEATTN_DEVICE static QueryInfo<Settings, Settings::kQueries, false> info() {
+    return {stage_of(at().info, 0)};
   }
 
   TRUEATTN_DEVICE static void init() {
     constexpr int kReaders = kConsumers * kGroupWarps;
-    Plan::init(kReaders + (kHasExtras ? 3 : 2));
-    QRing::init(1, kReaders);
-    KRing::init(1, kReaders);
-    VRing::init(1, kReaders);
+    Schedule::init(kReaders + (kHasExtras ? 3 : 2));
+    QPipeline::init(1, kReaders);
+    KPipeline::init(1, kReaders);
+    VPipeline::init(1, kReaders);
     if constexpr (kHasExtras) {
-      ExtrasRing::init((Settings::kBias ? 1 : 0) + Words::kArrivals, kReaders);
+      ExtrasPipeline::init((Settings::kBias ? 1 : 0) + Bits::kArrivals, kReaders);
     }
     Filter::init();
   }
@@ -78,20 +78,20 @@ class ForwardProducer {
 
  private:
   TRUEATTN_DEVICE void plan() {
-    Planner<typename Shared::Plan> planner;
-    planner.run(in_.order, in_.tickets, [&](WorkItem work) {
+    TileScheduler<typename Shared::Schedule> scheduler;
+    scheduler.run(in_.order, in_.tickets, [&](WorkItem work) {
       // Causal attention's last tiles take longest, so they start first.
       const int tile = in_.order.tiles - 1 - work.tile;
-      const Entry b = Entry::of(p_.batch, work.entry);
-      planner.set_entry(b);
+      const BatchIndex32 b = BatchIndex32::of(p_.batch, work.entry);
+      scheduler.set_entry(b);
       const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
           p_, in_.arguments.summaries, b, work.unit, tile);
-      planner.post(
+      scheduler.post(
           {{}, work.unit, tile, EntryRanges(p_, b).kv_len},
           TileWalk(classes.first_tile(), classes.end_tile()),
           [&](int key_tile) { return classes.of(key_tile).bits; },
           [](Step step) {
-            return AgendaStep{step, 0, 0};
+            return ScheduledStep{step, 0, 0};
           });
     });
   }
@@ -99,18 +99,18 @@ class ForwardProducer {
   TRUEATTN_DEVICE void load_queries_and_keys() {
     ptx::prefetch_tensor_map(in_.maps.q);
     ptx::prefetch_tensor_map(in_.maps.k);
-    agenda_.for_each_visible_item([&](u32 visible) {
-      const Item item = agenda_.item();
-      const BatchIndex b = agenda_.entry();
+    schedule_.for_each_visible_item([&](u32 visible) {
+      const Item item = schedule_.item();
+      const BatchIndex b = schedule_.entry();
       const Plane keys = in_.planes.k.at(b, item.head / p_.group_size());
-      Shared::QRing::wait_until_free(visible);
-      fill(Shared::QRing::full(visible), Shared::QTile::kLoadedBytes, [&](u32 barrier) {
+      Shared::QPipeline::wait_until_free(visible);
+      fill(Shared::QPipeline::full(visible), Shared::QTile::kLoadedBytes, [&](u32 barrier) {
         Shared::q(visible).load(in_.maps.q, in_.planes.q.at(b, item.head),
                                 item.tile * Settings::kQueries, 0, barrier);
       });
-      agenda_.for_each_step([&](AgendaStep step, u32 n) {
-        Shared::KRing::wait_until_free(n);
-        fill(Shared::KRing::full(n), Shared::KTile::kLoadedBytes, [&](u32 barrier) {
+      schedule_.for_each_step([&](ScheduledStep step, u32 n) {
+        Shared::KPipeline::wait_until_free(n);
+        fill(Shared::KPipeline::full(n), Shared::KTile::kLoadedBytes, [&](u32 barrier) {
           Shared::k(n).load(in_.maps.k, keys, step.tile() * Settings::kKeys, 0, barrier);
         });
       });
@@ -121,14 +121,14 @@ class ForwardProducer {
   TRUEATTN_DEVICE void load_values() {
     ptx::prefetch_tensor_map(in_.maps.v);
     typename Shared::Filter filter;
-    agenda_.for_each_visible_item([&](u32) {
-      const Item item = agenda_.item();
-      const Plane plane = in_.planes.v.at(agenda_.entry(), item.head / p_.group_size());
-      agenda_.for_each_step([&](AgendaStep step, u32 n) {
+    schedule_.for_each_visible_item([&](u32) {
+      const Item item = schedule_.item();
+      const Plane plane = in_.planes.v.at(schedule_.entry(), item.head / p_.group_size());
+      schedule_.for_each_step([&](ScheduledStep step, u32 n) {
         const int key = step.tile() * Settings::kKeys;
-        Shared::VRing::wait_until_free(n);
+        Shared::VPipeline::wait_until_free(n);
         filter.fill(
-            Shared::VRing::full(n), Shared::VTile::kLoadedBytes,
+            Shared::VPipeline::full(n), Shared::VTile::kLoadedBytes,
             [&](u32 barrier) { Shared::v(n).load(in_.maps.v, plane, key, 0, barrier); }, key,
             item.real_keys, p_.kv_len, Shared::v(n));
       });
@@ -137,39 +137,39 @@ class ForwardProducer {
 
   TRUEATTN_DEVICE void load_extras() {
     if constexpr (Settings::kBias) ptx::prefetch_tensor_map(in_.maps.bias);
-    agenda_.for_each_visible_item([&](u32) {
-      agenda_.for_each_step([&](AgendaStep step, u32 n) {
-        const Item item = agenda_.item();
+    schedule_.for_each_visible_item([&](u32) {
+      schedule_.for_each_step([&](ScheduledStep step, u32 n) {
+        const Item item = schedule_.item();
         const int query = item.tile * Settings::kQueries;
         const int key = step.tile() * Settings::kKeys;
-        const u32 full = Shared::ExtrasRing::full(n);
-        Shared::ExtrasRing::wait_until_free(n);
+        const u32 full = Shared::ExtrasPipeline::full(n);
+        Shared::ExtrasPipeline::wait_until_free(n);
         if constexpr (Settings::kBias) {
           fill(full, BiasTile<Settings>::kLoadedBytes, [&](u32 barrier) {
-            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(agenda_.entry(), item.head),
+            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(schedule_.entry(), item.head),
                                  Settings::kBiasByQuery ? query : 0, key, barrier);
           });
         }
-        if constexpr (Shared::Words::kExist) {
-          Shared::words(n).load(p_, in_.arguments.summaries, agenda_.entry(), item.head, query, key,
-                                step.step.tile_class(), full);
+        if constexpr (Shared::Bits::kExist) {
+          Shared::bits(n).load(p_, in_.arguments.summaries, schedule_.entry(), item.head, query,
+                               key, step.step.tile_class(), full);
         }
       });
     });
-    if constexpr (Shared::Words::kExist) Shared::Words::finish_loading();
+    if constexpr (Shared::Bits::kExist) Shared::Bits::finish_loading();
   }
 
   const ForwardParameters& in_;
   const Problem& p_;
-  Agenda<typename Shared::Plan> agenda_;
+  ScheduleReader<typename Shared::Schedule> schedule_;
 };
 
-// Consumers issue their products in turn, so that the others' softmax runs while the matrix units
+// Consumers issue their MMAs in turn, so that the others' softmax runs while the matrix units
 // are busy with one's.
 template <int Consumers>
-class IssueTurns {
+class PingPong {
  public:
-  TRUEATTN_DEVICE explicit IssueTurns(int consumer) : consumer_(consumer) {
+  TRUEATTN_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
     if (consumer == Consumers - 1) pass();
   }
 
@@ -191,7 +191,7 @@ template <class Settings>
 class ForwardConsumer {
   using Shared = ForwardShared<Settings>;
   using Scores = WarpFragment<Settings::kKeys>;
-  using Output = WarpFragment<Settings::kValueDim>;
+  using Output = WarpFragment<Settings::kVDim>;
   using Softmax = OnlineSoftmax<Settings, Scores::kRowSlots>;
   static constexpr DType kType = Settings::kType;
 
@@ -201,11 +201,11 @@ class ForwardConsumer {
         p_(a_.problem),
         consumer_(consumer),
         warp_(warp),
-        turns_(consumer) {}
+        ping_pong_(consumer) {}
 
   TRUEATTN_DEVICE void run() {
-    agenda_.for_each_item([&](bool visible) {
-      const int first_query = agenda_.item().tile * Settings::kQueries + consumer_ * kGroupRows;
+    schedule_.for_each_item([&](bool visible) {
+      const int first_query = schedule_.item().tile * Settings::kQueries + consumer_ * kGroupRows;
       if (uniform(first_query) < p_.q_len) {
         Output out;
         out.clear();
@@ -217,141 +217,141 @@ class ForwardConsumer {
       }
       visible_items_ += visible ? 1 : 0;
     });
-    turns_.finish();
+    ping_pong_.finish();
   }
 
  private:
-  // Each step's softmax runs during the product of the previous step's weights with V.
+  // Each step's softmax runs during the MMA of the previous step's weights with V.
   TRUEATTN_DEVICE void attend(Output& out, Softmax& softmax) {
     RegisterOperand<kType, Settings::kKeys> weights;
     const auto start_values = [&](u32 n) {
-      Shared::VRing::wait_until_full(n);
-      start_adding_product<kType>(out.tile[0], weights.step, over_rows(Shared::v(n)));
+      Shared::VPipeline::wait_until_full(n);
+      start_adding_wgmma<kType>(out.tile[0], weights.step, over_rows(Shared::v(n)));
     };
     const auto finish_values = [&](u32 n) {
-      finish_products<0>(out.tile[0], weights.step);
-      Shared::VRing::release(n);
+      finish_wgmma<0>(out.tile[0], weights.step);
+      Shared::VPipeline::release(n);
     };
 
     describe_queries();
-    AgendaStep step = agenda_.next_step();
+    ScheduledStep step = schedule_.next_step();
     {
       Scores scores;
-      Shared::QRing::wait_until_full(visible_items_);
-      Shared::KRing::wait_until_full(agenda_.step_number());
+      Shared::QPipeline::wait_until_full(visible_items_);
+      Shared::KPipeline::wait_until_full(schedule_.step_number());
       start_scores(scores);
-      finish_products<0>(scores.tile[0]);
+      finish_wgmma<0>(scores.tile[0]);
       release_scores_operands(step);
       weigh(scores, softmax, step);
       weights.set(scores);
     }
     while (step.last == 0) {
-      step = agenda_.next_step();
+      step = schedule_.next_step();
       Scores scores;
-      Shared::KRing::wait_until_full(agenda_.step_number());
-      turns_.take();
+      Shared::KPipeline::wait_until_full(schedule_.step_number());
+      ping_pong_.take();
       start_scores(scores);
-      start_values(agenda_.step_number() - 1);
-      turns_.pass();
-      finish_products<1>(scores.tile[0]);
+      start_values(schedule_.step_number() - 1);
+      ping_pong_.pass();
+      finish_wgmma<1>(scores.tile[0]);
       release_scores_operands(step);
       weigh(scores, softmax, step);
-      Shared::VRing::compute_first(scores.tile[0], agenda_.step_number() - 1);
-      finish_values(agenda_.step_number() - 1);
+      Shared::VPipeline::compute_first(scores.tile[0], schedule_.step_number() - 1);
+      finish_values(schedule_.step_number() - 1);
       weights.set(scores);
       if (softmax.has_decayed()) softmax.rescale(out);
     }
-    start_values(agenda_.step_number());
-    finish_values(agenda_.step_number());
+    start_values(schedule_.step_number());
+    finish_values(schedule_.step_number());
   }
 
   // For a consumer whose queries all lie past the end.
   TRUEATTN_DEVICE void keep_pace() {
-    Shared::QRing::wait_until_full(visible_items_);
+    Shared::QPipeline::wait_until_full(visible_items_);
     bool first = true;
-    agenda_.for_each_step([&](AgendaStep step, u32 n) {
+    schedule_.for_each_step([&](ScheduledStep step, u32 n) {
       if (!first) {
-        turns_.take();
-        turns_.pass();
+        ping_pong_.take();
+        ping_pong_.pass();
       }
       first = false;
-      Shared::KRing::wait_until_full(n);
+      Shared::KPipeline::wait_until_full(n);
       release_scores_operands(step);
       if constexpr (Shared::kHasExtras) {
-        Shared::ExtrasRing::wait_until_full(n);
-        Shared::ExtrasRing::release(n);
+        Shared::ExtrasPipeline::wait_until_full(n);
+        Shared::ExtrasPipeline::release(n);
       }
-      Shared::VRing::wait_until_full(n);
-      Shared::VRing::release(n);
+      Shared::VPipeline::wait_until_full(n);
+      Shared::VPipeline::release(n);
     });
   }
 
-  // A warp writes and reads the facts of its own rows alone.
+  // A warp writes and reads the info of its own rows alone.
   TRUEATTN_DEVICE void describe_queries() const {
     if (ptx::lane_index() < kWarpRows) {
-      const Item item = agenda_.item();
+      const Item item = schedule_.item();
       const int row = first_row() + ptx::lane_index();
-      Shared::facts().describe(p_, agenda_.entry(), item.head, item.tile * Settings::kQueries + row,
-                               row);
+      Shared::info().describe(p_, schedule_.entry(), item.head,
+                              item.tile * Settings::kQueries + row, row);
     }
     ptx::sync_warp();
   }
 
   TRUEATTN_DEVICE void start_scores(Scores& scores) const {
-    start_product<kType, Settings::kDepth>(
+    start_wgmma<kType, Settings::kDepth>(
         scores.tile[0], over_columns(Shared::q(visible_items_), consumer_ * kGroupRows),
-        over_columns(Shared::k(agenda_.step_number())));
+        over_columns(Shared::k(schedule_.step_number())));
   }
 
-  TRUEATTN_DEVICE void release_scores_operands(AgendaStep step) const {
-    Shared::KRing::release(agenda_.step_number());
-    if (step.last != 0) Shared::QRing::release(visible_items_);
+  TRUEATTN_DEVICE void release_scores_operands(ScheduledStep step) const {
+    Shared::KPipeline::release(schedule_.step_number());
+    if (step.last != 0) Shared::QPipeline::release(visible_items_);
   }
 
   TRUEATTN_DEVICE static void release_extras(u32 n) {
     ptx::fence_async_shared();
-    Shared::ExtrasRing::release(n);
+    Shared::ExtrasPipeline::release(n);
   }
 
   // From dot products to the weights that multiply V.
-  TRUEATTN_DEVICE void weigh(Scores& scores, Softmax& softmax, AgendaStep step) const {
-    const u32 n = agenda_.step_number();
-    if constexpr (Shared::kHasExtras) Shared::ExtrasRing::wait_until_full(n);
+  TRUEATTN_DEVICE void weigh(Scores& scores, Softmax& softmax, ScheduledStep step) const {
+    const u32 n = schedule_.step_number();
+    if constexpr (Shared::kHasExtras) Shared::ExtrasPipeline::wait_until_full(n);
     if constexpr (!Settings::kRawScores) {
       const Strip<BiasTile<Settings>, Settings::kBiasType, false> bias(Shared::bias(n),
                                                                        first_row());
       Scores unused_slopes;
-      to_logits_by_squares<Settings>(scores, unused_slopes, a_.factors.narrow, bias, 0);
+      to_logits_by_squares<Settings>(scores, unused_slopes, a_.scales.narrow, bias, 0);
     }
-    if constexpr (Settings::kBias && !Shared::Words::kExist) release_extras(n);
+    if constexpr (Settings::kBias && !Shared::Bits::kExist) release_extras(n);
 
     const ScorePlace place{first_row(), 0, step.tile() * Settings::kKeys};
     if constexpr (Settings::kAlibi) {
-      const auto slope = p_.alibi_slopes.real<float>(agenda_.entry(), agenda_.item().head);
-      add_alibi(scores, slope, Shared::facts(), place);
+      const auto slope = p_.alibi_slopes.real<float>(schedule_.entry(), schedule_.item().head);
+      add_alibi(scores, slope, Shared::info(), place);
     }
-    hide(scores, step.step.tile_class(), p_, Shared::facts(), Shared::words(n), agenda_, place);
+    hide(scores, step.step.tile_class(), p_, Shared::info(), Shared::bits(n), schedule_, place);
     if constexpr (Settings::kMask && !Settings::kDropout) release_extras(n);
-    softmax.advance(scores, a_.factors.narrow);
+    softmax.advance(scores, a_.scales.narrow);
 
     if constexpr (Settings::kDropout) {
       draw_dropout<Scores>(
-          p_, Shared::facts(), Shared::words(n), place,
+          p_, Shared::info(), Shared::bits(n), place,
           [&](int q, int k, bool kept) { scores.pair(q, k) = kept ? scores.pair(q, k) : 0; });
       release_extras(n);
     }
   }
 
   TRUEATTN_DEVICE void store(Output& out, const Softmax& softmax) const {
-    const Item item = agenda_.item();
-    const BatchIndex b = agenda_.entry();
+    const Item item = schedule_.item();
+    const BatchIndex b = schedule_.entry();
     const auto query = [&](int r) {
       return item.tile * Settings::kQueries + first_row() + Output::row(r);
     };
     const auto sink = sink_of<float>(p_, b, item.head);
     FinishedRow<float> rows[Output::kRowSlots];
     repeat<Output::kRowSlots>([&](int r) {
-      rows[r] = {softmax.total(r, a_.factors.narrow), sink, a_.factors.narrow};
+      rows[r] = {softmax.total(r, a_.scales.narrow), sink, a_.scales.narrow};
       if (Output::lane_column() == 0 && query(r) < p_.q_len) {
         rows[r].store_statistics(a_.outputs, b, item.head, query(r));
       }
@@ -376,8 +376,8 @@ class ForwardConsumer {
   const ForwardArguments& a_;
   const Problem& p_;
   int consumer_, warp_;
-  IssueTurns<Shared::kConsumers> turns_;
-  Agenda<typename Shared::Plan> agenda_;
+  PingPong<Shared::kConsumers> ping_pong_;
+  ScheduleReader<typename Shared::Schedule> schedule_;
   u32 visible_items_ = 0;
 };
 

@@ -7,10 +7,10 @@ namespace trueattn::cuda::hopper {
 
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = 128;
-constexpr int kGroupRows = 64;  // Of every product.
+constexpr int kGroupRows = 64;  // Of every MMA.
 constexpr int kBackwardConsumers = 2;
 
-// Room for a kernel's mbarriers and its agenda.
+// Room for a kernel's mbarriers and its schedule.
 constexpr int kControlBytes = 512;
 
 TRUEATTN_INLINE constexpr int panel_columns(int columns, int element_bytes) {
@@ -42,15 +42,15 @@ struct Shape {
   int bias_element_bytes;  // 0 with no bias.
   bool bias_by_query;      // Or else all queries share one row.
   bool dropout;
-  int mask_rows;    // 0 with no mask, and 1 if all queries share it.
-  int facts_bytes;  // Of a tile's QueryFacts.
+  int mask_rows;   // 0 with no mask, and 1 if all queries share it.
+  int info_bytes;  // Of a tile's QueryInfo.
 
   TRUEATTN_INLINE constexpr int bias_rows() const { return bias_by_query ? queries : 1; }
   TRUEATTN_INLINE constexpr int bias_bytes() const {
     return bias_element_bytes == 0 ? 0 : tile_bytes(bias_rows(), keys, bias_element_bytes);
   }
   // The keys' dropout words, and then the mask's bits.
-  TRUEATTN_INLINE constexpr int words_bytes() const {
+  TRUEATTN_INLINE constexpr int bits_bytes() const {
     return static_cast<int>(round_up((dropout ? keys * 8 : 0) + mask_rows * keys / 8, 16));
   }
 };
@@ -58,16 +58,16 @@ struct Shape {
 struct ForwardLayout {
   static constexpr int kKeyStages = 2;
 
-  Staged q, k, v, bias, words, facts, control;
+  Staged q, k, v, bias, bits, info, control;
 
   TRUEATTN_INLINE constexpr ForwardLayout(const Shape& s, int value_stages)
       : q{0, tile_bytes(s.queries, s.dim), s.own_stages},
         k(q.then(tile_bytes(s.keys, s.dim), kKeyStages)),
         v(k.then(tile_bytes(s.keys, s.v_dim), value_stages)),
         bias(v.then(s.bias_bytes(), s.stages)),
-        words(bias.then(s.words_bytes(), s.stages)),
-        facts(words.then(s.facts_bytes, 1)),
-        control(facts.then(kControlBytes, 1)) {}
+        bits(bias.then(s.bits_bytes(), s.stages)),
+        info(bits.then(s.info_bytes, 1)),
+        control(info.then(kControlBytes, 1)) {}
 };
 
 // What a backward kernel does with dS, beyond dK.
@@ -82,7 +82,7 @@ struct BackwardLayout {
   Staged d_scores;  // Over the bias, if each warp would write just the elements that it has read.
   Staged d_dots;    // What dQ is made from: d_scores, unless that lacks the soft cap's slope.
   Staged d_q;       // A stage for each consumer.
-  Staged words, facts, control;
+  Staged bits, info, control;
 
   TRUEATTN_INLINE constexpr BackwardLayout(const Shape& s, const ScoreUses& uses)
       : k{0, tile_bytes(s.keys, s.dim), s.own_stages},
@@ -98,9 +98,9 @@ struct BackwardLayout {
                                                     : d_scores),
         d_q(d_dots.then(uses.d_q ? s.queries * s.dim * 4 / kBackwardConsumers : 0,
                         kBackwardConsumers)),
-        words(d_q.then(s.words_bytes(), s.stages)),
-        facts(words.then(s.facts_bytes, s.stages)),
-        control(facts.then(kControlBytes, 1)) {}
+        bits(d_q.then(s.bits_bytes(), s.stages)),
+        info(bits.then(s.info_bytes, s.stages)),
+        control(info.then(kControlBytes, 1)) {}
 };
 
 // The columns of a consumer's block of dQ. Two of them lie side by side, or one above the other.

@@ -1,8 +1,8 @@
 // What both passes do to a warp's fragment of scores, with their operands in shared memory.
 #pragma once
 
+#include "cuda/kernels/attention/hopper/tile_bits.cuh"
 #include "cuda/kernels/attention/hopper/tile_scheduler.cuh"
-#include "cuda/kernels/attention/hopper/tile_words.cuh"
 #include "cuda/kernels/attention/scores.cuh"
 
 namespace trueattn::cuda::hopper {
@@ -15,7 +15,7 @@ using WarpFragment = Fragment<float, kWarpRows, Columns, Transposed>;
 template <class Settings, bool Statistics>
 TRUEATTN_DEVICE constexpr Shape shape_of() {
   return {Settings::kDim,
-          Settings::kValueDim,
+          Settings::kVDim,
           Settings::kQueries,
           Settings::kKeys,
           Settings::kOwnStages,
@@ -23,8 +23,8 @@ TRUEATTN_DEVICE constexpr Shape shape_of() {
           Settings::kBias ? size_of(Settings::kBiasType) : 0,
           Settings::kBiasByQuery,
           Settings::kDropout,
-          TileWords<Settings>::kMaskRows,
-          QueryFacts<Settings, Settings::kQueries, Statistics>::layout().bytes};
+          TileBits<Settings>::kMaskRows,
+          QueryInfo<Settings, Settings::kQueries, Statistics>::layout().bytes};
 }
 
 // Copies of some of a fragment's columns cost nothing, as they only rename registers.
@@ -44,7 +44,7 @@ TRUEATTN_DEVICE void set_columns(WarpFragment<Columns, Transposed>& whole, int f
       [&](int i) { whole.tile[0][first / 8 + i / 4][i % 4] = part.tile[0][i / 4][i % 4]; });
 }
 
-// A fragment rounded to 16 bits, as the left side of a product.
+// A fragment rounded to 16 bits, as the left side of an MMA.
 template <DType Type, int Columns>
 struct RegisterOperand {
   u32 step[Columns / 16][4];
@@ -132,14 +132,14 @@ using BiasTile = PanelTile<Settings::kBiasByQuery ? Settings::kQueries : 1, Sett
 // As `to_logits`, a square at a time so that the bias needs few registers. The fragment starts at
 // this column of the strip. `slopes` are set only if there is a soft cap.
 template <class Settings, class F, class BiasStrip>
-TRUEATTN_DEVICE void to_logits_by_squares(F& scores, F& slopes, const Factors<float>& factors,
+TRUEATTN_DEVICE void to_logits_by_squares(F& scores, F& slopes, const Scales<float>& scales,
                                           const BiasStrip& bias, int first_column) {
   repeat<F::kColumns / 16>([&](int i) {
     auto square = columns_of<16>(scores, i * 16);
     decltype(square) added, slope;
     if constexpr (Settings::kBias) added = bias.load(first_column + i * 16);
     to_logits<Settings>(
-        square, factors, [&](int q, int k) { return added.pair(q, k); },
+        square, scales, [&](int q, int k) { return added.pair(q, k); },
         [&](int q, int k, float x) { slope.pair(q, k) = x; });
     set_columns(scores, i * 16, square);
     if constexpr (Settings::kSoftcap) set_columns(slopes, i * 16, slope);
@@ -154,11 +154,11 @@ struct ScorePlace {
   TRUEATTN_DEVICE int first_key() const { return tile_key + key; }
 };
 
-template <class F, class Facts>
-TRUEATTN_DEVICE void add_alibi(F& logits, float slope, Facts facts, ScorePlace at) {
+template <class F, class Info>
+TRUEATTN_DEVICE void add_alibi(F& logits, float slope, Info info, ScorePlace at) {
   cuda::add_alibi(
       logits, at.first_key(), [&](int) { return slope; },
-      [&](int q) { return facts.position(at.query + F::query(q)); });
+      [&](int q) { return info.position(at.query + F::query(q)); });
 }
 
 // Weights, in which a hidden pair is 0 and not -inf.
@@ -170,17 +170,17 @@ struct Weights : F {
 };
 
 // Hides what the tile's class calls for, in logits or in Weights.
-template <class Settings, class F, class Facts, class AnyAgenda>
-TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p, Facts facts,
-                          TileWords<Settings> words, const AnyAgenda& agenda, ScorePlace at) {
+template <class Settings, class F, class Info, class Reader>
+TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p, Info info,
+                          TileBits<Settings> words, const Reader& schedule, ScorePlace at) {
   const auto query = [&](int q) { return at.query + F::query(q); };
   if (tile_class.has(TileClass::kCutByRanges)) {
-    hide_outside_ranges(logits, at.first_key(), [&](int q) { return facts.keys(query(q)); });
+    hide_outside_ranges(logits, at.first_key(), [&](int q) { return info.keys(query(q)); });
   }
   if constexpr (Settings::kSegments) {
     if (tile_class.has(TileClass::kCutBySegments)) {
-      hide_other_segments(logits, p, agenda.entry(), at.first_key(),
-                          [&](int q) { return facts.segment(query(q)); });
+      hide_other_segments(logits, p, schedule.entry(), at.first_key(),
+                          [&](int q) { return info.segment(query(q)); });
     }
   }
   if constexpr (Settings::kMask) {
@@ -191,11 +191,11 @@ TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p, Fac
   }
 }
 
-template <class F, class Facts, class Words, class Body>
-TRUEATTN_DEVICE void draw_dropout(const Problem& p, Facts facts, Words words, ScorePlace at,
+template <class F, class Info, class Bits, class Body>
+TRUEATTN_DEVICE void draw_dropout(const Problem& p, Info info, Bits bits, ScorePlace at,
                                   Body body) {
   cuda::draw_dropout<F>(
-      p.keep_threshold, [&](int q) { return facts.words(at.query + F::query(q)); },
+      p.keep_threshold, [&](int q) { return info.words(at.query + F::query(q)); },
       [&](int k) { return words.dropout(at.key + F::key(k)); }, body);
 }
 

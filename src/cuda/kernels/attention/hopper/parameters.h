@@ -49,7 +49,7 @@ struct BackwardParameters {
   BackwardOperands<TensorMap> maps;
   BackwardOperands<PlaneSteps> planes;
   BackwardArguments arguments;
-  QuerySums d_q;
+  DqAccumulator d_q;
   int heads_per_block;
 };
 

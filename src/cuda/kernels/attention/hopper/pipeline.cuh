@@ -26,7 +26,7 @@ TRUEATTN_DEVICE u32 stage_of(Staged buffer, u32 n) {
 // A full and a free mbarrier for each stage of a buffer, from this offset in shared memory on. Each
 // side counts the buffer's uses, and whole warps call all but `init`.
 template <int Offset, int Stages>
-struct Ring {
+struct Pipeline {
   static constexpr int kEnd = Offset + Stages * 16;
 
   TRUEATTN_DEVICE static void init(int filling_arrivals, int reading_warps) {
@@ -47,12 +47,12 @@ struct Ring {
     ptx::mbarrier_wait(full(n), n / Stages % 2);
   }
   // A warp whose own loads read what TMA will overwrite must `fence_async_shared` first: its
-  // arrival can overtake them. A product's reads have ended when it has been waited for.
+  // arrival can overtake them. An MMA's reads have ended when it has been waited for.
   TRUEATTN_DEVICE static void release(u32 n) { arrive_as_warp(free(n)); }
 
-  // Keeps the arithmetic on these registers ahead of a wait for products that follows, for one who
+  // Keeps the arithmetic on these registers ahead of a wait for MMAs that follows, for one who
   // holds stage n. ptxas moves such a wait to the top of its basic block, and then nothing would
-  // overlap the product; the loop of a wait that returns at once starts a new block.
+  // overlap the MMA; the loop of a wait that returns at once starts a new block.
   template <class Registers>
   TRUEATTN_DEVICE static void compute_first(Registers& registers, u32 n) {
     pin(registers);
@@ -70,7 +70,7 @@ TRUEATTN_DEVICE void fill(u32 barrier, int bytes, Start start) {
   }
 }
 
-// Loads tiles that may end in padding. The copy engine zeroes only what lies outside a tensor, and
+// Loads tiles that may end in padding. TMA zeroes only what lies outside a tensor, and
 // a weight of 0 times a NaN is NaN, so such tiles land at a barrier of the loading warp's own,
 // which clears the padding before it passes them on.
 template <int Offset>

@@ -1,6 +1,6 @@
 // A block stays on its multiprocessor and works through one item after another. One warp, the
-// planner, draws them and finds their visible tiles a few steps ahead; all other warps follow the
-// agenda that it posts in shared memory.
+// scheduler, draws them and finds their visible tiles a few steps ahead; all other warps follow the
+// schedule that it posts in shared memory.
 #pragma once
 
 #include "cuda/kernels/attention/hopper/pipeline.cuh"
@@ -20,7 +20,7 @@ struct alignas(16) Item {
   int real_keys;
 };
 
-struct alignas(16) AgendaStep {
+struct alignas(16) ScheduledStep {
   Step step;
   int head;  // Counted from the item's.
   int last;
@@ -29,21 +29,21 @@ struct alignas(16) AgendaStep {
 };
 
 template <int Offset>
-struct AgendaLayout {
+struct ScheduleLayout {
   // More steps would draw tickets earlier, and so start items less nearly in their order.
   static constexpr int kItemStages = 2, kStepStages = 4;
-  static constexpr Staged kItems{Offset, sizeof(Item) + sizeof(Entry), kItemStages};
-  static constexpr Staged kSteps = kItems.then(sizeof(AgendaStep), kStepStages);
-  using ItemRing = Ring<kSteps.end(), kItemStages>;
-  using StepRing = Ring<ItemRing::kEnd, kStepStages>;
-  static constexpr int kEnd = StepRing::kEnd;
+  static constexpr Staged kItems{Offset, sizeof(Item) + sizeof(BatchIndex32), kItemStages};
+  static constexpr Staged kSteps = kItems.then(sizeof(ScheduledStep), kStepStages);
+  using ItemPipeline = Pipeline<kSteps.end(), kItemStages>;
+  using StepPipeline = Pipeline<ItemPipeline::kEnd, kStepStages>;
+  static constexpr int kEnd = StepPipeline::kEnd;
 
   TRUEATTN_DEVICE static u32 item(u32 n) {
     constexpr Staged kAt = kItems;
     return stage_of(kAt, n);
   }
-  TRUEATTN_DEVICE static Entry entry(u32 n) {
-    return ptx::load_shared<Entry>(item(n) + sizeof(Item));
+  TRUEATTN_DEVICE static BatchIndex32 entry(u32 n) {
+    return ptx::load_shared<BatchIndex32>(item(n) + sizeof(Item));
   }
   TRUEATTN_DEVICE static u32 step(u32 n) {
     constexpr Staged kAt = kSteps;
@@ -51,22 +51,22 @@ struct AgendaLayout {
   }
 
   TRUEATTN_DEVICE static void init(int following_warps) {
-    ItemRing::init(1, following_warps);
-    StepRing::init(1, following_warps);
+    ItemPipeline::init(1, following_warps);
+    StepPipeline::init(1, following_warps);
   }
 };
 
 template <class Layout>
-class Planner {
+class TileScheduler {
  public:
   // Calls plan(WorkItem) for each item that this block draws. `tickets` may be null if no item
   // waits for another and there is a block for each.
-  template <class Plan>
-  TRUEATTN_DEVICE void run(const WorkOrder& order, int* tickets, Plan plan) {
+  template <class Schedule>
+  TRUEATTN_DEVICE void run(const WorkOrder& order, int* tickets, Schedule plan) {
     const auto count = static_cast<int>(order.count());
     const bool one_each = count <= ptx::block_count();
     for (;; ++items_) {
-      Layout::ItemRing::wait_until_free(items_);
+      Layout::ItemPipeline::wait_until_free(items_);
       int number = items_ > 0 && one_each ? count : ptx::block_index();
       if (tickets != nullptr && number < count && ptx::lane_index() == 0) {
         number = ptx::fetch_add(tickets, 1);
@@ -82,27 +82,27 @@ class Planner {
   }
 
   // The item's batch entry, which `plan` must set. It takes no registers between uses.
-  TRUEATTN_DEVICE void set_entry(Entry b) const {
+  TRUEATTN_DEVICE void set_entry(BatchIndex32 b) const {
     if (ptx::elect_lane()) ptx::store_shared(Layout::item(items_) + sizeof(Item), b);
     ptx::sync_warp();
   }
   TRUEATTN_DEVICE BatchIndex entry() const { return Layout::entry(items_); }
 
   // Posts an item, whose kind it finds out, and its steps. describe(n) is as for TileWalk, and
-  // locate(step) gives an AgendaStep but for its `last`.
+  // locate(step) gives a ScheduledStep but for its `last`.
   template <class Describe, class Locate>
   TRUEATTN_DEVICE void post(Item item, TileWalk walk, Describe describe, Locate locate) {
     Step step = walk.next(describe);
     item.kind = step.exists() ? ItemKind::kVisible : ItemKind::kHidden;
     post_item(item);
     while (step.exists()) {
-      AgendaStep posted = locate(step);
+      ScheduledStep posted = locate(step);
       step = walk.next(describe);
       posted.last = step.exists() ? 0 : 1;
-      Layout::StepRing::wait_until_free(steps_);
+      Layout::StepPipeline::wait_until_free(steps_);
       if (ptx::elect_lane()) {
         ptx::store_shared(Layout::step(steps_), posted);
-        ptx::mbarrier_arrive(Layout::StepRing::full(steps_));
+        ptx::mbarrier_arrive(Layout::StepPipeline::full(steps_));
       }
       ++steps_;
     }
@@ -112,7 +112,7 @@ class Planner {
   TRUEATTN_DEVICE void post_item(Item item) const {
     if (ptx::elect_lane()) {
       ptx::store_shared(Layout::item(items_), item);
-      ptx::mbarrier_arrive(Layout::ItemRing::full(items_));
+      ptx::mbarrier_arrive(Layout::ItemPipeline::full(items_));
     }
   }
 
@@ -121,17 +121,17 @@ class Planner {
 
 // Each following warp has its own, and must take every step of every item.
 template <class Layout>
-class Agenda {
+class ScheduleReader {
  public:
   // Calls work(visible) for each item.
   template <class Work>
   TRUEATTN_DEVICE void for_each_item(Work work) {
     for (;; ++items_) {
-      Layout::ItemRing::wait_until_full(items_);
+      Layout::ItemPipeline::wait_until_full(items_);
       const auto kind = static_cast<ItemKind>(uniform(static_cast<int>(item().kind)));
       if (kind == ItemKind::kEnd) return;
       work(kind == ItemKind::kVisible);
-      Layout::ItemRing::release(items_);
+      Layout::ItemPipeline::release(items_);
     }
   }
 
@@ -148,11 +148,11 @@ class Agenda {
   TRUEATTN_DEVICE Item item() const { return ptx::load_shared<Item>(Layout::item(items_)); }
   TRUEATTN_DEVICE BatchIndex entry() const { return Layout::entry(items_); }
 
-  TRUEATTN_DEVICE AgendaStep next_step() {
-    Layout::StepRing::wait_until_full(steps_);
-    auto step = ptx::load_shared<AgendaStep>(Layout::step(steps_));
+  TRUEATTN_DEVICE ScheduledStep next_step() {
+    Layout::StepPipeline::wait_until_full(steps_);
+    auto step = ptx::load_shared<ScheduledStep>(Layout::step(steps_));
     step.last = uniform(step.last);
-    Layout::StepRing::release(steps_++);
+    Layout::StepPipeline::release(steps_++);
     return step;
   }
 
@@ -162,7 +162,7 @@ class Agenda {
   // Calls work(step, its number) for each of the item's.
   template <class Work>
   TRUEATTN_DEVICE void for_each_step(Work work) {
-    AgendaStep step;
+    ScheduledStep step;
     do {
       step = next_step();
       work(step, step_number());

@@ -1,4 +1,4 @@
-// Tiles in shared memory as the copy engine lays them out, and a warpgroup's products on them.
+// Tiles in shared memory as TMA lays them out, and a warpgroup's MMAs on them.
 #pragma once
 
 #include "cuda/kernels/attention/hopper/layout.h"
@@ -41,7 +41,7 @@ struct PanelTile {
                             u32 barrier) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(base + panel * kPanelBytes, map, column + panel * kPanelColumns, row,
+      ptx::tma_load(base + panel * kPanelBytes, map, column + panel * kPanelColumns, row,
                     plane.head, plane.entry, barrier);
     }
   }
@@ -58,7 +58,7 @@ struct PanelTile {
   }
 };
 
-// One side of a product: a tile's part from some row and column on. A product sums over the
+// One side of an MMA: a tile's part from some row and column on. An MMA sums over the
 // tile's columns, or over its rows if it is Transposed.
 template <class Tile, bool Transposed>
 class SharedOperand {
@@ -105,41 +105,41 @@ TRUEATTN_DEVICE void pin(T (&registers)[N][4], Rest&... rest) {
 
 // Starts sums = a b over Depth elements, as one group.
 template <DType Type, int Depth, int Blocks, class A, class B, bool TransposedB>
-TRUEATTN_DEVICE void start_product(float (&sums)[Blocks][4], SharedOperand<A, false> a,
-                                   SharedOperand<B, TransposedB> b) {
+TRUEATTN_DEVICE void start_wgmma(float (&sums)[Blocks][4], SharedOperand<A, false> a,
+                                 SharedOperand<B, TransposedB> b) {
   constexpr int kN = Blocks * 8;
-  ptx::fence_products();
-  ptx::start_product<Type, kN, TransposedB, false>(sums, a.descriptor(0, 0), b.descriptor(0, 0));
+  ptx::wgmma_fence();
+  ptx::wgmma<Type, kN, TransposedB, false>(sums, a.descriptor(0, 0), b.descriptor(0, 0));
 #pragma unroll
   for (int k = 16; k < Depth; k += 16) {
-    ptx::start_product<Type, kN, TransposedB, true>(sums, a.descriptor(k, 0), b.descriptor(k, 0));
+    ptx::wgmma<Type, kN, TransposedB, true>(sums, a.descriptor(k, 0), b.descriptor(k, 0));
   }
-  ptx::commit_products();
+  ptx::wgmma_commit();
 }
 
 // Starts sums += a b, as one group.
 template <DType Type, int Blocks, int Steps, class B>
-TRUEATTN_DEVICE void start_adding_product(float (&sums)[Blocks][4], u32 (&a)[Steps][4],
-                                          SharedOperand<B, true> b) {
+TRUEATTN_DEVICE void start_adding_wgmma(float (&sums)[Blocks][4], u32 (&a)[Steps][4],
+                                        SharedOperand<B, true> b) {
   constexpr int kColumns = Blocks * 8;
   constexpr int kFirst = lesser(kColumns, 128);
   pin(sums, a);
-  ptx::fence_products();
+  ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Steps; ++step) {
-    ptx::start_product<Type, kFirst, true, true>(sums, a[step], b.descriptor(step * 16, 0));
+    ptx::wgmma<Type, kFirst, true, true>(sums, a[step], b.descriptor(step * 16, 0));
     if constexpr (kColumns > kFirst) {
-      ptx::start_product<Type, kColumns - kFirst, true, true>(sums + kFirst / 8, a[step],
-                                                              b.descriptor(step * 16, kFirst));
+      ptx::wgmma<Type, kColumns - kFirst, true, true>(sums + kFirst / 8, a[step],
+                                                      b.descriptor(step * 16, kFirst));
     }
   }
-  ptx::commit_products();
+  ptx::wgmma_commit();
 }
 
 // Waits for all groups but the latest Pending, after which these registers may be used.
 template <int Pending, class... Registers>
-TRUEATTN_DEVICE void finish_products(Registers&... registers) {
-  ptx::wait_for_products<Pending>();
+TRUEATTN_DEVICE void finish_wgmma(Registers&... registers) {
+  ptx::wgmma_wait<Pending>();
   pin(registers...);
 }
 

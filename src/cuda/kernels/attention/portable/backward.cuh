@@ -19,31 +19,31 @@ class PortableBackward {
   static constexpr int kThreads = Settings::kThreads, kWarps = kThreads / kWarpSize;
   static constexpr int kQueries = Settings::kQueries, kKeys = Settings::kKeys;
   static constexpr int kSlices = Settings::kSlices;
-  static constexpr bool kVectors = Settings::kVectors, kMakesDQ = Settings::kMakesDQ;
+  static constexpr bool kVectors = Settings::kVectors, kMakesDq = Settings::kMakesDq;
   using Stored = StoredOf<kType>;
   using StoredBias = StoredOf<Settings::kBiasType>;
   using ScoreGrid = WarpGrid<Real, kQueries, kKeys, kWarps>;
-  using DQGrid = WarpGrid<Real, kQueries, Settings::kDim, kWarps>;
-  using DKGrid = WarpGrid<Real, kKeys, Settings::kDim, kWarps>;
-  using DVGrid = WarpGrid<Real, kKeys, Settings::kVDim, kWarps>;
+  using DqGrid = WarpGrid<Real, kQueries, Settings::kDim, kWarps>;
+  using DkGrid = WarpGrid<Real, kKeys, Settings::kDim, kWarps>;
+  using DvGrid = WarpGrid<Real, kKeys, Settings::kVDim, kWarps>;
   using Scores = typename ScoreGrid::Part;
 
   // What the block works on. Pointers lead to its first head, row 0 and column 0.
   struct Job {
-    Entry b;
+    BatchIndex32 b;
     const Stored *q, *d_out;
     const StoredBias* bias;
-    const char* facts;
-    Stored* d_scores;  // But this one to the block's first key.
-    MaskWords mask;
+    const char* info;
+    Stored* d_scores;  // Leads to the block's first key, not to key 0.
+    MaskBits mask;
     i64 flat_head;
     int head, key_tile;
     int q_len, kv_len;  // Without padding.
     int slice, query_tiles;
   };
 
-  // A step's extra holds its head, counted from the job's, and the value of dQ's counter that lets
-  // it add: one more than the key tile that adds before it.
+  // A step's extra holds its head, counted from the job's, and the value of dQ's semaphore that
+  // lets it add: one more than the key tile that adds before it.
   static constexpr int kHeadBits = 2;
   static_assert(kMaxHeadsPerBlock <= 1 << kHeadBits);
   TRUEATTN_DEVICE static int head_of(Step step) { return step.extra() % (1U << kHeadBits); }
@@ -54,11 +54,11 @@ class PortableBackward {
       : parameters_(parameters),
         a_(parameters.arguments),
         p_(parameters.arguments.problem),
-        factors_(parameters.arguments.factors.get<Real>()) {}
+        scales_(parameters.arguments.scales.get<Real>()) {}
 
   TRUEATTN_DEVICE void run() {
     if (ptx::thread_index() == 0)
-      tiles_.template parked<Job>().store(find_job(draw_ticket(a_.tickets)));
+      tiles_.template shared_value<Job>().store(find_job(draw_ticket(a_.tickets)));
     ptx::sync_block();
     if constexpr (kSlices == 1) copy_keys(0);
     d_k_.clear();
@@ -69,13 +69,13 @@ class PortableBackward {
     Step previous{0, 0};
     for (Step step = located(walk.pop()); step.exists(); step = located(walk.pop())) {
       finish_copies();
-      pass_turn(previous);
+      semaphore_release(previous);
       seek(walk);
       if constexpr (Settings::kStages == 2) prefetch_front({1 - tiles_.stage}, walk);
-      // An early look, whose round trip the other warps cover, nearly always settles it.
-      const bool waits = must_wait(step) && ptx::load_acquire(counter(step)) != turn_of(step);
+      // The semaphore is nearly always ready already, and other warps cover this early read of it.
+      const bool waits = must_wait(step) && ptx::load_acquire(semaphore(step)) != turn_of(step);
       differentiate_scores(step);
-      if (waits) wait_for_turn(counter(step), turn_of(step));
+      if (waits) semaphore_wait(semaphore(step), turn_of(step));
       if constexpr (kSlices == 1) {
         ptx::sync_block();
       } else {
@@ -86,30 +86,30 @@ class PortableBackward {
       previous = step;
     }
     finish_copies();
-    pass_turn(previous);
+    semaphore_release(previous);
     store_key_gradients();
   }
 
  private:
-  TRUEATTN_DEVICE Job job() const { return tiles_.template parked<Job>().load(); }
+  TRUEATTN_DEVICE Job job() const { return tiles_.template shared_value<Job>().load(); }
 
   TRUEATTN_DEVICE Job find_job(int ticket) const {
     const WorkItem item = a_.order.at(ticket / kSlices);
-    const Entry in_chunk = Entry::of(a_.chunk.batch, item.entry);
-    const Entry b = a_.chunk.in_problem(in_chunk);
-    const int head_in_chunk = item.unit * parameters_.heads_per_block;
-    const int head = a_.chunk.first_head + head_in_chunk;
+    const BatchIndex32 in_slab = BatchIndex32::of(a_.slab.batch, item.entry);
+    const BatchIndex32 b = a_.slab.in_problem(in_slab);
+    const int head_in_slab = item.unit * parameters_.heads_per_block;
+    const int head = a_.slab.first_head + head_in_slab;
     const EntryRanges ranges(p_, b);
     return {b,
             element<Stored>(p_.q, b, 0, head),
             element<Stored>(a_.gradients.d_out, b, 0, head),
             element<StoredBias>(p_.bias, b, head),
-            element<char>(a_.query_facts, b, head),
-            element<Stored>(a_.d_scores, in_chunk, head_in_chunk) + item.tile * kKeys,
-            MaskWords(p_, a_.summaries, b),
+            element<char>(a_.query_info, b, head),
+            element<Stored>(a_.d_scores, in_slab, head_in_slab) + item.tile * kKeys,
+            MaskBits(p_, a_.summaries, b),
             flat_head_of(p_, b, head),
             head,
-            a_.chunk.first_key / kKeys + item.tile,
+            a_.slab.first_key / kKeys + item.tile,
             ranges.q_len,
             ranges.kv_len,
             ticket % kSlices,
@@ -125,7 +125,7 @@ class PortableBackward {
           p_, a_.summaries, job.b, job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
       if (tile_class.hidden()) return 0;
-      const u32 turn = kMakesDQ ? classes.visible_before(job.key_tile) + 1 : 0;
+      const u32 turn = kMakesDq ? classes.visible_before(job.key_tile) + 1 : 0;
       return (turn << kHeadBits | head) << TileClass::kBits | tile_class.bits;
     });
   }
@@ -165,12 +165,12 @@ class PortableBackward {
   TRUEATTN_DEVICE void prefetch(Tiles to, Step step) const {
     copy_queries(to, step, 0);
     const Job job = this->job();
-    constexpr int kFactsBytes = Tiles::Facts::layout().bytes;
-    const char* facts =
-        job.facts + head_of(step) * a_.query_facts.stride[0] + i64{step.tile} * kFactsBytes;
-    repeat<ceil_div(kFactsBytes, kThreads * kPieceBytes)>([&](int pass) {
+    constexpr int kInfoBytes = Tiles::Info::layout().bytes;
+    const char* info =
+        job.info + head_of(step) * a_.query_info.stride[0] + i64{step.tile} * kInfoBytes;
+    repeat<ceil_div(kInfoBytes, kThreads * kPieceBytes)>([&](int pass) {
       const int byte = (pass * kThreads + ptx::thread_index()) * kPieceBytes;
-      if (byte < kFactsBytes) ptx::copy_async<kPieceBytes>(to.facts().address + byte, facts + byte);
+      if (byte < kInfoBytes) ptx::copy_async<kPieceBytes>(to.info().address + byte, info + byte);
     });
     if constexpr (Settings::kBias) {
       to.bias().template copy<kThreads, kVectors>(
@@ -183,32 +183,34 @@ class PortableBackward {
     }
   }
 
-  TRUEATTN_DEVICE int* counter(Step step) const {
+  TRUEATTN_DEVICE int* semaphore(Step step) const {
     const Job job = this->job();
-    return parameters_.d_q_sums.counter(job.flat_head + head_of(step), step.tile, slice(job));
+    return parameters_.d_q_accumulator.semaphore(job.flat_head + head_of(step), step.tile,
+                                                 slice(job));
   }
 
   TRUEATTN_DEVICE static int slice(const Job& job) { return kSlices == 1 ? 0 : job.slice; }
 
   TRUEATTN_DEVICE static bool must_wait(Step step) {
-    return kMakesDQ && ptx::thread_index() == 0 && turn_of(step) != 0;
+    return kMakesDq && ptx::thread_index() == 0 && turn_of(step) != 0;
   }
 
-  // After a barrier that follows the step's stores. Not by the warp that waits: both stall.
-  TRUEATTN_DEVICE void pass_turn(Step step) const {
-    if (kMakesDQ && ptx::thread_index() == kWarpSize && step.exists()) {
-      ptx::store_release(counter(step), job().key_tile + 1);
+  // Lets the next key tile add to the step's dQ, after a barrier that follows the stores. Releasing
+  // stalls a warp as waiting does, so warp 1 releases while warp 0 waits.
+  TRUEATTN_DEVICE void semaphore_release(Step step) const {
+    if (kMakesDq && ptx::thread_index() == kWarpSize && step.exists()) {
+      ptx::store_release(semaphore(step), job().key_tile + 1);
     }
   }
 
   TRUEATTN_DEVICE void add_dot_products(Scores& scores) const {
-    add_product(scores, rows_of(tiles_.q(), ScoreGrid::first_row()),
-                rows_of(tiles_.k(), ScoreGrid::first_column()));
+    add_mma(scores, rows_of(tiles_.q(), ScoreGrid::first_row()),
+            rows_of(tiles_.k(), ScoreGrid::first_column()));
   }
 
   TRUEATTN_DEVICE void add_weight_gradients(Scores& d_weights) const {
-    add_product(d_weights, rows_of(tiles_.d_out(), ScoreGrid::first_row()),
-                rows_of(tiles_.v(), ScoreGrid::first_column()));
+    add_mma(d_weights, rows_of(tiles_.d_out(), ScoreGrid::first_row()),
+            rows_of(tiles_.v(), ScoreGrid::first_column()));
   }
 
   // Goes through the slices in the forward pass's order, then starts to copy the block's own.
@@ -233,14 +235,14 @@ class PortableBackward {
     const int row = ScoreGrid::first_row();
     const int first_key = job.key_tile * kKeys + ScoreGrid::first_column();
     const int head = job.head + head_of(step);
-    const auto facts = tiles_.facts();
-    tiles_.make_logits(scores, row, ScoreGrid::first_column(), factors_,
+    const auto info = tiles_.info();
+    tiles_.make_logits(scores, row, ScoreGrid::first_column(), scales_,
                        [&](int q, int k, Real slope) { cap_slopes.pair(q, k) = slope; });
     if constexpr (Settings::kAlibi) {
       const Real slope = p_.alibi_slopes.real<Real>(job.b, head);
       add_alibi(
           scores, first_key, [&](int) { return slope; },
-          [&](int q) { return facts.position(row + Scores::query(q)); });
+          [&](int q) { return info.position(row + Scores::query(q)); });
     }
     const auto mask_word = [&](int q, int word) {
       return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + row + Scores::query(q),
@@ -249,8 +251,8 @@ class PortableBackward {
     tiles_.hide(
         scores, row, first_key, step.tile_class(), p_, [&] { return this->job().b; }, mask_word);
     repeat<Scores::kQuerySlots>([&](int q) {
-      const Real shift = facts.shift(row + Scores::query(q));
-      const Real log2_sum = facts.log2_sum(row + Scores::query(q));
+      const Real shift = info.shift(row + Scores::query(q));
+      const Real log2_sum = info.log2_sum(row + Scores::query(q));
       repeat<Scores::kKeySlots>(
           [&](int k) { scores.pair(q, k) = weight_of(scores.pair(q, k), shift, log2_sum); });
     });
@@ -273,11 +275,11 @@ class PortableBackward {
     }
     Real row_terms[Scores::kQuerySlots];
     repeat<Scores::kQuerySlots>(
-        [&](int q) { row_terms[q] = tiles_.facts().row_term(row + Scores::query(q)); });
+        [&](int q) { row_terms[q] = tiles_.info().row_term(row + Scores::query(q)); });
     tiles_.template draw<Scores>(row, column, p_, [&](int q, int k, bool kept) {
       Real& weight = weights.pair(q, k);
       Real& gradient = gradients.pair(q, k);
-      gradient = logit_gradient<Real>(weight, kept ? gradient : 0, row_terms[q], factors_);
+      gradient = logit_gradient<Real>(weight, kept ? gradient : 0, row_terms[q], scales_);
       weight = kept ? weight : 0;
     });
     tiles_.weights().store(weights, row, column);
@@ -302,37 +304,37 @@ class PortableBackward {
                                 p_.kv_len - job.key_tile * kKeys - ScoreGrid::first_column());
   }
 
-  TRUEATTN_DEVICE QuerySumsPart<typename DQGrid::Part> d_q_sums(Step step) const {
+  TRUEATTN_DEVICE DqAccumulatorPart<typename DqGrid::Part> d_q_accumulator(Step step) const {
     const Job job = this->job();
-    const int first_query = step.tile * kQueries + DQGrid::first_row();
-    return {
-        parameters_.d_q_sums.strip<Real>(job.flat_head + head_of(step), first_query, slice(job)),
-        Settings::kDim, DQGrid::first_column(), p_.q_len - first_query};
+    const int first_query = step.tile * kQueries + DqGrid::first_row();
+    return {parameters_.d_q_accumulator.strip<Real>(job.flat_head + head_of(step), first_query,
+                                                    slice(job)),
+            Settings::kDim, DqGrid::first_column(), p_.q_len - first_query};
   }
 
   // dV's product covers the load of dQ's earlier sum. With two stages dK's covers its store; with
   // one, dQ's own covers the next step's copies.
   TRUEATTN_DEVICE void add_gradients(Step step, const TileWalk& walk) {
-    typename DQGrid::Part d_q;
-    if constexpr (kMakesDQ) d_q = d_q_sums(step).load_if(turn_of(step) != 0);
-    add_product(d_v_, columns_of(tiles_.weights(), DVGrid::first_row()),
-                columns_of(tiles_.d_out(), DVGrid::first_column()));
+    typename DqGrid::Part d_q;
+    if constexpr (kMakesDq) d_q = d_q_accumulator(step).load_if(turn_of(step) != 0);
+    add_mma(d_v_, columns_of(tiles_.weights(), DvGrid::first_row()),
+            columns_of(tiles_.d_out(), DvGrid::first_column()));
     if constexpr (Settings::kStages == 1) add_d_k();
     if constexpr (Settings::kStages == 1 && kSlices == 1) {
       ptx::sync_block();
       prefetch_front(tiles_, walk);
     }
-    if constexpr (kMakesDQ) {
-      add_product(d_q, rows_of(tiles_.d_logits(), DQGrid::first_row()),
-                  columns_of(tiles_.k(), DQGrid::first_column()));
-      d_q_sums(step).store(d_q);
+    if constexpr (kMakesDq) {
+      add_mma(d_q, rows_of(tiles_.d_logits(), DqGrid::first_row()),
+              columns_of(tiles_.k(), DqGrid::first_column()));
+      d_q_accumulator(step).store(d_q);
     }
     if constexpr (Settings::kStages == 2) add_d_k();
   }
 
   TRUEATTN_DEVICE void add_d_k() {
-    add_product(d_k_, columns_of(tiles_.d_logits(), DKGrid::first_row()),
-                columns_of(tiles_.q(), DKGrid::first_column()));
+    add_mma(d_k_, columns_of(tiles_.d_logits(), DkGrid::first_row()),
+            columns_of(tiles_.q(), DkGrid::first_column()));
   }
 
   TRUEATTN_DEVICE void store_key_gradients() {
@@ -342,21 +344,21 @@ class PortableBackward {
               column, columns};
     };
     store_key_gradient<kType, kVectors>(
-        d_k_, factors_.scale, a_.gradients.d_k, a_.d_k_sums, a_,
-        place(DKGrid::first_row(), slice(job) * Settings::kDim + DKGrid::first_column(), p_.dim));
+        d_k_, scales_.scale, a_.gradients.d_k, a_.d_k_sums, a_,
+        place(DkGrid::first_row(), slice(job) * Settings::kDim + DkGrid::first_column(), p_.dim));
     store_key_gradient<kType, kVectors>(
-        d_v_, factors_.keep_scale, a_.gradients.d_v, a_.d_v_sums, a_,
-        place(DVGrid::first_row(), slice(job) * Settings::kVDim + DVGrid::first_column(),
+        d_v_, scales_.keep_scale, a_.gradients.d_v, a_.d_v_sums, a_,
+        place(DvGrid::first_row(), slice(job) * Settings::kVDim + DvGrid::first_column(),
               p_.v_dim));
   }
 
   const PortableBackwardParameters& parameters_;
   const BackwardArguments& a_;
   const Problem& p_;
-  const Factors<Real>& factors_;
+  const Scales<Real>& scales_;
   Tiles tiles_;
-  typename DKGrid::Part d_k_;
-  typename DVGrid::Part d_v_;
+  typename DkGrid::Part d_k_;
+  typename DvGrid::Part d_v_;
 };
 
 template <class Settings>

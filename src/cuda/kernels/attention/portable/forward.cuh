@@ -26,12 +26,12 @@ class PortableForward {
 
   // What the block works on. Pointers lead to its first head, row 0 and column 0.
   struct Job {
-    Entry b;
+    BatchIndex32 b;
     typename Classes::Memory classes;
     const Stored *q, *k, *v;
     const StoredBias* bias;
     const u32* key_words;
-    MaskWords mask;
+    MaskBits mask;
     int entry, head;
     int first_row, first_column;
     int q_len, kv_len;  // Without padding.
@@ -47,7 +47,7 @@ class PortableForward {
   TRUEATTN_DEVICE explicit PortableForward(const PortableForwardParameters& parameters)
       : parameters_(parameters),
         p_(parameters.arguments.problem),
-        factors_(parameters.arguments.factors.get<Real>()) {}
+        scales_(parameters.arguments.scales.get<Real>()) {}
 
   TRUEATTN_DEVICE void run() {
     TileWalk walk = begin();
@@ -65,19 +65,19 @@ class PortableForward {
       copy_values(current.tile * kKeys);
       Scores scores = dot_products(current.tile * kKeys);
       if constexpr (!Settings::kRawScores) {
-        tiles_.make_logits(scores, warp_row(), 0, factors_, [](int, int, Real) {});
+        tiles_.make_logits(scores, warp_row(), 0, scales_, [](int, int, Real) {});
       }
 
       finish_copies();
       if (const Step following = walk.front(); following.exists()) prefetch(following);
       finish_logits(scores, current);
-      softmax.advance(scores, factors_);
+      softmax.advance(scores, scales_);
       // The branch also keeps the assembler from delaying the row sums, which would spill.
       if (softmax.has_decayed()) softmax.rescale(output);
       tiles_.template draw<Scores>(warp_row(), 0, p_, [&](int q, int k, bool kept) {
         scores.pair(q, k) = kept ? scores.pair(q, k) : 0;
       });
-      add_product(output, scores, columns_of(tiles_.v()));
+      add_mma(output, scores, columns_of(tiles_.v()));
     }
     if (kDecoding && parameters_.splits.count > 1) {
       store_split(output, softmax);
@@ -89,7 +89,7 @@ class PortableForward {
  private:
   TRUEATTN_DEVICE static int warp_row() { return ptx::warp_index() * kWarpRows; }
   TRUEATTN_DEVICE int heads() const { return kDecoding ? p_.group_size() : 1; }
-  TRUEATTN_DEVICE Job job() const { return tiles_.template parked<Job>().load(); }
+  TRUEATTN_DEVICE Job job() const { return tiles_.template shared_value<Job>().load(); }
 
   TRUEATTN_DEVICE Row row_at(const Job& job, int row) const {
     if constexpr (!kDecoding) return {0, job.first_row + row};
@@ -109,7 +109,7 @@ class PortableForward {
     const int head = item.unit * heads();
     const int kv_head = head / p_.group_size();
     const int first_column = part % slices * Settings::kVDim;
-    const Entry b = Entry::of(p_.batch, item.entry);
+    const BatchIndex32 b = BatchIndex32::of(p_.batch, item.entry);
     const EntryRanges ranges(p_, b);
     const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile,
                           heads());
@@ -120,7 +120,7 @@ class PortableForward {
             element<Stored>(p_.v, b, 0, kv_head),
             element<StoredBias>(p_.bias, b, head),
             element<u32>(p_.kv_words, b, head),
-            MaskWords(p_, parameters_.arguments.summaries, b),
+            MaskBits(p_, parameters_.arguments.summaries, b),
             item.entry,
             head,
             row_tile * Settings::kQueries,
@@ -136,10 +136,10 @@ class PortableForward {
 
   TRUEATTN_DEVICE TileWalk begin() const {
     const Job job = find_job();
-    if (ptx::thread_index() == 0) tiles_.template parked<Job>().store(job);
+    if (ptx::thread_index() == 0) tiles_.template shared_value<Job>().store(job);
     if (ptx::thread_index() < Settings::kQueries) {
       const Row row = row_at(job, ptx::thread_index());
-      tiles_.facts().describe(p_, job.b, job.head + row.head, row.query, ptx::thread_index());
+      tiles_.info().describe(p_, job.b, job.head + row.head, row.query, ptx::thread_index());
     }
     const Classes visible = classes(job);
     ptx::sync_block();
@@ -218,7 +218,7 @@ class PortableForward {
         copy_keys(first_key, slice * Settings::kDim);
         finish_copies();
       }
-      add_product(scores, rows_of(tiles_.q(), warp_row()), rows_of(tiles_.k()));
+      add_mma(scores, rows_of(tiles_.q(), warp_row()), rows_of(tiles_.k()));
     }
     return scores;
   }
@@ -232,7 +232,7 @@ class PortableForward {
           [&](int q) {
             return p_.alibi_slopes.real<Real>(job.b, job.head + slot_row(job, q).head);
           },
-          [&](int q) { return tiles_.facts().position(warp_row() + Scores::query(q)); });
+          [&](int q) { return tiles_.info().position(warp_row() + Scores::query(q)); });
     }
     const auto mask_word = [&](int q, int word) {
       const Row row = slot_row(job, q);
@@ -249,7 +249,7 @@ class PortableForward {
     const KeySplits& splits = parameters_.splits;
     Real* addresses[Output::kRowSlots];
     repeat<Output::kRowSlots>([&](int r) {
-      const RowTotal<Real> total = softmax.total(r, factors_);
+      const RowTotal<Real> total = softmax.total(r, scales_);
       const Row row = slot_row(job, r);
       addresses[r] = nullptr;
       if (row.query >= p_.q_len) return;
@@ -272,11 +272,11 @@ class PortableForward {
     const int slot = ptx::lane_index() % 4;
     RowTotal<Real> mine{};
     repeat<Output::kRowSlots>([&](int r) {
-      const RowTotal<Real> total = softmax.total(r, factors_);
+      const RowTotal<Real> total = softmax.total(r, scales_);
       if (r == slot) mine = total;
     });
     const Row row = slot_row(job, slot);
-    const FinishedRow<Real> finished(mine, sink_of<Real>(p_, job.b, job.head + row.head), factors_);
+    const FinishedRow<Real> finished(mine, sink_of<Real>(p_, job.b, job.head + row.head), scales_);
     if (slot < Output::kRowSlots && row.query < p_.q_len && job.first_column == 0) {
       finished.store_statistics(outputs, job.b, job.head + row.head, row.query);
     }
@@ -303,7 +303,7 @@ class PortableForward {
 
   const PortableForwardParameters& parameters_;
   const Problem& p_;
-  const Factors<Real>& factors_;
+  const Scales<Real>& scales_;
   Tiles tiles_;
 };
 

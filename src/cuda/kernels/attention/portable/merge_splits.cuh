@@ -19,7 +19,7 @@ TRUEATTN_DEVICE void merge_splits(const PortableForwardParameters& parameters) {
   const int row = ptx::block_index();
   const int query = row % p.q_len;
   const int head = row / p.q_len % p.heads;
-  const BatchIndex b = Entry::of(p.batch, row / p.q_len / p.heads);
+  const BatchIndex b = BatchIndex32::of(p.batch, row / p.q_len / p.heads);
 
   RowTotal<Real> totals[kRounds];
   RowTotal<Real> merged{-infinity<Real>(), 0};
@@ -28,19 +28,20 @@ TRUEATTN_DEVICE void merge_splits(const PortableForwardParameters& parameters) {
     const auto* total = static_cast<const RowTotal<Real>*>(splits.totals) + i64{row} * splits.count;
     totals[i] = split < splits.count ? ptx::load_global<RowTotal<Real>>(total + split)
                                      : RowTotal<Real>{-infinity<Real>(), 0};
-    merged.top = ptx::max(merged.top, totals[i].top);
+    merged.row_max = ptx::max(merged.row_max, totals[i].row_max);
   });
-  repeat<5>(
-      [&](int i) { merged.top = ptx::max(merged.top, ptx::shuffle_xor(merged.top, 1 << i)); });
+  repeat<5>([&](int i) {
+    merged.row_max = ptx::max(merged.row_max, ptx::shuffle_xor(merged.row_max, 1 << i));
+  });
   Real weights[kRounds];  // Negative for a split that wrote no output.
   repeat<kRounds>([&](int i) {
-    const Real weight = weight_of<Real>(totals[i].top, usable_shift(merged.top), 0);
+    const Real weight = weight_of<Real>(totals[i].row_max, usable_shift(merged.row_max), 0);
     merged.sum += weight * totals[i].sum;
     weights[i] = totals[i].sum == 0 ? -1 : weight;
   });
   repeat<5>([&](int i) { merged.sum += ptx::shuffle_xor(merged.sum, 1 << i); });
   const FinishedRow<Real> finished(merged, sink_of<Real>(p, b, head),
-                                   parameters.arguments.factors.get<Real>());
+                                   parameters.arguments.scales.get<Real>());
   if (ptx::thread_index() == 0) finished.store_statistics(outputs, b, head, query);
 
   const Real* parts =

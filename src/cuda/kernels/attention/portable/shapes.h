@@ -25,11 +25,11 @@ struct PortableShape {
 // Byte offsets. In the backward pass all from `q` to `key_words` repeat for each stage.
 struct SharedLayout {
   int k, v, weights, d_logits;
-  int q, d_out, bias, facts, key_words, stage_bytes;
-  int parked, bytes;
+  int q, d_out, bias, info, key_words, stage_bytes;
+  int job, bytes;
 };
 
-constexpr int kParkedBytes = 192;
+constexpr int kJobBytes = 192;
 constexpr int kMaxHeadsPerBlock = 4;
 
 TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
@@ -44,14 +44,13 @@ TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
   at.q = at.d_logits + scores;
   at.d_out = at.q + shape.queries * shape.dim * element;
   at.bias = at.d_out + (backward ? shape.queries * shape.v_dim * element : 0);
-  at.facts =
-      at.bias + (options.bias_by_query ? shape.queries : 8) * shape.keys * options.bias_bytes;
-  const QueryFactsLayout facts = query_facts_layout(shape.queries, statistic_bytes, options.dropout,
-                                                    options.alibi, options.segments);
-  at.key_words = at.facts + facts.bytes;
+  at.info = at.bias + (options.bias_by_query ? shape.queries : 8) * shape.keys * options.bias_bytes;
+  const QueryInfoLayout info = query_info_layout(shape.queries, statistic_bytes, options.dropout,
+                                                 options.alibi, options.segments);
+  at.key_words = at.info + info.bytes;
   at.stage_bytes = at.key_words + (options.dropout ? shape.keys * 8 : 0) - at.q;
-  at.parked = at.q + shape.stages * at.stage_bytes;
-  at.bytes = at.parked + kParkedBytes;
+  at.job = at.q + shape.stages * at.stage_bytes;
+  at.bytes = at.job + kJobBytes;
   return at;
 }
 
@@ -77,7 +76,7 @@ struct PortableForwardParameters {
 struct PortableBackwardParameters {
   BackwardArguments arguments;
   int heads_per_block;
-  QuerySums d_q_sums;
+  DqAccumulator d_q_accumulator;
 };
 
 }  // namespace trueattn::cuda

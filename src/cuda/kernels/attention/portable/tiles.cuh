@@ -14,7 +14,7 @@ struct PortableTiles {
   static constexpr int kQueries = Settings::kQueries, kKeys = Settings::kKeys;
   using Real = RealOf<kType>;
   using Bias = SharedTile<Settings::kBiasType, Settings::kBiasByQuery ? kQueries : 8, kKeys>;
-  using Facts = QueryFacts<Settings, kQueries, Backward>;
+  using Info = QueryInfo<Settings, kQueries, Backward>;
 
   TRUEATTN_DEVICE static constexpr SharedLayout layout() {
     return shared_layout(
@@ -42,12 +42,12 @@ struct PortableTiles {
     return {staged(layout().d_out)};
   }
   TRUEATTN_DEVICE Bias bias() const { return {staged(layout().bias)}; }
-  TRUEATTN_DEVICE Facts facts() const { return {staged(layout().facts)}; }
+  TRUEATTN_DEVICE Info info() const { return {staged(layout().info)}; }
 
   template <class T>
-  TRUEATTN_DEVICE Parked<T> parked() const {
-    static_assert(sizeof(T) <= kParkedBytes);
-    return {at(layout().parked)};
+  TRUEATTN_DEVICE SharedValue<T> shared_value() const {
+    static_assert(sizeof(T) <= kJobBytes);
+    return {at(layout().job)};
   }
 
   // `words` are those of a head, from key 0 on.
@@ -62,26 +62,25 @@ struct PortableTiles {
   // From here on, a warp's fragment of scores has its corner at (row, column) in the tile.
 
   template <class F, class KeepSlope>
-  TRUEATTN_DEVICE void make_logits(F& scores, int row, int column, const Factors<Real>& factors,
+  TRUEATTN_DEVICE void make_logits(F& scores, int row, int column, const Scales<Real>& scales,
                                    KeepSlope keep_slope) const {
     F added;
     if constexpr (Settings::kBias) added = bias().template load<F>(row, column);
     to_logits<Settings>(
-        scores, factors, [&](int q, int k) { return added.pair(q, k); }, keep_slope);
+        scores, scales, [&](int q, int k) { return added.pair(q, k); }, keep_slope);
   }
 
   // `first_key` is the fragment's. entry() gives the BatchIndex; mask_word is as hide_masked's.
-  template <class F, class Entry, class MaskWord>
+  template <class F, class BatchIndex32, class MaskWord>
   TRUEATTN_DEVICE void hide(F& logits, int row, int first_key, TileClass tile, const Problem& p,
-                            Entry entry, MaskWord mask_word) const {
+                            BatchIndex32 entry, MaskWord mask_word) const {
     if (tile.has(TileClass::kCutByRanges)) {
-      hide_outside_ranges(logits, first_key,
-                          [&](int q) { return facts().keys(row + F::query(q)); });
+      hide_outside_ranges(logits, first_key, [&](int q) { return info().keys(row + F::query(q)); });
     }
     if constexpr (Settings::kSegments) {
       if (tile.has(TileClass::kCutBySegments)) {
         hide_other_segments(logits, p, entry(), first_key,
-                            [&](int q) { return facts().segment(row + F::query(q)); });
+                            [&](int q) { return info().segment(row + F::query(q)); });
       }
     }
     if constexpr (Settings::kMask) {
@@ -95,7 +94,7 @@ struct PortableTiles {
   template <class F, class Body>
   TRUEATTN_DEVICE void draw(int row, int column, const Problem& p, Body body) const {
     if constexpr (Settings::kDropout) {
-      const auto query_words = [&](int q) { return facts().words(row + F::query(q)); };
+      const auto query_words = [&](int q) { return info().words(row + F::query(q)); };
       const auto key_words = [&](int k) {
         return ptx::load_shared<DropoutWords>(staged(layout().key_words) +
                                               (column + F::key(k)) * 8);

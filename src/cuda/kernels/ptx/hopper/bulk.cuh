@@ -1,6 +1,6 @@
-// The copy engine of sm_90, and the barriers in shared memory that report on it.
+// The Tensor Memory Accelerator (TMA), and the barriers in shared memory that report on it.
 //
-// The engine and warpgroup products reach memory by their own route, the "async proxy". What a
+// TMA and warpgroup MMAs reach memory by their own route, the "async proxy". What a
 // thread wrote is visible to them only after that thread's fence, and what it reads they may
 // overwrite only after one.
 #pragma once
@@ -61,7 +61,7 @@ TRUEATTN_DEVICE void prefetch_tensor_map(const TensorMap& map) {
 
 // Starts to load the box whose corner is (x, y, z, w). The barrier counts all of its bytes, those
 // outside the tensor too. x must lie on a multiple of 16 bytes.
-TRUEATTN_DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, int w,
+TRUEATTN_DEVICE void tma_load(u32 to, const TensorMap& map, int x, int y, int z, int w,
                               u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -71,7 +71,7 @@ TRUEATTN_DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z,
 }
 
 // Writes whole 16-byte pieces, also where a row of the tensor ends within one.
-TRUEATTN_DEVICE void store_box(const TensorMap& map, int x, int y, int z, int w, u32 from) {
+TRUEATTN_DEVICE void tma_store(const TensorMap& map, int x, int y, int z, int w, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           &map),

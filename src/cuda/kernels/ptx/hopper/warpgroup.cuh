@@ -19,17 +19,17 @@ TRUEATTN_DEVICE void grow_registers() {
 TRUEATTN_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 TRUEATTN_DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// Goes between any other use of a register and a product that reads or writes it.
-TRUEATTN_DEVICE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Goes between any other use of a register and an MMA that reads or writes it.
+TRUEATTN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Makes a group of the products since the last one.
-TRUEATTN_DEVICE void commit_products() {
+// Makes a group of the MMAs since the last one.
+TRUEATTN_DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all groups but the latest Pending.
 template <int Pending>
-TRUEATTN_DEVICE void wait_for_products() {
+TRUEATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -47,43 +47,43 @@ TRUEATTN_DEVICE void wait_for_products() {
 #define TRUEATTN_SUMS_32(j) TRUEATTN_SUMS_16(j), TRUEATTN_SUMS_16(j + 4)
 #define TRUEATTN_SUMS_64(j) TRUEATTN_SUMS_32(j), TRUEATTN_SUMS_32(j + 8)
 
-#define TRUEATTN_TYPED_PRODUCT(shape, type, count, operands, ...)                       \
+#define TRUEATTN_TYPED_WGMMA(shape, type, count, operands, ...)                         \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type              \
                " {" TRUEATTN_NAMES_##count "}, " operands ";"                           \
                : TRUEATTN_SUMS_##count(0)                                               \
                : __VA_ARGS__, "l"(b), "n"(Accumulate ? 1 : 0), "n"(TransposedB ? 1 : 0) \
                : "memory")
-#define TRUEATTN_PRODUCT(n, count, operands, ...)                                  \
-  if constexpr (N == n && Type == DType::kBFloat16) {                              \
-    TRUEATTN_TYPED_PRODUCT("m64n" #n "k16", "bf16", count, operands, __VA_ARGS__); \
-  } else if constexpr (N == n) {                                                   \
-    TRUEATTN_TYPED_PRODUCT("m64n" #n "k16", "f16", count, operands, __VA_ARGS__);  \
+#define TRUEATTN_WGMMA(n, count, operands, ...)                                  \
+  if constexpr (N == n && Type == DType::kBFloat16) {                            \
+    TRUEATTN_TYPED_WGMMA("m64n" #n "k16", "bf16", count, operands, __VA_ARGS__); \
+  } else if constexpr (N == n) {                                                 \
+    TRUEATTN_TYPED_WGMMA("m64n" #n "k16", "f16", count, operands, __VA_ARGS__);  \
   }
 
 // Starts d (64 x N) = a (64 x 16) b (16 x N), plus d if Accumulate. Each warp holds 16 rows of d,
 // as N / 8 accumulators of `mma`. `a` and `b` are descriptors of shared memory. The 16 elements
 // that are summed over are contiguous in a, and in b unless it is transposed.
 template <DType Type, int N, bool TransposedB, bool Accumulate>
-TRUEATTN_DEVICE void start_product(float (*d)[4], u64 a, u64 b) {
+TRUEATTN_DEVICE void wgmma(float (*d)[4], u64 a, u64 b) {
   static_assert(N == 32 || N == 64 || N == 128);
-  TRUEATTN_PRODUCT(32, 16, "%16, %17, %18, 1, 1, 0, %19", "l"(a))
-  TRUEATTN_PRODUCT(64, 32, "%32, %33, %34, 1, 1, 0, %35", "l"(a))
-  TRUEATTN_PRODUCT(128, 64, "%64, %65, %66, 1, 1, 0, %67", "l"(a))
+  TRUEATTN_WGMMA(32, 16, "%16, %17, %18, 1, 1, 0, %19", "l"(a))
+  TRUEATTN_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, %35", "l"(a))
+  TRUEATTN_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, %67", "l"(a))
 }
 
 // The same with each warp's rows of a in registers, as for `mma`. They are read until the wait.
 template <DType Type, int N, bool TransposedB, bool Accumulate>
-TRUEATTN_DEVICE void start_product(float (*d)[4], const u32 (&a)[4], u64 b) {
+TRUEATTN_DEVICE void wgmma(float (*d)[4], const u32 (&a)[4], u64 b) {
   static_assert(N == 32 || N == 64 || N == 128);
 #define TRUEATTN_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-  TRUEATTN_PRODUCT(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", TRUEATTN_A)
-  TRUEATTN_PRODUCT(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", TRUEATTN_A)
-  TRUEATTN_PRODUCT(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", TRUEATTN_A)
+  TRUEATTN_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", TRUEATTN_A)
+  TRUEATTN_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", TRUEATTN_A)
+  TRUEATTN_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", TRUEATTN_A)
 #undef TRUEATTN_A
 }
 
-#undef TRUEATTN_PRODUCT
-#undef TRUEATTN_TYPED_PRODUCT
+#undef TRUEATTN_WGMMA
+#undef TRUEATTN_TYPED_WGMMA
 #undef TRUEATTN_SUMS_64
 #undef TRUEATTN_SUMS_32
 #undef TRUEATTN_SUMS_16

@@ -59,14 +59,14 @@ void attach_inputs(const Stream& stream, const Shape& s, Parameters& to) {
   attach(stream, map_scores(p.bias, p), s.bias_rows(), s.keys, to.maps.bias, to.planes.bias);
 }
 
-// A product needs only as many steps of 16 as reach the head's last element.
+// An MMA needs only as many steps of 16 as reach the head's last element.
 int depth(int head_size) { return static_cast<int>(round_up(head_size, 16)); }
 
 Kernel make_kernel(const char* file, const char* entry, int consumers, const Problem& p,
                    const Shape& shape) {
   Kernel kernel(file, entry, (consumers + 1) * kGroupThreads);
   return set_options(kernel, p).set({{"kDim", shape.dim},
-                                     {"kValueDim", shape.v_dim},
+                                     {"kVDim", shape.v_dim},
                                      {"kDepth", depth(p.dim)},
                                      {"kQueries", shape.queries},
                                      {"kKeys", shape.keys},
@@ -129,7 +129,7 @@ class Backward : public BackwardKernel {
   bool copies_bias_tiles() const override { return true; }
   bool makes_d_q() const override { return uses_.d_q; }
 
-  // A large group is shared out, or a single key head could not fill the GPU. Nor could a chunk
+  // A large group is shared out, or a single key head could not fill the GPU. Nor could a slab
   // of the scratch, if each of its blocks stored dS for several heads.
   int heads_per_block() const override {
     int heads = uses_.stored ? 1 : 8;
@@ -140,19 +140,19 @@ class Backward : public BackwardKernel {
   void reserve(Workspace& workspace) override {
     if (!uses_.d_q) return;
     const int columns = d_q_block_columns(shape_);
-    d_q_ = take_query_sums(workspace, p_, kGroupRows, columns,
-                           static_cast<int>(ceil_div(p_.dim, columns)));
+    d_q_ = take_d_q_accumulator(workspace, p_, kGroupRows, columns,
+                                static_cast<int>(ceil_div(p_.dim, columns)));
   }
 
   void begin(const Stream& stream) const override {
-    if (uses_.d_q) clear_query_sums(stream, p_, d_q_);
+    if (uses_.d_q) clear_d_q_accumulator(stream, p_, d_q_);
   }
 
   void launch(const Stream& stream, const BackwardArguments& a) const override {
     const Problem& p = a.problem;
     Kernel kernel = make_kernel("cuda/kernels/attention/hopper/backward.cuh", "hopper_backward",
                                 kBackwardConsumers, p, shape_);
-    kernel.set({{"kValueDepth", depth(p.v_dim)},
+    kernel.set({{"kVDepth", depth(p.v_dim)},
                 {"kMakesDq", uses_.d_q},
                 {"kStoresScores", uses_.stored},
                 {"kStoresBeforeSlope", uses_.stored_before_slope},
@@ -164,24 +164,23 @@ class Backward : public BackwardKernel {
     attach(stream, map_queries(a.gradients.d_out, p, p.v_dim), shape_.queries, shape_.v_dim,
            to.maps.d_out, to.planes.d_out);
     if (uses_.stored) {
-      attach(
-          stream,
-          MappedOperand::of_scores(a.d_scores, a.chunk.batch, a.chunk.heads, p.q_len, a.chunk.keys),
-          shape_.queries, shape_.keys, to.maps.d_scores, to.planes.d_scores);
+      attach(stream,
+             MappedOperand::of_scores(a.d_scores, a.slab.batch, a.slab.heads, p.q_len, a.slab.keys),
+             shape_.queries, shape_.keys, to.maps.d_scores, to.planes.d_scores);
     }
     stream.launch(kernel, persistent_grid(a.order, stream.device()),
                   BackwardLayout(shape_, uses_).control.end(), to);
   }
 
   void end(const Stream& stream, const BackwardArguments& arguments) const override {
-    if (uses_.d_q) finish_query_sums(stream, p_, d_q_, arguments.gradients.d_q);
+    if (uses_.d_q) finish_d_q(stream, p_, d_q_, arguments.gradients.d_q);
   }
 
  private:
   const Problem& p_;
   Shape shape_;
   ScoreUses uses_;
-  QuerySums d_q_{};
+  DqAccumulator d_q_{};
 };
 
 // The plan stores dS in d_bias itself only if that is aligned.

@@ -1,4 +1,4 @@
-// The main kernels for sm_90, on warpgroup products and tensor copies.
+// The main kernels for sm_90, on warpgroup MMAs and TMA copies.
 #pragma once
 
 #include "cuda/plans/attention/main_kernel.h"

@@ -32,7 +32,7 @@ Shape make_shape(const Problem& p, int queries, int keys, Buffering buffering, b
           !p.mask.present         ? 0
           : p.mask.stride[1] == 0 ? 1
                                   : queries,
-          query_facts_layout(p, queries, backward).bytes};
+          query_info_layout(p, queries, backward).bytes};
 }
 
 bool admit(const TileOverrides& overrides, const Shape& s) {

@@ -1,4 +1,4 @@
-// An operand as the copy engine sees it: columns, rows, heads, and one axis for the whole batch.
+// An operand as TMA sees it: columns, rows, heads, and one axis for the whole batch.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@ namespace trueattn::cuda::hopper {
 
 class MappedOperand {
  public:
-  // These are empty if the copy engine cannot address the operand.
+  // These are empty if TMA cannot address the operand.
   // (rows, heads, columns), like q, k and v.
   static std::optional<MappedOperand> of_tokens(const Operand& operand, const BatchShape& batch,
                                                 int rows, int heads, int columns);

@@ -109,12 +109,12 @@ class PortableBackward : public BackwardKernel {
 
   void reserve(Workspace& workspace) override {
     if (!makes_d_q_) return;
-    d_q_sums_ = take_query_sums(workspace, p_, choice_.shape.queries, choice_.shape.dim,
-                                choice_.dim_slices);
+    d_q_accumulator_ = take_d_q_accumulator(workspace, p_, choice_.shape.queries, choice_.shape.dim,
+                                            choice_.dim_slices);
   }
 
   void begin(const Stream& stream) const override {
-    if (makes_d_q_) clear_query_sums(stream, p_, d_q_sums_);
+    if (makes_d_q_) clear_d_q_accumulator(stream, p_, d_q_accumulator_);
   }
 
   void launch(const Stream& stream, const BackwardArguments& arguments) const override {
@@ -128,21 +128,21 @@ class PortableBackward : public BackwardKernel {
     kernel.set({{"kSlices", choice_.dim_slices},
                 {"kDecoding", false},
                 {"kVectors", vectors},
-                {"kMakesDQ", makes_d_q_},
+                {"kMakesDq", makes_d_q_},
                 {"kStoresScores", stores_scores_}});
     stream.launch(kernel, {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
-                  PortableBackwardParameters{arguments, heads_per_block(), d_q_sums_});
+                  PortableBackwardParameters{arguments, heads_per_block(), d_q_accumulator_});
   }
 
   void end(const Stream& stream, const BackwardArguments& arguments) const override {
-    if (makes_d_q_) finish_query_sums(stream, p_, d_q_sums_, arguments.gradients.d_q);
+    if (makes_d_q_) finish_d_q(stream, p_, d_q_accumulator_, arguments.gradients.d_q);
   }
 
  private:
   const Problem& p_;
   bool makes_d_q_, stores_scores_;
   PortableChoice choice_;
-  QuerySums d_q_sums_{};
+  DqAccumulator d_q_accumulator_{};
 };
 
 }  // namespace

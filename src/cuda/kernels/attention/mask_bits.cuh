@@ -36,10 +36,10 @@ TRUEATTN_DEVICE u32 pack_mask(const u8* bytes, i64 stride, int count) {
 }
 
 // The mask of one batch entry.
-class MaskWords {
+class MaskBits {
  public:
-  MaskWords() = default;
-  TRUEATTN_DEVICE MaskWords(const Problem& p, const TileSummaries& summaries, const BatchIndex& b)
+  MaskBits() = default;
+  TRUEATTN_DEVICE MaskBits(const Problem& p, const TileSummaries& summaries, const BatchIndex& b)
       : entry_(summaries.mask_bits.present
                    ? static_cast<const void*>(element<u32>(summaries.mask_bits, b))
                    : element<u8>(p.mask, b)) {}

@@ -1,4 +1,4 @@
-#include "cuda/plans/attention/chunking.h"
+#include "cuda/plans/attention/slabs.h"
 
 #include <algorithm>
 
@@ -7,7 +7,7 @@
 namespace trueattn::cuda {
 namespace {
 
-// How many of `total` steps a chunk should take, `most` at most, if each is `blocks` blocks. A
+// How many of `total` steps a slab should take, `most` at most, if each is `blocks` blocks. A
 // launch lasts a whole number of waves of blocks, and costs about a quarter of one more.
 i64 best_steps(i64 total, i64 most, i64 blocks, int resident) {
   constexpr i64 kTries = 32;
@@ -26,15 +26,15 @@ i64 best_steps(i64 total, i64 most, i64 blocks, int resident) {
 
 }  // namespace
 
-Chunking::Chunking(const Problem& p) {
+Slabing::Slabing(const Problem& p) {
   std::copy_n(p.batch.size, kMaxBatchAxes, total_.begin());
   total_[kHeadAxis] = p.heads;
   total_[kKeyAxis] = p.kv_len;
   size_ = total_;
 }
 
-Chunking::Chunking(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes)
-    : Chunking(p) {
+Slabing::Slabing(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes)
+    : Slabing(p) {
   size_.fill(1);
   size_[kHeadAxis] = blocks.heads;
   const i64 key_bytes = i64{p.q_len} * blocks.heads * size_of(p.q.type);
@@ -47,7 +47,7 @@ Chunking::Chunking(const Problem& p, const Operand& d_bias, Blocks blocks, i64 s
   }
   size_[kKeyAxis] = p.kv_len;
 
-  // Summed axes fill up first: a sum that one chunk completes needs no partial sums in memory.
+  // Summed axes fill up first: a sum that one slab completes needs no partial sums in memory.
   std::array<int, kKeyAxis> axes{kHeadAxis, 3, 2, 1, 0};
   const auto is_summed = [&](int axis) {
     return (axis == kHeadAxis ? d_bias.stride[0] : d_bias.batch_stride[axis]) == 0;
@@ -69,13 +69,13 @@ Chunking::Chunking(const Problem& p, const Operand& d_bias, Blocks blocks, i64 s
   }
 }
 
-i64 Chunking::count() const {
+i64 Slabing::count() const {
   i64 count = 1;
   for (int axis = 0; axis < kAxes; ++axis) count *= ceil_div(total_[axis], size_[axis]);
   return count;
 }
 
-Chunk Chunking::at(i64 number) const {
+Slab Slabing::at(i64 number) const {
   std::array<i64, kAxes> first{};
   std::array<i64, kAxes> size{};
   for (int axis = kAxes - 1; axis >= 0; --axis) {
@@ -84,32 +84,32 @@ Chunk Chunking::at(i64 number) const {
     size[axis] = lesser(size_[axis], total_[axis] - first[axis]);
     number /= along;
   }
-  Chunk chunk{{},
-              {},
-              static_cast<int>(first[kHeadAxis]),
-              static_cast<int>(size[kHeadAxis]),
-              static_cast<int>(first[kKeyAxis]),
-              static_cast<int>(size[kKeyAxis])};
-  std::copy_n(first.begin(), kMaxBatchAxes, chunk.first_entry.at);
-  std::copy_n(size.begin(), kMaxBatchAxes, chunk.batch.size);
-  return chunk;
+  Slab slab{{},
+            {},
+            static_cast<int>(first[kHeadAxis]),
+            static_cast<int>(size[kHeadAxis]),
+            static_cast<int>(first[kKeyAxis]),
+            static_cast<int>(size[kKeyAxis])};
+  std::copy_n(first.begin(), kMaxBatchAxes, slab.first_entry.at);
+  std::copy_n(size.begin(), kMaxBatchAxes, slab.batch.size);
+  return slab;
 }
 
-bool starts_sum(const Chunk& chunk, const Operand& d_bias) {
+bool starts_sum(const Slab& slab, const Operand& d_bias) {
   for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-    if (d_bias.batch_stride[axis] == 0 && chunk.first_entry.at[axis] > 0) return false;
+    if (d_bias.batch_stride[axis] == 0 && slab.first_entry.at[axis] > 0) return false;
   }
-  return (d_bias.stride[0] != 0 || chunk.first_head == 0) &&
-         (d_bias.stride[2] != 0 || chunk.first_key == 0);
+  return (d_bias.stride[0] != 0 || slab.first_head == 0) &&
+         (d_bias.stride[2] != 0 || slab.first_key == 0);
 }
 
-bool ends_sum(const Chunk& chunk, const Operand& d_bias, const Problem& p) {
+bool ends_sum(const Slab& slab, const Operand& d_bias, const Problem& p) {
   for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-    const i64 end = chunk.first_entry.at[axis] + chunk.batch.size[axis];
+    const i64 end = slab.first_entry.at[axis] + slab.batch.size[axis];
     if (d_bias.batch_stride[axis] == 0 && end < p.batch.size[axis]) return false;
   }
-  return (d_bias.stride[0] != 0 || chunk.first_head + chunk.heads == p.heads) &&
-         (d_bias.stride[2] != 0 || chunk.first_key + chunk.keys == p.kv_len);
+  return (d_bias.stride[0] != 0 || slab.first_head + slab.heads == p.heads) &&
+         (d_bias.stride[2] != 0 || slab.first_key + slab.keys == p.kv_len);
 }
 
 }  // namespace trueattn::cuda

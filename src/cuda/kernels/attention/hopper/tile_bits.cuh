@@ -1,8 +1,8 @@
 // A tile's dropout words and mask bits in shared memory. They may have any strides, so the lanes of
-// a loading warp copy them, not the copy engine.
+// a loading warp copy them, not TMA.
 #pragma once
 
-#include "cuda/kernels/attention/mask_words.cuh"
+#include "cuda/kernels/attention/mask_bits.cuh"
 #include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 #include "cuda/kernels/ptx/hopper/bulk.cuh"
@@ -10,7 +10,7 @@
 namespace trueattn::cuda::hopper {
 
 template <class Settings>
-class TileWords {
+class TileBits {
  public:
   static constexpr bool kExist = Settings::kDropout || Settings::kMask;
   static constexpr int kArrivals = kExist ? kWarpSize : 0;
@@ -18,7 +18,7 @@ class TileWords {
                                    : Settings::kMask      ? 1
                                                           : 0;
 
-  TRUEATTN_DEVICE explicit TileWords(u32 address) : address_(address) {}
+  TRUEATTN_DEVICE explicit TileBits(u32 address) : address_(address) {}
 
   // Queries and keys count from the tile's first.
   TRUEATTN_DEVICE DropoutWords dropout(int key) const {
@@ -36,7 +36,7 @@ class TileWords {
     if (Settings::kMask && tile_class.has(TileClass::kCutByMask)) {
       const Operand& bits = summaries.mask_bits;
       if (!bits.present) {
-        const MaskWords words(p, summaries, b);
+        const MaskBits bits(p, summaries, b);
         for_mask_words(p, first_query, first_key, [&](u32 to, int query, int word) {
           ptx::store_shared(to, words.get(p, summaries, head, query, word));
         });
