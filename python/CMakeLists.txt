@@ -13,6 +13,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cc
   binding/xla/handlers.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the operand table.
 target_link_libraries(_native PRIVATE trueattn ${CMAKE_DL_LIBS})
 
 # The XLA handlers need jaxlib's headers, and link none of it.
@@ -33,9 +34,7 @@ endif()
 
 # A wheel holds no symbolic links, so each library is stored under its soname.
 get_target_property(soversion trueattn SOVERSION)
-if(soversion)
-  set_target_properties(trueattn PROPERTIES VERSION "${soversion}")
-endif()
+set_target_properties(trueattn PROPERTIES VERSION "${soversion}")
 set_target_properties(trueattn PROPERTIES INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH OFF)
 set_target_properties(_native PROPERTIES
   INSTALL_RPATH "$ORIGIN/lib" INSTALL_RPATH_USE_LINK_PATH OFF)

@@ -1,88 +1,76 @@
-// The attention calls. Their tuples hold the fields of the C structs, in order.
+// The attention calls. Their tuples hold the rows of the operand table, in order.
 #include "trueattn/attention.h"
 
 #include <nanobind/nanobind.h>
 
 #include "bindings.h"
 #include "call.h"
+#include "formulas/attention/operands.h"
 
 namespace trueattn::python {
 namespace {
 
 // Reads a tuple's items one after the other.
-class Fields {
+class Items {
  public:
-  Fields(const nb::tuple& items, size_t expected, Tensors& tensors)
-      : items_(items), tensors_(tensors) {
-    if (items.size() != expected) nb::raise("got %zu fields; expected %zu", items.size(), expected);
+  explicit Items(const nb::tuple& items) : items_(items), count_(items.size()) {}
+
+  nb::handle next() {
+    if (next_ == count_) nb::raise("got %zu fields; expected more", count_);
+    return items_[next_++];
   }
 
-  const trueattn_tensor* tensor(const char* name) { return tensors_.add(name, items_[next_++]); }
-
-  // For a result, which the caller has just allocated.
-  const trueattn_tensor* result(const char* name) {
-    return tensors_.add_new(name, items_[next_++]);
-  }
-
-  template <class Number>
-  Number number() {
-    return nb::cast<Number>(items_[next_++]);
+  void expect_end() const {
+    if (next_ != count_) nb::raise("got %zu fields; expected %zu", count_, next_);
   }
 
  private:
   const nb::tuple& items_;
-  Tensors& tensors_;
-  size_t next_ = 0;
+  size_t count_, next_ = 0;
 };
+
+using Field = const trueattn_tensor*;
 
 trueattn_attention_inputs read_inputs(const nb::tuple& arrays, const nb::tuple& scalars,
                                       Tensors& tensors) {
-  Fields array(arrays, 15, tensors);
-  Fields scalar(scalars, 7, tensors);
-  return {.struct_size = sizeof(trueattn_attention_inputs),
-          .q = array.tensor("q"),
-          .k = array.tensor("k"),
-          .v = array.tensor("v"),
-          .bias = array.tensor("bias"),
-          .mask = array.tensor("mask"),
-          .q_offsets = array.tensor("q_offset"),
-          .q_positions = array.tensor("q_positions"),
-          .q_lengths = array.tensor("q_lengths"),
-          .kv_lengths = array.tensor("kv_lengths"),
-          .q_segment_ids = array.tensor("q_segment_ids"),
-          .kv_segment_ids = array.tensor("kv_segment_ids"),
-          .alibi_slopes = array.tensor("alibi_slopes"),
-          .sinks = array.tensor("sinks"),
-          .q_dropout_words = array.tensor("q_dropout_words"),
-          .kv_dropout_words = array.tensor("kv_dropout_words"),
-          .flags = scalar.number<uint64_t>(),
-          .q_offset = scalar.number<int64_t>(),
-          .window_left = scalar.number<int64_t>(),
-          .window_right = scalar.number<int64_t>(),
-          .scale = scalar.number<double>(),
-          .softcap = scalar.number<double>(),
-          .dropout = scalar.number<double>()};
+  auto inputs = empty_struct<trueattn_attention_inputs>();
+  Items array(arrays);
+  for_each_input(
+      [&](const InputSpec& spec, Field& field) { field = tensors.add(spec.keyword, array.next()); },
+      inputs);
+  array.expect_end();
+  Items scalar(scalars);
+  for_each_scalar(
+      [&]<class Number>(const char*, Number& field) { field = nb::cast<Number>(scalar.next()); },
+      inputs);
+  scalar.expect_end();
+  return inputs;
 }
 
 trueattn_attention_outputs read_outputs(const nb::tuple& arrays, Tensors& tensors, bool are_new) {
-  Fields array(arrays, 4, tensors);
-  const auto read = [&](const char* name) {
-    return are_new ? array.result(name) : array.tensor(name);
-  };
-  return {sizeof(trueattn_attention_outputs), read("out"), read("out_residue"), read("lse"),
-          read("row_stats")};
+  auto outputs = empty_struct<trueattn_attention_outputs>();
+  Items array(arrays);
+  for_each_output(
+      [&](const OutputSpec& spec, Field& field) {
+        field = are_new ? tensors.add_new(spec.field, array.next())
+                        : tensors.add(spec.field, array.next());
+      },
+      outputs);
+  array.expect_end();
+  return outputs;
 }
 
 trueattn_attention_gradients read_gradients(const nb::tuple& arrays, Tensors& tensors) {
-  Fields array(arrays, 7, tensors);
-  return {sizeof(trueattn_attention_gradients),
-          array.tensor("d_out"),
-          array.tensor("d_lse"),
-          array.result("d_q"),
-          array.result("d_k"),
-          array.result("d_v"),
-          array.result("d_bias"),
-          array.result("d_sinks")};
+  auto gradients = empty_struct<trueattn_attention_gradients>();
+  Items array(arrays);
+  for_each_cotangent(
+      [&](const OutputSpec& spec, Field& field) { field = tensors.add(spec.field, array.next()); },
+      gradients);
+  for_each_gradient([&](const InputSpec& spec,
+                        Field& field) { field = tensors.add_new(spec.gradient, array.next()); },
+                    gradients);
+  array.expect_end();
+  return gradients;
 }
 
 class Forward {
@@ -135,8 +123,7 @@ void run(const Pass& pass, const nb::tuple& context) {
 
 template <class Pass>
 size_t workspace_bytes(const Pass& pass, int64_t threads) {
-  trueattn_context context{};
-  context.struct_size = sizeof(context);
+  auto context = empty_struct<trueattn_context>();
   context.threads = threads;
   size_t bytes = 0;
   raise_on_failure(pass.query(&context, &bytes));
@@ -152,18 +139,16 @@ void check(const nb::tuple& arrays, const nb::tuple& scalars) {
 void dropout_words(const nb::tuple& arrays, uint64_t seed, const nb::tuple& origin,
                    int64_t mapped_axes, const nb::tuple& context) {
   Tensors tensors;
-  Fields array(arrays, 4, tensors);
-  Fields first(origin, 4, tensors);
-  const trueattn_dropout_arguments arguments{
-      .struct_size = sizeof(trueattn_dropout_arguments),
-      .q_words = array.result("q_words"),
-      .kv_words = array.result("kv_words"),
-      .seeds = array.tensor("seed"),
-      .origins = array.tensor("dropout_origin"),
-      .seed = seed,
-      .origin = {first.number<int64_t>(), first.number<int64_t>(), first.number<int64_t>(),
-                 first.number<int64_t>()},
-      .mapped_axes = mapped_axes};
+  auto arguments = empty_struct<trueattn_dropout_arguments>();
+  Items array(arrays);
+  arguments.q_words = tensors.add_new("q_words", array.next());
+  arguments.kv_words = tensors.add_new("kv_words", array.next());
+  arguments.seeds = tensors.add("seed", array.next());
+  arguments.origins = tensors.add("dropout_origin", array.next());
+  Items first(origin);
+  for (int64_t& index : arguments.origin) index = nb::cast<int64_t>(first.next());
+  arguments.seed = seed;
+  arguments.mapped_axes = mapped_axes;
   Context(context).run(
       [&](const trueattn_context* where) { return trueattn_dropout_words(&arguments, where); });
 }

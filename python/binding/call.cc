@@ -127,7 +127,8 @@ const trueattn_tensor* Tensors::add(const char* name, nb::handle array) {
 
 const trueattn_tensor* Tensors::add_new(const char* name, nb::handle array) {
   if (array.is_none()) return nullptr;
-  trueattn_tensor& tensor = tensors_.at(count_++);
+  trueattn_tensor& tensor =
+      count_ < tensors_.size() ? tensors_[count_++] : further_tensors_.emplace_front();
   tensor = {};
   if (nb::isinstance<nb::tuple>(array)) {
     read_layout(name, array, tensor);
@@ -166,7 +167,6 @@ Context::Context(const nb::tuple& context) {
   if (context.size() != 3 && context.size() != 4) {
     throw nb::value_error("expected (stream, threads, allocate) and perhaps flags");
   }
-  context_.struct_size = sizeof(context_);
   context_.stream = address_of(context[0]);
   context_.threads = nb::cast<int64_t>(context[1]);
   allocate_ = context[2];

@@ -9,6 +9,7 @@
 #include <forward_list>
 #include <vector>
 
+#include "empty_struct.h"
 #include "trueattn/base.h"
 
 namespace trueattn::python {
@@ -32,8 +33,10 @@ class Tensors {
   const int64_t* keep(nb::handle integers);
   void read_layout(const char* name, nb::handle layout, trueattn_tensor& tensor);
 
-  std::array<trueattn_tensor, 32> tensors_;
+  // A usual call's tensors fit the array, and so allocate nothing.
+  std::array<trueattn_tensor, 16> tensors_;
   size_t count_ = 0;
+  std::forward_list<trueattn_tensor> further_tensors_;
   std::forward_list<std::vector<int64_t>> integers_;
 };
 
@@ -66,7 +69,7 @@ class Context {
  private:
   void allocate_workspace(size_t bytes);
 
-  trueattn_context context_{};
+  trueattn_context context_ = empty_struct<trueattn_context>();
   nb::object allocate_;
   nb::object workspace_;
 };

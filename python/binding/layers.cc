@@ -95,8 +95,7 @@ void read_fields(Keywords& from, trueattn_norm_arguments& to) {
 template <class Arguments, auto kQuery, auto kCall>
 void run_layer(bool backward, const std::optional<nb::tuple>& context, const nb::kwargs& fields) {
   Keywords keywords(fields);
-  Arguments arguments{};
-  arguments.struct_size = sizeof(arguments);
+  auto arguments = empty_struct<Arguments>();
   read_fields(keywords, arguments);
   keywords.expect_all_read();
   const trueattn_pass pass = backward ? TRUEATTN_BACKWARD : TRUEATTN_FORWARD;

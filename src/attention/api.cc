@@ -26,8 +26,6 @@ T& result_slot(const char* name, T* pointer) {
 
 using namespace trueattn;  // NOLINT(google-build-using-namespace): C functions live outside it.
 
-const char* trueattn_version() { return TRUEATTN_VERSION; }
-
 trueattn_status trueattn_describe_device(trueattn_device device, const char** description) {
   return guarded([&] {
     thread_local std::string text;

@@ -1,73 +1,68 @@
 #include "attention/operand_reader.h"
 
+#include <algorithm>
 #include <vector>
 
+#include "attention/extents.h"
+
 namespace trueattn {
+namespace {
 
-OperandReader::OperandReader(TensorReader& tensors, const Tensor& leader, const char* labels)
-    : tensors_(tensors), batch_rank_(leader.rank - 3) {
+// Such an axis may have size 1, or be absent if all before it are.
+bool broadcasts(char axis) { return axis >= 'a'; }
+
+std::string labels(std::string_view axes) {
+  std::string text = "(B";
+  for (const char axis : axes)
+    text += concat(", ", broadcasts(axis) ? static_cast<char>(axis - 'a' + 'A') : axis);
+  return text + ")";
+}
+
+}  // namespace
+
+OperandReader::OperandReader(TensorReader& tensors, Problem& sizes, const Tensor& leader,
+                             std::string_view axes)
+    : tensors_(tensors), sizes_(sizes), batch_rank_(leader.rank - 3) {
   if (batch_rank_ < 0 || batch_rank_ > kMaxBatchAxes) {
-    fail_value(leader.name, " has shape ", shape_text(leader.shape()), "; expected (B, ", labels,
-               ") with at most ", kMaxBatchAxes, " batch axes B");
+    fail_value(leader.name, " has shape ", shape_text(leader.shape()), "; expected ", labels(axes),
+               " with at most ", kMaxBatchAxes, " batch axes B");
   }
-  for (int axis = 0; axis < batch_rank_; ++axis) {
-    batch_.size[kMaxBatchAxes - batch_rank_ + axis] = leader.size[axis];
-  }
+  sizes.batch = {{1, 1, 1, 1}};
+  std::copy_n(leader.size.begin(), batch_rank_, std::end(sizes.batch.size) - batch_rank_);
 }
 
-Operand OperandReader::input(const char* name, const trueattn_tensor* tensor, TypeList types,
-                             ExpectedAxes axes) const {
-  if (tensor == nullptr) return {};
-  return view(tensors_.required(name, tensor), types, axes, true);
-}
-
-Operand OperandReader::output(const char* name, const trueattn_tensor* tensor, TypeList types,
-                              ExpectedAxes axes) const {
-  if (tensor == nullptr) return {};
-  return view(tensors_.required(name, tensor, Access::kWrite), types, axes, false);
-}
-
-Operand OperandReader::sum(const char* name, const trueattn_tensor* tensor, TypeList types,
-                           ExpectedAxes axes) const {
-  if (tensor == nullptr) return {};
-  return view(tensors_.required(name, tensor, Access::kWrite), types, axes, true);
-}
-
-Operand OperandReader::view(const Tensor& tensor, TypeList types, ExpectedAxes axes,
-                            bool batch_broadcasts) const {
+Operand OperandReader::view(const Tensor& tensor, TypeList types, std::string_view axes,
+                            Batch batch) const {
   tensor.expect_type(types);
   Operand result{tensor.data, {}, {}, tensor.type, true, tensor.elements() == 0};
   const int inner = static_cast<int>(axes.size());
-  if (tensor.rank > batch_rank_ + inner) fail_shape(tensor, axes, batch_broadcasts);
+  if (tensor.rank > batch_rank_ + inner) fail_shape(tensor, axes, batch);
   int own = tensor.rank;
-  const auto match_next_axis = [&](i64 size, bool broadcasts) -> i64 {
+  const auto match_next_axis = [&](i64 size, bool may_broadcast) -> i64 {
     --own;
-    const bool fits =
-        own < 0 ? broadcasts : tensor.size[own] == size || (broadcasts && tensor.size[own] == 1);
-    if (!fits) fail_shape(tensor, axes, batch_broadcasts);
+    const bool fits = own < 0
+                          ? may_broadcast
+                          : tensor.size[own] == size || (may_broadcast && tensor.size[own] == 1);
+    if (!fits) fail_shape(tensor, axes, batch);
     return own < 0 ? 0 : tensor.stride[own];
   };
   for (int axis = inner - 1; axis >= 0; --axis) {
-    result.stride[axis] = match_next_axis(axes.begin()[axis].size, axes.begin()[axis].broadcasts);
+    result.stride[axis] = match_next_axis(axis_size(sizes_, axes[axis]), broadcasts(axes[axis]));
   }
   for (int axis = kMaxBatchAxes - 1; axis >= kMaxBatchAxes - batch_rank_; --axis) {
-    result.batch_stride[axis] = match_next_axis(batch_.size[axis], batch_broadcasts);
+    result.batch_stride[axis] =
+        match_next_axis(sizes_.batch.size[axis], batch == Batch::kBroadcasts);
   }
   return result;
 }
 
-void OperandReader::fail_shape(const Tensor& tensor, ExpectedAxes axes,
-                               bool batch_broadcasts) const {
-  std::vector<i64> full(std::end(batch_.size) - batch_rank_, std::end(batch_.size));
-  std::string labels = "B";
-  bool all_broadcast = batch_broadcasts;
-  for (const ExpectedAxis& axis : axes) {
-    full.push_back(axis.size);
-    labels += concat(", ", axis.label);
-    all_broadcast &= axis.broadcasts;
-  }
+void OperandReader::fail_shape(const Tensor& tensor, std::string_view axes, Batch batch) const {
+  std::vector<i64> full(std::end(sizes_.batch.size) - batch_rank_, std::end(sizes_.batch.size));
+  for (const char axis : axes) full.push_back(axis_size(sizes_, axis));
+  const bool batch_broadcasts = batch == Batch::kBroadcasts;
+  const bool all_broadcast = batch_broadcasts && std::ranges::all_of(axes, broadcasts);
   fail_value(tensor.name, " has shape ", shape_text(tensor.shape()), "; expected ",
-             all_broadcast ? "one that broadcasts to (" : "(", labels, ") = ", shape_text(full),
+             all_broadcast ? "one that broadcasts to " : "", labels(axes), " = ", shape_text(full),
              batch_broadcasts && !all_broadcast ? ", where B may broadcast" : "");
 }
 

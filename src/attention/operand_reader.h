@@ -1,48 +1,39 @@
-// Checks a tensor against a call's batch axes and views it as an Operand.
+// Checks a tensor against a call's sizes and views it as an Operand.
 #pragma once
 
-#include <initializer_list>
+#include <string_view>
 
 #include "base/arguments.h"
 #include "formulas/attention/problem.h"
 
 namespace trueattn {
 
-// An axis after the batch axes.
-struct ExpectedAxis {
-  const char* label;
-  i64 size;
-  bool broadcasts = false;  // It may have size 1, or be absent if all before it are.
-};
-using ExpectedAxes = std::initializer_list<ExpectedAxis>;
+// Whether a tensor may lack batch axes, or have size 1 on them.
+enum class Batch { kWhole, kBroadcasts };
 
 class OperandReader {
  public:
-  // The batch axes are those of `leader` before its last three, which `labels` names.
-  OperandReader(TensorReader& tensors, const Tensor& leader, const char* labels);
+  // Reads `sizes` each time that it is used. Sets its batch to the axes of `leader` before the last
+  // three, which `axes` names.
+  OperandReader(TensorReader& tensors, Problem& sizes, const Tensor& leader, std::string_view axes);
 
-  const BatchShape& batch() const { return batch_; }
   int batch_rank() const { return batch_rank_; }
 
-  // Each gives an absent Operand for a null tensor.
-  Operand input(const char* name, const trueattn_tensor* tensor, TypeList types,
-                ExpectedAxes axes) const;
-  // Has every batch axis in full.
-  Operand output(const char* name, const trueattn_tensor* tensor, TypeList types,
-                 ExpectedAxes axes) const;
-  // Summed over the axes on which it broadcasts.
-  Operand sum(const char* name, const trueattn_tensor* tensor, TypeList types,
-              ExpectedAxes axes) const;
+  // `axes` are as in the operand table.
+  Operand view(const Tensor& tensor, TypeList types, std::string_view axes, Batch batch) const;
 
-  Operand view(const Tensor& tensor, TypeList types, ExpectedAxes axes,
-               bool batch_broadcasts) const;
+  // The same, and absent for a null tensor.
+  Operand read(const char* name, const trueattn_tensor* tensor, Access access, TypeList types,
+               std::string_view axes, Batch batch) const {
+    return tensor == nullptr ? Operand{}
+                             : view(tensors_.required(name, tensor, access), types, axes, batch);
+  }
 
  private:
-  [[noreturn]] void fail_shape(const Tensor& tensor, ExpectedAxes axes,
-                               bool batch_broadcasts) const;
+  [[noreturn]] void fail_shape(const Tensor& tensor, std::string_view axes, Batch batch) const;
 
   TensorReader& tensors_;
-  BatchShape batch_{{1, 1, 1, 1}};
+  const Problem& sizes_;
   int batch_rank_;
 };
 

@@ -13,6 +13,20 @@ constexpr uint64_t kKnownFlags = TRUEATTN_CAUSAL | TRUEATTN_HAS_SCALE | TRUEATTN
                                  TRUEATTN_HAS_WINDOW_LEFT | TRUEATTN_HAS_WINDOW_RIGHT |
                                  TRUEATTN_HAS_Q_OFFSET;
 
+// The public structs must have no field that the table lacks, which would be ignored. Each is 8
+// bytes.
+#define TRUEATTN_ROW(...) +8
+static_assert(sizeof(trueattn_attention_inputs) == 8 TRUEATTN_INPUTS(TRUEATTN_ROW)
+                                                       TRUEATTN_SCALARS(TRUEATTN_ROW));
+#undef TRUEATTN_ROW
+static_assert(sizeof(trueattn_attention_outputs) == 8 + 8 * sizeof(Outputs) / sizeof(Operand));
+static_assert(sizeof(trueattn_attention_gradients) == 8 + 8 * sizeof(Gradients) / sizeof(Operand));
+
+// q sets the batch. Every other input broadcasts to it, and its gradient is summed.
+Batch batch_of(const InputSpec& spec) {
+  return spec.input == Input::q ? Batch::kWhole : Batch::kBroadcasts;
+}
+
 i64 window_bound(bool given, i64 bound, const char* side) {
   if (!given) return kUnbounded;
   if (bound < 0) fail_value("window's ", side, " bound is ", bound, "; expected none, or one >= 0");
@@ -30,31 +44,28 @@ AttentionValidator::AttentionValidator(const trueattn_attention_inputs* inputs,
     : inputs_(read_struct("inputs", inputs)),
       tensors_(data),
       q_(tensors_.required("q", inputs_.q)),
-      operands_(tensors_, q_, "T, H, D") {
+      operands_(tensors_, problem_, q_, "THD") {
   const FloatingPointMode mode;  // The default scale must not depend on the caller's rounding.
   if (has(~kKnownFlags)) {
     fail_value("flags is ", inputs_.flags, "; expected only bits of ", kKnownFlags);
   }
-  read_q_k_v();
-  read_score_terms();
+  read_sizes();
+  read_operands();
+  read_scale();
   read_visibility();
   read_dropout();
 }
 
-void AttentionValidator::read_q_k_v() {
+void AttentionValidator::read_sizes() {
   Problem& p = problem_;
   const Tensor k = tensors_.required("k", inputs_.k);
   const Tensor v = tensors_.required("v", inputs_.v);
-  p.batch = operands_.batch();
   p.q_len = checked_extent(q_, 3, "length", 0, kMaxLength);
   p.heads = checked_extent(q_, 2, "head count", 1, kMaxLength);
   p.dim = checked_extent(q_, 1, "head size", 1, kMaxHeadSize);
   p.kv_len = checked_extent(k, 3, "length", 0, kMaxLength);
   p.kv_heads = checked_extent(k, 2, "head count", 1, kMaxLength);
   p.v_dim = checked_extent(v, 1, "head size", 1, kMaxHeadSize);
-  p.q = operands_.view(q_, kFloatTypes, {{"T", p.q_len}, {"H", p.heads}, {"D", p.dim}}, false);
-  p.k = operands_.view(k, {q_.type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"D", p.dim}}, true);
-  p.v = operands_.view(v, {q_.type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"E", p.v_dim}}, true);
   if (p.heads % p.kv_heads != 0) {
     fail_value("k has ", p.kv_heads, " heads; expected a divisor of q's ", p.heads);
   }
@@ -66,14 +77,45 @@ void AttentionValidator::read_q_k_v() {
   }
 }
 
-void AttentionValidator::read_score_terms() {
-  Problem& p = problem_;
-  p.bias = operands_.input("bias", inputs_.bias, {q_.type, DType::kFloat32},
-                           {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}});
-  p.alibi_slopes =
-      operands_.input("alibi_slopes", inputs_.alibi_slopes, kFloatTypes, {{"H", p.heads, true}});
-  p.sinks = operands_.input("sinks", inputs_.sinks, kFloatTypes, {{"H", p.heads, true}});
+Operand AttentionValidator::read(const char* name, const trueattn_tensor* tensor, Access access,
+                                 Types types, const char* axes, Batch batch) const {
+  if (tensor == nullptr) return {};
+  const auto as = [&](TypeList allowed) {
+    return operands_.read(name, tensor, access, allowed, axes, batch);
+  };
+  switch (types) {
+    case Types::kFloat:
+      return as(kFloatTypes);
+    case Types::kLikeQ:
+      return as({q_.type});
+    case Types::kLikeQOrFloat32:
+      return as({q_.type, DType::kFloat32});
+    case Types::kSum:
+      return as({sum_type(q_.type)});
+    case Types::kBool:
+      return as({DType::kBool});
+    case Types::kIndex:
+      return as(kIndexTypes);
+    case Types::kWords:
+      return as(kWordTypes);
+  }
+  __builtin_unreachable();
+}
 
+void AttentionValidator::read_operands() {
+  const bool drops = inputs_.dropout > 0 && inputs_.dropout < 1;
+  for_each_input(
+      [&](const InputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        if (spec.presence == Presence::kRequired && tensor == nullptr)
+          tensors_.required(spec.keyword, tensor);
+        if (spec.presence == Presence::kDropout && !drops) return;
+        operand = read(spec.keyword, tensor, Access::kRead, spec.types, spec.axes, batch_of(spec));
+      },
+      inputs_, problem_);
+}
+
+void AttentionValidator::read_scale() {
+  Problem& p = problem_;
   const bool wide = q_.type == DType::kFloat64;
   const double largest = wide ? DBL_MAX : FLT_MAX;
   const double smallest = wide ? DBL_MIN : FLT_MIN;
@@ -99,17 +141,6 @@ void AttentionValidator::read_score_terms() {
 
 void AttentionValidator::read_visibility() {
   Problem& p = problem_;
-  const auto integers = [&](const char* name, const trueattn_tensor* tensor, ExpectedAxes axes) {
-    return operands_.input(name, tensor, kIndexTypes, axes);
-  };
-  p.mask = operands_.input("mask", inputs_.mask, {DType::kBool},
-                           {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}});
-  p.q_offsets = integers("q_offset", inputs_.q_offsets, {});
-  p.q_positions = integers("q_positions", inputs_.q_positions, {{"T", p.q_len}});
-  p.q_lengths = integers("q_lengths", inputs_.q_lengths, {});
-  p.kv_lengths = integers("kv_lengths", inputs_.kv_lengths, {});
-  p.q_segment_ids = integers("q_segment_ids", inputs_.q_segment_ids, {{"T", p.q_len}});
-  p.kv_segment_ids = integers("kv_segment_ids", inputs_.kv_segment_ids, {{"S", p.kv_len}});
   if (p.q_segment_ids.present)
     expect_present("kv_segment_ids", p.kv_segment_ids, "with q_segment_ids");
   if (p.kv_segment_ids.present)
@@ -145,34 +176,24 @@ void AttentionValidator::read_dropout() {
   }
   p.keep_scale = 1 / (1 - dropout);
   p.keep_threshold = static_cast<u32>(dropout * 0x1p32);
-  if (dropout == 0) return;
-  p.q_words = operands_.input("q_dropout_words", inputs_.q_dropout_words, kWordTypes,
-                              {{"H", p.heads, true}, {"T", p.q_len}, {"2", 2}});
-  p.kv_words = operands_.input("kv_dropout_words", inputs_.kv_dropout_words, kWordTypes,
-                               {{"H", p.heads, true}, {"S", p.kv_len}, {"2", 2}});
 }
 
 Outputs AttentionValidator::read_outputs(const trueattn_attention_outputs* outputs,
                                          Access access) const {
-  const Problem& p = problem_;
-  if (inputs_.dropout > 0) {
-    expect_present("q_dropout_words", p.q_words, "when dropout > 0");
-    expect_present("kv_dropout_words", p.kv_words, "when dropout > 0");
-  }
+  for_each_input(
+      [&](const InputSpec& spec, const Operand& operand) {
+        if (spec.presence != Presence::kDropout || inputs_.dropout == 0) return;
+        expect_present(spec.keyword, operand, "when dropout > 0");
+      },
+      problem_);
   const trueattn_attention_outputs given = read_struct("outputs", outputs);
-  const auto read = [&](const char* name, const trueattn_tensor* tensor, DType type,
-                        ExpectedAxes axes) {
-    return access == Access::kWrite ? operands_.output(name, tensor, {type}, axes)
-                                    : operands_.input(name, tensor, {type}, axes);
-  };
-  const ExpectedAxes out_axes = {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}};
-  const DType real = sum_type(q_.type);
-  const Outputs result = {
-      read("out", given.out, q_.type, out_axes),
-      read("out_residue", given.out_residue, q_.type, out_axes),
-      read("lse", given.lse, real, {{"H", p.heads}, {"T", p.q_len}}),
-      read("row_stats", given.row_stats, real, {{"H", p.heads}, {"T", p.q_len}, {"2", 2}}),
-  };
+  const Batch batch = access == Access::kWrite ? Batch::kWhole : Batch::kBroadcasts;
+  Outputs result;
+  for_each_output(
+      [&](const OutputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        operand = read(spec.field, tensor, access, spec.types, spec.axes, batch);
+      },
+      given, result);
   expect_present("out", result.out, "in every call");
   return result;
 }
@@ -191,22 +212,24 @@ Outputs AttentionValidator::saved_outputs(const trueattn_attention_outputs* outp
 }
 
 Gradients AttentionValidator::gradients(const trueattn_attention_gradients* gradients) const {
-  const Problem& p = problem_;
   const trueattn_attention_gradients given = read_struct("gradients", gradients);
-  if (given.d_bias != nullptr) expect_present("bias", p.bias, "with d_bias");
-  if (given.d_sinks != nullptr) expect_present("sinks", p.sinks, "with d_sinks");
-  const DType type = q_.type;
-  const Gradients result = {
-      operands_.input("d_out", given.d_out, {type},
-                      {{"T", p.q_len}, {"H", p.heads}, {"E", p.v_dim}}),
-      operands_.input("d_lse", given.d_lse, {sum_type(type)}, {{"H", p.heads}, {"T", p.q_len}}),
-      operands_.output("d_q", given.d_q, {type}, {{"T", p.q_len}, {"H", p.heads}, {"D", p.dim}}),
-      operands_.sum("d_k", given.d_k, {type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"D", p.dim}}),
-      operands_.sum("d_v", given.d_v, {type}, {{"S", p.kv_len}, {"G", p.kv_heads}, {"E", p.v_dim}}),
-      operands_.sum("d_bias", given.d_bias, {p.bias.type},
-                    {{"H", p.heads, true}, {"T", p.q_len, true}, {"S", p.kv_len, true}}),
-      operands_.sum("d_sinks", given.d_sinks, {p.sinks.type}, {{"H", p.heads, true}}),
-  };
+  Gradients result;
+  for_each_cotangent(
+      [&](const OutputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        operand =
+            read(spec.field, tensor, Access::kRead, spec.types, spec.axes, Batch::kBroadcasts);
+      },
+      given, result);
+  for_each_gradient(
+      [&](const InputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        const Operand& input = problem_[spec.input];
+        if (tensor != nullptr && !input.present) {
+          fail_value(spec.keyword, " is missing; expected it with ", spec.gradient);
+        }
+        operand = operands_.read(spec.gradient, tensor, Access::kWrite, {input.type}, spec.axes,
+                                 batch_of(spec));
+      },
+      given, result);
   expect_present("d_out", result.d_out, "in the backward pass");
   return result;
 }
@@ -216,22 +239,23 @@ DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments,
   const trueattn_dropout_arguments given = read_struct("arguments", arguments);
   const Tensor q_words = tensors.required("q_words", given.q_words, Access::kWrite);
   const Tensor kv_words = tensors.required("kv_words", given.kv_words, Access::kWrite);
-  const OperandReader operands(tensors, q_words, "H, T, 2");
+  Problem sizes{};
+  const OperandReader operands(tensors, sizes, q_words, "HT2");
   DropoutProblem p{};
-  p.batch = operands.batch();
-  p.heads = checked_extent(q_words, 3, "head count", 1, kMaxLength);
-  p.q_len = checked_extent(q_words, 2, "length", 0, kMaxLength);
-  p.kv_len = checked_extent(kv_words, 2, "length", 0, kMaxLength);
-  p.q_words = operands.view(q_words, kWordTypes, {{"H", p.heads}, {"T", p.q_len}, {"2", 2}}, false);
-  p.kv_words =
-      operands.view(kv_words, kWordTypes, {{"H", p.heads}, {"S", p.kv_len}, {"2", 2}}, false);
+  p.batch = sizes.batch;
+  p.heads = sizes.heads = checked_extent(q_words, 3, "head count", 1, kMaxLength);
+  p.q_len = sizes.q_len = checked_extent(q_words, 2, "length", 0, kMaxLength);
+  p.kv_len = sizes.kv_len = checked_extent(kv_words, 2, "length", 0, kMaxLength);
+  p.q_words = operands.view(q_words, kWordTypes, "HT2", Batch::kWhole);
+  p.kv_words = operands.view(kv_words, kWordTypes, "HS2", Batch::kWhole);
 
   const TypeList integers = {DType::kInt32, DType::kInt64, DType::kUInt32, DType::kUInt64};
   if (const auto seeds = tensors.optional("seed", given.seeds)) {
-    p.seeds = size_of(seeds->type) == 4 ? operands.view(*seeds, integers, {{"2", 2}}, true)
-                                        : operands.view(*seeds, integers, {}, true);
+    p.seeds =
+        operands.view(*seeds, integers, size_of(seeds->type) == 4 ? "2" : "", Batch::kBroadcasts);
   }
-  p.origins = operands.input("dropout_origin", given.origins, integers, {{"4", 4}});
+  p.origins = operands.read("dropout_origin", given.origins, Access::kRead, integers, "4",
+                            Batch::kBroadcasts);
   p.seed = given.seed;
   for (int axis = 0; axis < 4; ++axis) p.origin[axis] = given.origin[axis];
 

@@ -21,18 +21,21 @@ class AttentionValidator {
   Gradients gradients(const trueattn_attention_gradients* gradients) const;
 
  private:
-  void read_q_k_v();
-  void read_score_terms();
+  void read_sizes();
+  void read_operands();
+  void read_scale();
   void read_visibility();
   void read_dropout();
   Outputs read_outputs(const trueattn_attention_outputs* outputs, Access access) const;
+  Operand read(const char* name, const trueattn_tensor* tensor, Access access, Types types,
+               const char* axes, Batch batch) const;
   bool has(uint64_t flag) const { return (inputs_.flags & flag) != 0; }
 
   trueattn_attention_inputs inputs_;
   TensorReader tensors_;
   Tensor q_;
-  OperandReader operands_;
   Problem problem_{};
+  OperandReader operands_;
 };
 
 DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments, TensorReader& tensors);

@@ -39,9 +39,12 @@ TRUEATTN_INLINE constexpr int size_of(DType type) {
     case DType::kInt64:
     case DType::kUInt64:
       return 8;
-    default:
-      return 4;
+    case DType::kFloat32:
+    case DType::kInt32:
+    case DType::kUInt32:
+      break;
   }
+  return 4;
 }
 
 // The type in which scores, statistics and sums of `type` are kept.
@@ -107,6 +110,9 @@ TRUEATTN_INLINE u16 float_to_float16(float x) {
   }
   return static_cast<u16>(sign | (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
+
+static_assert(static_cast<int>(DType::kBool) == 8,
+              "load_real and store_real take a new type for float64");
 
 // Element `index` of an array whose float type is known only at run time.
 template <class Real>

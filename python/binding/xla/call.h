@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "../empty_struct.h"
 #include "trueattn/base.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -79,8 +80,7 @@ class Call {
 
   // The workspace is one of XLA's result buffers, so a captured command buffer owns it.
   trueattn_context context() const {
-    trueattn_context context{};
-    context.struct_size = sizeof(context);
+    auto context = empty_struct<trueattn_context>();
     context.stream = stream_;
     context.flags = flags_;
     const trueattn_tensor* workspace = tensor("workspace");

@@ -2,42 +2,44 @@
 #include <exception>
 #include <memory>
 #include <new>
+#include <type_traits>
 
 #include "call.h"
+#include "formulas/attention/operands.h"
 #include "trueattn/attention.h"
 
 namespace trueattn::xla {
 namespace {
 
+using Field = const trueattn_tensor*;
+
 trueattn_attention_inputs read_inputs(const Call& call) {
-  return {.struct_size = sizeof(trueattn_attention_inputs),
-          .q = call.tensor("q"),
-          .k = call.tensor("k"),
-          .v = call.tensor("v"),
-          .bias = call.tensor("bias"),
-          .mask = call.tensor("mask"),
-          .q_offsets = call.tensor("q_offsets"),
-          .q_positions = call.tensor("q_positions"),
-          .q_lengths = call.tensor("q_lengths"),
-          .kv_lengths = call.tensor("kv_lengths"),
-          .q_segment_ids = call.tensor("q_segment_ids"),
-          .kv_segment_ids = call.tensor("kv_segment_ids"),
-          .alibi_slopes = call.tensor("alibi_slopes"),
-          .sinks = call.tensor("sinks"),
-          .q_dropout_words = call.tensor("q_dropout_words"),
-          .kv_dropout_words = call.tensor("kv_dropout_words"),
-          .flags = static_cast<uint64_t>(call.attribute<int64_t>("flags")),
-          .q_offset = call.attribute<int64_t>("q_offset"),
-          .window_left = call.attribute<int64_t>("window_left"),
-          .window_right = call.attribute<int64_t>("window_right"),
-          .scale = call.attribute<double>("scale"),
-          .softcap = call.attribute<double>("softcap"),
-          .dropout = call.attribute<double>("dropout")};
+  auto inputs = empty_struct<trueattn_attention_inputs>();
+  for_each_input([&](const InputSpec& spec, Field& field) { field = call.tensor(spec.field); },
+                 inputs);
+  for_each_scalar(
+      [&]<class Number>(const char* name, Number& field) {
+        using Attribute = std::conditional_t<std::is_integral_v<Number>, int64_t, double>;
+        field = static_cast<Number>(call.attribute<Attribute>(name));
+      },
+      inputs);
+  return inputs;
 }
 
 trueattn_attention_outputs read_outputs(const Call& call) {
-  return {sizeof(trueattn_attention_outputs), call.tensor("out"), call.tensor("out_residue"),
-          call.tensor("lse"), call.tensor("row_stats")};
+  auto outputs = empty_struct<trueattn_attention_outputs>();
+  for_each_output([&](const OutputSpec& spec, Field& field) { field = call.tensor(spec.field); },
+                  outputs);
+  return outputs;
+}
+
+trueattn_attention_gradients read_gradients(const Call& call) {
+  auto gradients = empty_struct<trueattn_attention_gradients>();
+  for_each_cotangent([&](const OutputSpec& spec, Field& field) { field = call.tensor(spec.field); },
+                     gradients);
+  for_each_gradient(
+      [&](const InputSpec& spec, Field& field) { field = call.tensor(spec.gradient); }, gradients);
+  return gradients;
 }
 
 // The workspace was sized when the program was lowered. On the CPU the thread that runs it may have
@@ -65,21 +67,12 @@ trueattn_status forward(const Call& call) {
 }
 
 trueattn_status backward(const Call& call) {
-  const trueattn_attention_gradients gradients{.struct_size = sizeof(gradients),
-                                               .d_out = call.tensor("d_out"),
-                                               .d_lse = call.tensor("d_lse"),
-                                               .d_q = call.tensor("d_q"),
-                                               .d_k = call.tensor("d_k"),
-                                               .d_v = call.tensor("d_v"),
-                                               .d_bias = call.tensor("d_bias"),
-                                               .d_sinks = call.tensor("d_sinks")};
   return run_pass(call, trueattn_attention_backward_workspace, trueattn_attention_backward,
-                  read_inputs(call), read_outputs(call), gradients);
+                  read_inputs(call), read_outputs(call), read_gradients(call));
 }
 
 trueattn_status dropout_words(const Call& call) {
-  trueattn_dropout_arguments arguments{};
-  arguments.struct_size = sizeof(arguments);
+  auto arguments = empty_struct<trueattn_dropout_arguments>();
   arguments.q_words = call.tensor("q_dropout_words");
   arguments.kv_words = call.tensor("kv_dropout_words");
   arguments.seeds = call.tensor("seeds");

@@ -125,10 +125,9 @@ void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradie
   const BackwardPlan<Real> plan(p, gradients, context, workspace);
   workspace.check_fits();
   advise_huge_pages(context.workspace, workspace.bytes());
-  prepare_to_fill(gradients.d_q, query_extents(p, p.dim));
-  prepare_to_fill(gradients.d_k, key_extents(p, p.dim));
-  prepare_to_fill(gradients.d_v, key_extents(p, p.v_dim));
-  prepare_to_fill(gradients.d_bias, score_extents(p));
+  for_each_gradient([&](const InputSpec& spec,
+                        const Operand& x) { prepare_to_fill(x, extents_of(p, spec.axes)); },
+                    gradients);
   const Problem prepared = plan.bias.prepare(p, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
   prepare_rows(prepared, saved, gradients, plan);

@@ -116,8 +116,8 @@ struct BackwardPlan {
         buffers(workspace, threads, p, tiles) {
     const DType real = sum_type(p.q.type);
     const Extents each_row = {p.batch, {p.heads, p.q_len, 1}};
-    d_k = GradientSums::as_needed(g.d_k, key_extents(p, p.dim), real, workspace);
-    d_v = GradientSums::as_needed(g.d_v, key_extents(p, p.v_dim), real, workspace);
+    d_k = GradientSums::as_needed(g.d_k, extents_of(p, "SGD"), real, workspace);
+    d_v = GradientSums::as_needed(g.d_v, extents_of(p, "SGE"), real, workspace);
     d_sinks = GradientSums::summed(g.d_sinks, each_row, real, workspace);
     if (bias_sums == BiasSums::kByQuery) {
       d_bias = GradientSums::summed(g.d_bias, each_row, real, workspace);

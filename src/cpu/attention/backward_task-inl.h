@@ -132,8 +132,8 @@ class BackwardTask {
     matmul<Format>(buffers_.d_out, buffers_.v_transposed.from(0, columns.begin), buffers_.d_logits,
                    {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite,
                    queue_.unless_empty());
-    p_.q_words.present ? differentiate_softmax<true>(step, logits)
-                       : differentiate_softmax<false>(step, logits);
+    p_.has_dropout() ? differentiate_softmax<true>(step, logits)
+                     : differentiate_softmax<false>(step, logits);
   }
 
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.

@@ -147,8 +147,8 @@ class RowBlock {
       matmul<Format>(q_.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
                      buffers_.scores, {count, columns.width(), p_.dim}, Result::kOverwrite,
                      queue.unless_empty());
-      p_.q_words.present ? weigh<true>(rows, columns, logits, dropout, sums)
-                         : weigh<false>(rows, columns, logits, dropout, sums);
+      p_.has_dropout() ? weigh<true>(rows, columns, logits, dropout, sums)
+                       : weigh<false>(rows, columns, logits, dropout, sums);
       matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,
                      {count, p_.v_dim, columns.keys}, Result::kAdd);
     }
@@ -271,7 +271,7 @@ void forward_in(const Problem& p, const Outputs& outputs, const Context& context
   if (plan.tasks == 0) return;
   const Problem prepared = plan.bias.prepare(p, context);
   for (const Operand& x : {outputs.out, outputs.out_residue})
-    prepare_to_fill(x, query_extents(p, p.v_dim));
+    prepare_to_fill(x, extents_of(p, "THE"));
   parallel_for(plan.threads, Subnormals::kFlush, plan.tasks, [&](i64 task, int worker) {
     run_task<Format>(prepared, outputs, plan, task, worker);
   });

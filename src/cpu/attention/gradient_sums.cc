@@ -17,7 +17,7 @@ GradientSums GradientSums::summed(const Operand& gradient, const Extents& extent
   result.summed_ = true;
   result.in_place_ = gradient.type == real && gradient.stride[2] == 1 &&
                      extents.count() == extents.stored_by(gradient).count();
-  result.target_ = result.in_place_ ? gradient : take_dense(workspace, extents, real);
+  result.target_ = result.in_place_ ? gradient : take_array(workspace, real, extents);
   return result;
 }
 

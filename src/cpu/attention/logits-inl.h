@@ -231,7 +231,7 @@ class TileDropout {
   };
 
   TileDropout(const Unit& unit, const KeyTile& tile)
-      : unit_(unit), tile_(tile), q_words_(unit.by_head(unit.problem.q_words)) {
+      : unit_(unit), tile_(tile), q_words_(unit.by_head(unit.problem.q_dropout_words)) {
     held_heads_.fill(-1);
   }
 
@@ -254,7 +254,7 @@ class TileDropout {
   }
 
   HWY_NOINLINE void load_planes(int head, int slot) {
-    const Lines kv_words = unit_.by_head(unit_.problem.kv_words);
+    const Lines kv_words = unit_.by_head(unit_.problem.kv_dropout_words);
     for (int j = 0; j < round_up(tile_.count(), kGrain); ++j) {
       const Line line = kv_words.at(head, tile_.first() + lesser(j, tile_.count() - 1));
       planes_[slot][0][j] = word(line, 0);

@@ -1,7 +1,6 @@
 #include "cpu/attention/passes.h"
 
 #include <cstring>
-#include <utility>
 
 #include "cpu/attention/unit.h"
 #include "cpu/dispatch.h"
@@ -103,34 +102,6 @@ void add_up_line(const Operand& sums, const Extents& summed, i64 count, const Li
 
 }  // namespace
 
-Extents Extents::stored_by(const Operand& x) const {
-  Extents own = *this;
-  for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-    if (x.batch_stride[axis] == 0) own.batch.size[axis] = 1;
-  }
-  for (int axis = 0; axis < 3; ++axis) {
-    if (x.stride[axis] == 0) own.size[axis] = 1;
-  }
-  return own;
-}
-
-Operand take_dense(Workspace& workspace, const Extents& extents, DType type) {
-  Operand dense{workspace.take<char>(extents.count() * size_of(type)),
-                {},
-                {},
-                type,
-                true,
-                extents.count() == 0};
-  i64 step = 1;
-  const auto next_stride = [&](i64 size) {
-    return size > 1 ? std::exchange(step, step * size) : 0;
-  };
-  for (int axis = 2; axis >= 0; --axis) dense.stride[axis] = next_stride(extents.size[axis]);
-  for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis)
-    dense.batch_stride[axis] = next_stride(extents.batch.size[axis]);
-  return dense;
-}
-
 void prepare_to_fill(const Operand& x, const Extents& extents) {
   if (!x.present || x.empty) return;
   const Extents own = extents.stored_by(x);
@@ -141,7 +112,7 @@ void prepare_to_fill(const Operand& x, const Extents& extents) {
 
 AdjacentBias::AdjacentBias(const Problem& p, Workspace& workspace) {
   if (p.bias.stride[2] == 0 || p.bias.stride[2] == 1) return;
-  copy_ = take_dense(workspace, score_extents(p).stored_by(p.bias), p.bias.type);
+  copy_ = take_array(workspace, p.bias.type, score_extents(p).stored_by(p.bias));
 }
 
 Problem AdjacentBias::prepare(const Problem& p, const Context& context) const {

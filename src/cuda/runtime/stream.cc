@@ -64,6 +64,11 @@ void Stream::launch_bytes(const Kernel& kernel, Grid grid, int shared_bytes, con
     fail(TRUEATTN_INTERNAL_ERROR, kernel.entry(), " needs ", shared_bytes,
          " bytes of shared memory; ", device().name, " has ", device().shared_bytes_per_block);
   }
+  if (parameter_bytes > 4096 && driver().version < 12010) {
+    fail(TRUEATTN_UNAVAILABLE, kernel.entry(), " takes ", parameter_bytes,
+         " bytes of parameters, which needs a driver for CUDA 12.1; this one is for ",
+         cuda_version_text(driver().version));
+  }
   void* function = gpu_.function(kernel, parameter_bytes, context_id_);
   if (prepare_only_) return;
   log_kernel("launching", kernel);

@@ -31,6 +31,9 @@ struct TensorMapLayout {
   int l2_promotion_bytes = 128;  // 0, 64, 128 or 256
 };
 
+// Since CUDA 12.1. A driver for 12.0 takes 4096, and a larger launch then raises.
+constexpr size_t kMaxParameterBytes = 32764;
+
 class Gpu;
 
 // Makes a context of the call's device current, and restores the caller's when destroyed. Make one
@@ -49,7 +52,7 @@ class Stream {
   void launch(const Kernel& kernel, Grid grid, int shared_bytes,
               const Parameters& parameters) const {
     static_assert(std::is_trivially_copyable_v<Parameters>);
-    static_assert(sizeof(Parameters) <= 4096, "older drivers and compilers allow no more");
+    static_assert(sizeof(Parameters) <= kMaxParameterBytes);
     launch_bytes(kernel, grid, shared_bytes, &parameters, sizeof(Parameters));
   }
 

@@ -1,7 +1,7 @@
 // A validated attention call in one canonical form. Plain data, so kernels can take it by value.
 #pragma once
 
-#include "formulas/scalar.h"
+#include "formulas/attention/operands.h"
 
 namespace trueattn {
 
@@ -72,14 +72,9 @@ struct Problem {
   int heads, kv_heads;  // H, G
   int dim, v_dim;       // D, E
 
-  Operand q, k, v;                        // (T, H, D), (S, G, D), (S, G, E)
-  Operand bias, mask;                     // (H, T, S)
-  Operand q_offsets;                      // ()
-  Operand q_positions;                    // (T)
-  Operand q_lengths, kv_lengths;          // ()
-  Operand q_segment_ids, kv_segment_ids;  // (T), (S)
-  Operand alibi_slopes, sinks;            // (H)
-  Operand q_words, kv_words;              // (H, T, 2), (H, S, 2); present just if dropout > 0
+#define TRUEATTN_ROW(field, ...) Operand field;
+  TRUEATTN_INPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
 
   i64 q_offset;                   // Counts if neither q_offsets nor q_positions is present.
   i64 window_left, window_right;  // Or kUnbounded. Causal is a right bound of 0.
@@ -89,20 +84,30 @@ struct Problem {
   u32 keep_threshold;
 
   TRUEATTN_INLINE int group_size() const { return heads / kv_heads; }
+  TRUEATTN_INLINE bool has_dropout() const { return q_dropout_words.present; }
+
+  TRUEATTN_INLINE const Operand& operator[](Input input) const {
+#define TRUEATTN_ROW(field, ...) input == Input::field ? field:
+    return TRUEATTN_INPUTS(TRUEATTN_ROW) q;
+#undef TRUEATTN_ROW
+  }
 };
 
 struct Outputs {
-  Operand out, out_residue;  // (T, H, E)
-  Operand lse;               // (H, T)
-  Operand row_stats;         // (H, T, 2)
+#define TRUEATTN_ROW(field, ...) Operand field;
+  TRUEATTN_OUTPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
 };
 
+// Those of the outputs are read, and those of the inputs written. Only d_q is never summed.
 struct Gradients {
-  Operand d_out;          // (T, H, E)
-  Operand d_lse;          // (H, T)
-  Operand d_q, d_k, d_v;  // As q, k and v. Only d_q is never summed.
-  Operand d_bias;         // (H, T, S)
-  Operand d_sinks;        // (H)
+#define TRUEATTN_ROW(field, axes, types, derivative) TRUEATTN_IF_##derivative(Operand d_##field;)
+  TRUEATTN_OUTPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
+#define TRUEATTN_ROW(field, keyword, axes, types, presence, role, derivative, ring) \
+  TRUEATTN_IF_##derivative(Operand d_##field;)
+  TRUEATTN_INPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
 };
 
 }  // namespace trueattn

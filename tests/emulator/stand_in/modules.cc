@@ -35,7 +35,7 @@ struct Module {
 };
 
 struct alignas(64) Parameters {
-  std::array<char, 4096> bytes;
+  std::array<char, 32764> bytes;
 };
 
 Result check_launch(const Module& module, const Launch& launch) {

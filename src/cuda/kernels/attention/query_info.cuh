@@ -18,8 +18,8 @@ TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryInfoLayout& at,
   const int inside = lesser(query, p.q_len - 1);
   put(at.keys + row * 8, ranges.keys(query));
   if (at.position > at.words) {
-    const u32* words = element<u32>(p.q_words, b, head, inside);
-    put(at.words + row * 8, DropoutWords{{words[0], words[p.q_words.stride[2]]}});
+    const u32* words = element<u32>(p.q_dropout_words, b, head, inside);
+    put(at.words + row * 8, DropoutWords{{words[0], words[p.q_dropout_words.stride[2]]}});
   }
   if (at.segment > at.position) {
     // Leaves room to subtract a key's index.

@@ -28,23 +28,21 @@ i64 scratch_limit() {
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0; }
 
 // A workspace query must give the same answer for any addresses, so it plans for aligned ones.
-template <class... Operands>
-void forget_addresses(Operands&... operands) {
-  ((operands.data = nullptr), ...);
-}
+constexpr auto kForgetAddress = [](const auto& /*spec*/, Operand& x) { x.data = nullptr; };
 
 Problem without_addresses(Problem p) {
-  forget_addresses(p.q, p.k, p.v, p.bias, p.mask, p.q_words, p.kv_words);
+  for_each_input(kForgetAddress, p);
   return p;
 }
 
 Outputs without_addresses(Outputs o) {
-  forget_addresses(o.out, o.out_residue);
+  for_each_output(kForgetAddress, o);
   return o;
 }
 
 Gradients without_addresses(Gradients g) {
-  forget_addresses(g.d_out, g.d_q, g.d_k, g.d_v, g.d_bias);
+  for_each_cotangent(kForgetAddress, g);
+  for_each_gradient(kForgetAddress, g);
   return g;
 }
 
@@ -112,10 +110,9 @@ KernelFamily backward(const Problem& p, const Outputs& outputs, const Gradients&
                       const Context& context) {
   const Stream stream(context);
   if (!has_queries(p)) {
-    fill_zeros(stream, gradients.d_k, p.batch, {p.kv_len, p.kv_heads, p.dim});
-    fill_zeros(stream, gradients.d_v, p.batch, {p.kv_len, p.kv_heads, p.v_dim});
-    fill_zeros(stream, gradients.d_bias, p.batch, score_extents(p));
-    fill_zeros(stream, gradients.d_sinks, p.batch, {p.heads, 1, 1});
+    for_each_gradient([&](const InputSpec& spec,
+                          const Operand& x) { fill_zeros(stream, x, extents_of(p, spec.axes)); },
+                      gradients);
     return KernelFamily::kCudaPortable;
   }
   std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());

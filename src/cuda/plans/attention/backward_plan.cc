@@ -9,7 +9,7 @@ namespace {
 
 bool is_shared_by_blocks(const Operand& gradient, const Problem& p, int heads_per_block) {
   return gradient.present && (heads_per_block < p.group_size() ||
-                              own_batch(gradient, p.batch).count() < p.batch.count());
+                              stored_batch(gradient, p.batch).count() < p.batch.count());
 }
 
 }  // namespace
@@ -23,8 +23,13 @@ BackwardPlan::BackwardPlan(const Problem& p, const Outputs& outputs, const Gradi
   arguments_.scales = make_scales(p);
   arguments_.summaries = preparation_.summaries();
   plan_row_terms(outputs, workspace);
-  const bool needs_scores = gradients.d_q.present || gradients.d_k.present ||
-                            gradients.d_v.present || gradients.d_bias.present;
+  // The row terms give the gradients of the softmax's operands. All others go through the scores.
+  bool needs_scores = false;
+  for_each_gradient(
+      [&](const InputSpec& spec, const Operand& x) {
+        needs_scores |= x.present && spec.role != Role::kSoftmax;
+      },
+      gradients);
   if (!needs_scores || p.kv_len == 0) return;
   plan_turns(workspace);
   kernel_->reserve(workspace);
@@ -40,13 +45,13 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
   const auto tiles = static_cast<int>(ceil_div(p.q_len, queries));
   const QueryInfoLayout layout = query_info_layout(p, queries, true);
   arguments_.query_info =
-      take_array(workspace, DType::kBool, p.batch, {p.heads, tiles, layout.bytes});
+      take_array(workspace, DType::kBool, {p.batch, {p.heads, tiles, layout.bytes}});
   const Operand sink_terms = gradients.d_sinks.present ? take_array(workspace, sum_type(p.q.type),
-                                                                    p.batch, {p.heads, tiles, 1})
+                                                                    {p.batch, {p.heads, tiles, 1}})
                                                        : Operand{};
   Operand ranges{};
   if (!p.q_positions.present) {
-    ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), p.batch, {tiles, 1, 1});
+    ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), {p.batch, {tiles, 1, 1}});
     arguments_.summaries.ranges = ranges;
   }
   row_terms_ = {p,          outputs, gradients.d_out, gradients.d_lse, arguments_.query_info,
@@ -65,16 +70,18 @@ void BackwardPlan::plan_turns(Workspace& workspace) {
                          {arguments_.gradients.d_v, arguments_.d_v_sums, p.v_dim}};
   for (const auto& [gradient, sums, columns] : both) {
     if (!is_shared_by_blocks(gradient, p, kernel_->heads_per_block())) continue;
-    sums.sums = take_array(workspace, sum_type(p.q.type), own_batch(gradient, p.batch),
-                           {p.kv_heads, p.kv_len, columns}, 2);
+    sums.sums = take_array(workspace, sum_type(p.q.type),
+                           {stored_batch(gradient, p.batch), {p.kv_heads, p.kv_len, columns}}, 2);
   }
   const size_t before = workspace.bytes();
   arguments_.tickets = workspace.take<int>(1);
   for (const auto& [gradient, sums, columns] : both) {
     if (!sums.sums.present) continue;
     constexpr int kCell = KeyGradientSums::kCell;
-    sums.semaphores = take_array(workspace, DType::kInt32, own_batch(gradient, p.batch),
-                                 {p.kv_heads, ceil_div(p.kv_len, kCell), ceil_div(columns, kCell)});
+    sums.semaphores =
+        take_array(workspace, DType::kInt32,
+                   {stored_batch(gradient, p.batch),
+                    {p.kv_heads, ceil_div(p.kv_len, kCell), ceil_div(columns, kCell)}});
   }
   semaphore_bytes_ = workspace.bytes() - before;
 }
@@ -87,8 +94,11 @@ void BackwardPlan::run(const Stream& stream) const {
     preparation_.run(stream);
     run_main_kernel(stream);
   } else {
-    fill_zeros(stream, gradients.d_q, p.batch, {p.q_len, p.heads, p.dim});
-    fill_zeros(stream, gradients.d_bias, p.batch, score_extents(p));
+    for_each_gradient(
+        [&](const InputSpec& spec, const Operand& x) {
+          if (spec.role != Role::kSoftmax) fill_zeros(stream, x, extents_of(p, spec.axes));
+        },
+        gradients);
   }
 }
 
@@ -99,8 +109,8 @@ void BackwardPlan::run_row_terms(const Stream& stream) const {
   stream.launch(kernel, {p.batch.count() * p.heads * row_terms_.query_tiles},
                 (row_terms_.tile_queries + kHelperWarps) * size_of(sum_type(p.q.type)), row_terms_);
   if (!row_terms_.sink_terms.present) return;
-  sum_into(stream, arguments_.gradients.d_sinks, row_terms_.sink_terms, p.batch,
-           {p.heads, row_terms_.query_tiles, 1});
+  sum_into(stream, arguments_.gradients.d_sinks, row_terms_.sink_terms,
+           {p.batch, {p.heads, row_terms_.query_tiles, 1}});
 }
 
 void BackwardPlan::run_main_kernel(const Stream& stream) const {

@@ -23,8 +23,8 @@ DqAccumulator take_d_q_accumulator(Workspace& workspace, const Problem& p, int b
   sums.column_blocks = column_blocks;
   sums.strips = static_cast<int>(ceil_div(p.q_len, DqAccumulator::kStrip));
   const i64 strip_bytes = i64{DqAccumulator::kStrip} * block_columns * size_of(sum_type(p.q.type));
-  sums.values = take_array(workspace, DType::kBool, static_cast<int>(strip_bytes), p.batch,
-                           {p.heads, column_blocks, sums.strips})
+  sums.values = take_array(workspace, DType::kBool, static_cast<int>(strip_bytes),
+                           {p.batch, {p.heads, column_blocks, sums.strips}})
                     .data;
   sums.semaphores = workspace.take<int>(semaphores(p, sums));
   return sums;

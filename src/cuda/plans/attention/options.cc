@@ -21,7 +21,7 @@ Scales<Real> rounded_scales(const Problem& p) {
           static_cast<Real>(p.softcap == 0 ? p.scale : p.scale / p.softcap),
           static_cast<Real>(p.softcap),
           static_cast<Real>(has_raw_scores(p) ? p.scale * kLog2E : kLog2E),
-          static_cast<Real>(p.q_words.present ? p.keep_scale : 1)};
+          static_cast<Real>(p.has_dropout() ? p.keep_scale : 1)};
 }
 
 bool entries_share_bias(const Problem& p, const Slab& slab) {
@@ -43,7 +43,7 @@ Kernel& set_options(Kernel& kernel, const Problem& p) {
                      {"kSegments", p.q_segment_ids.present},
                      {"kSoftcap", p.softcap != 0},
                      {"kAlibi", p.alibi_slopes.present},
-                     {"kDropout", p.q_words.present},
+                     {"kDropout", p.has_dropout()},
                      {"kRawScores", has_raw_scores(p)}});
 }
 
@@ -52,7 +52,7 @@ ScalesByType make_scales(const Problem& p) {
 }
 
 QueryInfoLayout query_info_layout(const Problem& p, int queries, bool statistics) {
-  return query_info_layout(queries, statistics ? size_of(sum_type(p.q.type)) : 0, p.q_words.present,
+  return query_info_layout(queries, statistics ? size_of(sum_type(p.q.type)) : 0, p.has_dropout(),
                            p.alibi_slopes.present, p.q_segment_ids.present);
 }
 

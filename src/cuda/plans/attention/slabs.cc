@@ -26,15 +26,14 @@ i64 best_steps(i64 total, i64 most, i64 blocks, int resident) {
 
 }  // namespace
 
-Slabing::Slabing(const Problem& p) {
+Slabs::Slabs(const Problem& p) {
   std::copy_n(p.batch.size, kMaxBatchAxes, total_.begin());
   total_[kHeadAxis] = p.heads;
   total_[kKeyAxis] = p.kv_len;
   size_ = total_;
 }
 
-Slabing::Slabing(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes)
-    : Slabing(p) {
+Slabs::Slabs(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes) : Slabs(p) {
   size_.fill(1);
   size_[kHeadAxis] = blocks.heads;
   const i64 key_bytes = i64{p.q_len} * blocks.heads * size_of(p.q.type);
@@ -69,13 +68,13 @@ Slabing::Slabing(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scr
   }
 }
 
-i64 Slabing::count() const {
+i64 Slabs::count() const {
   i64 count = 1;
   for (int axis = 0; axis < kAxes; ++axis) count *= ceil_div(total_[axis], size_[axis]);
   return count;
 }
 
-Slab Slabing::at(i64 number) const {
+Slab Slabs::at(i64 number) const {
   std::array<i64, kAxes> first{};
   std::array<i64, kAxes> size{};
   for (int axis = kAxes - 1; axis >= 0; --axis) {

@@ -7,10 +7,10 @@
 
 namespace trueattn::cuda {
 
-class Slabing {
+class Slabs {
  public:
   // A single slab.
-  explicit Slabing(const Problem& p);
+  explicit Slabs(const Problem& p);
 
   // What the main kernel's blocks are like, and how many of them run at once.
   struct Blocks {
@@ -18,7 +18,7 @@ class Slabing {
   };
 
   // A slab has at least one block, whose dS grows with T alone and may pass `scratch_bytes`.
-  Slabing(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes);
+  Slabs(const Problem& p, const Operand& d_bias, Blocks blocks, i64 scratch_bytes);
 
   i64 count() const;
 

@@ -14,8 +14,7 @@ constexpr const char* kKernelFile = "cuda/kernels/attention/helpers/stored_score
 bool is_laid_out_as_scores(const Operand& d_bias, const Problem& p) {
   return d_bias.present && d_bias.type == p.q.type && has_vector_strides(d_bias) &&
          p.kv_len % piece_elements(d_bias.type) == 0 &&
-         own_batch(d_bias, p.batch).count() == p.batch.count() &&
-         own_extents(d_bias, score_extents(p)) == score_extents(p);
+         score_extents(p).stored_by(d_bias).count() == score_extents(p).count();
 }
 
 bool may_hide_tiles(const Problem& p) {
@@ -47,16 +46,16 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
     : slabs_(p) {
   if (!needs_stored_scores(gradients, kernel.makes_d_q())) return;
   const Operand& d_bias = gradients.d_bias;
-  const Slabing::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys,
-                               device.multiprocessors};
+  const Slabs::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys, device.multiprocessors};
 
   // The workspace's size cannot know of a misaligned address, so that case gets a small scratch.
   const bool direct_layout = is_laid_out_as_scores(d_bias, p);
-  const Slabing through_scratch(p, d_bias, blocks,
-                                direct_layout ? scratch_bytes / 64 : scratch_bytes);
+  const Slabs through_scratch(p, d_bias, blocks,
+                              direct_layout ? scratch_bytes / 64 : scratch_bytes);
   const Slab largest = through_scratch.at(0);
-  d_scores_ = take_array(workspace, p.q.type, largest.batch, {largest.heads, p.q_len, largest.keys},
-                         piece_elements(p.q.type));
+  d_scores_ =
+      take_array(workspace, p.q.type, {largest.batch, {largest.heads, p.q_len, largest.keys}},
+                 piece_elements(p.q.type));
   if (direct_layout && reads_by_vector(d_bias)) {
     d_scores_ = d_bias;
   } else {
@@ -65,9 +64,9 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
   }
   if (d_bias.present && !ends_sum(largest, d_bias, p)) {
     const DType real = sum_type(p.q.type);
-    const Extents extents = own_extents(d_bias, score_extents(p));
-    partial_d_bias_ = take_array(workspace, real, own_batch(d_bias, p.batch), extents,
-                                 extents[2] == 1 ? 1 : piece_elements(real));
+    const Extents extents = score_extents(p).stored_by(d_bias);
+    partial_d_bias_ =
+        take_array(workspace, real, extents, extents.size[2] == 1 ? 1 : piece_elements(real));
   }
   if (gradients.d_q.present && !kernel.makes_d_q()) {
     constexpr int kMostColumns = 128;
@@ -115,8 +114,8 @@ void StoredScores::make_d_q(const Stream& stream, const BackwardArguments& argum
 void StoredScores::sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const {
   const Slab& slab = arguments.slab;
   const Operand& d_bias = arguments.gradients.d_bias;
-  sum_into(stream, from_slab_on(d_bias, slab), d_scores_, slab.batch,
-           {slab.heads, arguments.problem.q_len, slab.keys},
+  sum_into(stream, from_slab_on(d_bias, slab), d_scores_,
+           {slab.batch, {slab.heads, arguments.problem.q_len, slab.keys}},
            {from_slab_on(partial_d_bias_, slab), starts_sum(slab, d_bias),
             ends_sum(slab, d_bias, arguments.problem)});
 }

@@ -16,7 +16,7 @@ class StoredScores {
   StoredScores(const Problem& p, const Gradients& gradients, const BackwardKernel& kernel,
                const DeviceProperties& device, i64 scratch_bytes, Workspace& workspace);
 
-  const Slabing& slabs() const { return slabs_; }
+  const Slabs& slabs() const { return slabs_; }
 
   // Absent if none is needed.
   const Operand& d_scores() const { return d_scores_; }
@@ -29,7 +29,7 @@ class StoredScores {
   void make_d_q(const Stream& stream, const BackwardArguments& arguments) const;
   void sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const;
 
-  Slabing slabs_;
+  Slabs slabs_;
   Operand d_scores_{};
   bool sums_d_bias_ = false;
   Operand partial_d_bias_{};

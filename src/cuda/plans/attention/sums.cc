@@ -26,8 +26,8 @@ void add_axis(StridedSumParameters& s, Axis axis, bool innermost) {
   s.outer_terms *= axis.size;
 }
 
-StridedSumParameters describe(const Operand& result, const Operand& source, const BatchShape& batch,
-                              Extents extents, const PartialSums& partial) {
+StridedSumParameters describe(const Operand& result, const Operand& source, const Extents& extents,
+                              const PartialSums& partial) {
   StridedSumParameters s{};
   s.source = source.data;
   s.result = result.data;
@@ -37,13 +37,14 @@ StridedSumParameters describe(const Operand& result, const Operand& source, cons
   s.columns = s.terms = {1, 0, 0, 0};
   s.pieces = s.outer_terms = s.ways = 1;
   for (int axis = 2; axis >= 0; --axis) {
-    add_axis(s,
-             {extents[axis], source.stride[axis], result.stride[axis], partial.sums.stride[axis]},
-             axis == 2);
+    add_axis(
+        s,
+        {extents.size[axis], source.stride[axis], result.stride[axis], partial.sums.stride[axis]},
+        axis == 2);
   }
   for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis) {
     add_axis(s,
-             {batch.size[axis], source.batch_stride[axis], result.batch_stride[axis],
+             {extents.batch.size[axis], source.batch_stride[axis], result.batch_stride[axis],
               partial.sums.batch_stride[axis]},
              false);
   }
@@ -70,11 +71,11 @@ void launch(const Stream& stream, const StridedSumParameters& s, DType source, D
 }  // namespace
 
 void sum_into(const Stream& stream, const Operand& result, const Operand& source,
-              const BatchShape& batch, Extents extents, const PartialSums& partial) {
+              const Extents& extents, const PartialSums& partial) {
   // Enough threads to keep any GPU's memory busy, while neighbours still read whole sectors.
   constexpr i64 kWantedThreads = 1 << 18;
   constexpr i64 kFewestTermsEach = 4;
-  StridedSumParameters s = describe(result, source, batch, extents, partial);
+  StridedSumParameters s = describe(result, source, extents, partial);
   const int most_ways = kHelperThreads / (s.pieces >= 4 ? 4 : 1);
   while (s.ways < most_ways && s.pieces * s.ways < kWantedThreads &&
          s.terms.size >= kFewestTermsEach * 2 * s.ways) {
@@ -87,11 +88,9 @@ void prepare_copy(const Stream& stream, DType type) {
   stream.prepare<StridedSumParameters>(sum_kernel(type, type));
 }
 
-void fill_zeros(const Stream& stream, const Operand& result, const BatchShape& batch,
-                Extents extents) {
+void fill_zeros(const Stream& stream, const Operand& result, const Extents& extents) {
   if (!result.present || result.empty) return;
-  StridedSumParameters s =
-      describe(result, result, own_batch(result, batch), own_extents(result, extents), {});
+  StridedSumParameters s = describe(result, result, extents.stored_by(result), {});
   s.outer_terms = 0;
   launch(stream, s, result.type, result.type);
 }

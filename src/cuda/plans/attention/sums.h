@@ -15,13 +15,12 @@ struct PartialSums {
 
 // Sums `source` over the axes where `result` has stride 0.
 void sum_into(const Stream& stream, const Operand& result, const Operand& source,
-              const BatchShape& batch, Extents extents, const PartialSums& partial = {});
+              const Extents& extents, const PartialSums& partial = {});
 
 // Compiles what a copy of an array of this type takes.
 void prepare_copy(const Stream& stream, DType type);
 
 // Does nothing if `result` is absent or empty.
-void fill_zeros(const Stream& stream, const Operand& result, const BatchShape& batch,
-                Extents extents);
+void fill_zeros(const Stream& stream, const Operand& result, const Extents& extents);
 
 }  // namespace trueattn::cuda

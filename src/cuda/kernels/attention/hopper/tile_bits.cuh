@@ -67,11 +67,11 @@ class TileBits {
   TRUEATTN_DEVICE void copy_dropout(const Problem& p, const BatchIndex& b, int head,
                                     int first_key) const {
     const int lane = ptx::lane_index();
-    const u32* words = element<u32>(p.kv_words, b, head, 0, lane % 2);
+    const u32* words = element<u32>(p.kv_dropout_words, b, head, 0, lane % 2);
 #pragma unroll 2
     for (int i = lane; i < 2 * Settings::kKeys; i += kWarpSize) {
       const int key = lesser(first_key + i / 2, p.kv_len - 1);
-      ptx::copy_async<4>(address_ + i * 4, words + key * p.kv_words.stride[1]);
+      ptx::copy_async<4>(address_ + i * 4, words + key * p.kv_dropout_words.stride[1]);
     }
   }
 

@@ -178,7 +178,7 @@ class PortableBackward {
               .from(step.tile * kQueries, job.key_tile * kKeys));
     }
     if constexpr (Settings::kDropout) {
-      to.copy_key_words(p_, element<u32>(p_.kv_words, job.b, job.head + head_of(step)),
+      to.copy_key_words(p_, element<u32>(p_.kv_dropout_words, job.b, job.head + head_of(step)),
                         job.key_tile * kKeys);
     }
   }

@@ -119,7 +119,7 @@ class PortableForward {
             element<Stored>(p_.k, b, 0, kv_head),
             element<Stored>(p_.v, b, 0, kv_head),
             element<StoredBias>(p_.bias, b, head),
-            element<u32>(p_.kv_words, b, head),
+            element<u32>(p_.kv_dropout_words, b, head),
             MaskBits(p_, parameters_.arguments.summaries, b),
             item.entry,
             head,

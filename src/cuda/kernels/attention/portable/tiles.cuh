@@ -54,8 +54,9 @@ struct PortableTiles {
   TRUEATTN_DEVICE void copy_key_words(const Problem& p, const u32* words, int first_key) const {
     for (int n = ptx::thread_index(); n < 2 * kKeys; n += Settings::kThreads) {
       const int key = lesser(first_key + n / 2, p.kv_len - 1);
-      ptx::copy_async<4>(staged(layout().key_words) + 4 * n,
-                         words + key * p.kv_words.stride[1] + n % 2 * p.kv_words.stride[2]);
+      ptx::copy_async<4>(
+          staged(layout().key_words) + 4 * n,
+          words + key * p.kv_dropout_words.stride[1] + n % 2 * p.kv_dropout_words.stride[2]);
     }
   }
 

@@ -28,7 +28,7 @@ Shape make_shape(const Problem& p, int queries, int keys, Buffering buffering, b
           buffering.stages,
           p.bias.present ? size_of(p.bias.type) : 0,
           p.bias.present && p.bias.stride[1] != 0,
-          p.q_words.present,
+          p.has_dropout(),
           !p.mask.present         ? 0
           : p.mask.stride[1] == 0 ? 1
                                   : queries,

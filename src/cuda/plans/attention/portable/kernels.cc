@@ -40,10 +40,9 @@ class PortableForward : public ForwardKernel {
     if (splits_.count == 1) return;
     const DType real = sum_type(p_.q.type);
     splits_.pitch = static_cast<int>(round_up(p_.v_dim, piece_elements(real)));
-    const Extents parts{p_.heads, p_.q_len, splits_.count};
-    splits_.outputs =
-        take_array(workspace, real, splits_.pitch * size_of(real), p_.batch, parts).data;
-    splits_.totals = take_array(workspace, real, 2 * size_of(real), p_.batch, parts).data;
+    const Extents parts{p_.batch, {p_.heads, p_.q_len, splits_.count}};
+    splits_.outputs = take_array(workspace, real, splits_.pitch * size_of(real), parts).data;
+    splits_.totals = take_array(workspace, real, 2 * size_of(real), parts).data;
   }
 
   void launch(const Stream& stream, const ForwardArguments& arguments) const override {
@@ -150,7 +149,7 @@ class PortableBackward : public BackwardKernel {
 // With dropout every head has its own words for the keys, so the heads cannot share a tile.
 bool is_decoding(const Problem& p) {
   const bool rows_fit_an_int = p.group_size() <= kMaxLength / kMostDecodingQueries;
-  return p.q_len <= kMostDecodingQueries && !p.q_words.present && rows_fit_an_int;
+  return p.q_len <= kMostDecodingQueries && !p.has_dropout() && rows_fit_an_int;
 }
 
 std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& /*outputs*/,

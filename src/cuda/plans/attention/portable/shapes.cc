@@ -48,7 +48,7 @@ SharedOptions shared_options(const Problem& p, bool decoding) {
   return {size_of(p.q.type),
           p.bias.present ? size_of(p.bias.type) : 0,
           p.bias.present && (decoding || p.bias.stride[1] != 0),
-          p.q_words.present,
+          p.has_dropout(),
           p.alibi_slopes.present,
           p.q_segment_ids.present};
 }
@@ -81,7 +81,7 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
                                           bool decoding, int dim_slices, int v_slices,
                                           const DeviceProperties& device) {
   const bool plain =
-      is_narrow(p) && !p.bias.present && !p.q_words.present && !p.mask.present && p.softcap == 0;
+      is_narrow(p) && !p.bias.present && !p.has_dropout() && !p.mask.present && p.softcap == 0;
   const TileOverrides overrides(kForward);
   std::optional<PortableChoice> fallback;
   for (const Tile& tile : tiles) {

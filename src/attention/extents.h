@@ -1,0 +1,69 @@
+// The sizes of an operand's axes, and dense arrays in the workspace.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "base/context.h"
+#include "formulas/attention/problem.h"
+
+namespace trueattn {
+
+// The size of an axis of the operand table.
+inline i64 axis_size(const Problem& p, char axis) {
+  switch (axis) {
+    case 'T':
+    case 't':
+      return p.q_len;
+    case 'S':
+    case 's':
+      return p.kv_len;
+    case 'H':
+    case 'h':
+      return p.heads;
+    case 'G':
+    case 'g':
+      return p.kv_heads;
+    case 'D':
+      return p.dim;
+    case 'E':
+      return p.v_dim;
+    default:
+      return axis - '0';
+  }
+}
+
+struct Extents {
+  BatchShape batch;
+  std::array<i64, 3> size;
+
+  i64 count() const { return batch.count() * size[0] * size[1] * size[2]; }
+  // With 1 wherever `x` broadcasts.
+  Extents stored_by(const Operand& x) const;
+};
+
+// `axes` are as in the operand table. Absent ones come last, with size 1.
+inline Extents extents_of(const Problem& p, std::string_view axes) {
+  Extents extents{p.batch, {1, 1, 1}};
+  for (size_t axis = 0; axis < axes.size(); ++axis) extents.size[axis] = axis_size(p, axes[axis]);
+  return extents;
+}
+
+inline Extents score_extents(const Problem& p) { return extents_of(p, "HTS"); }
+
+// The batch, with 1 wherever `x` broadcasts.
+inline BatchShape stored_batch(const Operand& x, const BatchShape& batch) {
+  return Extents{batch, {}}.stored_by(x).batch;
+}
+
+// A row-major array with stride 0 on axes of size 1, whose rows are padded to a multiple of
+// `row_multiple` elements. `type` is only recorded.
+Operand take_array(Workspace& workspace, DType type, int element_bytes, const Extents& extents,
+                   int row_multiple = 1);
+
+inline Operand take_array(Workspace& workspace, DType type, const Extents& extents,
+                          int row_multiple = 1) {
+  return take_array(workspace, type, size_of(type), extents, row_multiple);
+}
+
+}  // namespace trueattn

@@ -1,0 +1,3 @@
+#include "trueattn/base.h"
+
+const char* trueattn_version() { return TRUEATTN_VERSION; }
