@@ -48,7 +48,7 @@ const std::vector<Fault> kFaults = {
     {"GlobalMisaligned", "load_global<u64>(out + 1);", "not aligned to 8"},
     {"CopyOverrun", "copy_async<16>(shared + 16 * t, in, 8);", "of an allocation of 4"},
     {"TwoBlocksWriteOnePlace", "store_global(out + t, t);", "race in global memory"},
-    {"AdditionsInFreeOrder", "if (t == 0) add_to_global(reinterpret_cast<float*>(out), 1.0F);",
+    {"AdditionsInFreeOrder", "if (t == 0) store_global(out, load_from_l2<u32>(out) + 1);",
      "race in global memory"},
     {"ReleaseWithoutBarrier",
      "int* flag = reinterpret_cast<int*>(out); if (block_index() > 1) return;"
@@ -83,7 +83,7 @@ const std::vector<Fault> kFaults = {
     {"ShuffleAfterExit", "if (t != 3) shuffle(t, 0);", "lanes of its warp have exited"},
     {"WaitForABlockThatHasNotStarted",
      "int* flag = reinterpret_cast<int*>(out); if (block_index() == 8) store_release(flag, 1);"
-     "while (sync_block_any(load_acquire(flag) == 0)) {}",
+     "while (warp_any(load_acquire(flag) == 0)) {}",
      "deadlock, with 5 blocks not yet started"},
     {"InstructionOfALaterArchitecture", "u32 m[4] = {}; store_matrices(shared + 16 * t, m);",
      "needs sm_90"},

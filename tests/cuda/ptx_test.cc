@@ -34,7 +34,7 @@ TEST(Ptx, LoadsMatricesAsHardwareDoes) {
       for (int i = 0; i < 4; ++i) {
         out[4 * t + i] = plain[i];
         out[128 + 4 * t + i] = turned[i];
-        out[256 + 4 * t + i] = i < 2 ? two[i] : transpose_matrix(plain[i]);
+        out[256 + 4 * t + i] = i < 2 ? two[i] : turned[i];
       })",
                             counting_halves(), 384, {1, 32, 512});
   // Lane 13.
@@ -92,21 +92,19 @@ TEST(Ptx, MultipliesMatrices) {
 
 TEST(Ptx, ExchangesAndVotes) {
   const auto out = run_body(R"(
-      u32* mine = out + 9 * t;
+      u32* mine = out + 7 * t;
       mine[0] = shuffle(t, 5);
       mine[1] = shuffle_xor(t + 0.5, 3);
       mine[2] = ballot(t % 8 == 1);
       mine[3] = warp_any(t == 40) + 2 * warp_all(t < 63);
       mine[4] = warp_min(20 - t);
       mine[5] = warp_max(20 - t);
-      mine[6] = sync_block_any(t == 63);
-      mine[7] = sync_block_all(t != 63);
-      mine[8] = count_ones(t) + 100 * count_leading_zeros(t);)",
-                            {}, size_t{9} * 64, {1, 64, 0});
-  EXPECT_EQ(std::vector(out.begin(), out.begin() + 9),
-            std::vector<u32>({5, 3, 0x02020202, 2, -11U, 20, 1, 0, 3200}));
-  EXPECT_EQ(std::vector(out.end() - 9, out.end()),
-            std::vector<u32>({37, 60, 0x02020202, 1, -43U, -12U, 1, 0, 2606}));
+      mine[6] = count_ones(t);)",
+                            {}, size_t{7} * 64, {1, 64, 0});
+  EXPECT_EQ(std::vector(out.begin(), out.begin() + 7),
+            std::vector<u32>({5, 3, 0x02020202, 2, -11U, 20, 0}));
+  EXPECT_EQ(std::vector(out.end() - 7, out.end()),
+            std::vector<u32>({37, 60, 0x02020202, 1, -43U, -12U, 6}));
 }
 
 TEST(Ptx, CopiesFillWithZerosAndLandByGroup) {
@@ -138,11 +136,10 @@ TEST(Ptx, ConvertsAndApproximates) {
       out[1] = pack<DType::kFloat16>(x[2], x[3]);
       out[2] = -unpack_high<DType::kFloat16>(out[1]) + unpack_low<DType::kBFloat16>(out[0]);
       out[3] = bits_as<u32>(fast_exp2(x[3]));
-      out[4] = 0.5F + fast_exp2(x[5]) + fast_log2(x[5]) + 80 * fast_reciprocal(x[5]);
-      out[5] = ptx::max(x[4], x[5]);
-      out[6] = max_or_nan(x[4], x[5]) != x[5];)",
-                            in, 7, {});
-  EXPECT_EQ(out, std::vector<u32>({0x3f823f80, 0xd8107c00, 131, 0, 269, 8, 1}));
+      out[4] = 0.5F + fast_exp2(x[5]) + 80 * fast_reciprocal(x[5]);
+      out[5] = ptx::max(x[4], x[5]);)",
+                            in, 6, {});
+  EXPECT_EQ(out, std::vector<u32>({0x3f823f80, 0xd8107c00, 131, 0, 266, 8}));
 }
 
 TEST(Ptx, BlocksTakeTurnsByTicket) {
@@ -156,27 +153,31 @@ TEST(Ptx, BlocksTakeTurnsByTicket) {
         if (t == 0) while (load_acquire(counters + 1) != ticket) sleep(20);
         sync_block();
         store_global(out + 4 + t, load_from_l2<u32>(out + 4 + t) * 3 + ticket);
-        if (t == 33) add_to_global(reinterpret_cast<float*>(out + 2), 0.5F);
         sync_block();
         if (t == 0) store_release(counters + 1, ticket + 1);)",
                               {}, 68, {11, 64, 4});
     u32 expected = 0;
     for (u32 ticket = 0; ticket < 11; ++ticket) expected = expected * 3 + ticket;
-    EXPECT_EQ(bits_as<float>(out[2]), 5.5F);
     EXPECT_EQ(std::vector(out.begin() + 4, out.end()), std::vector<u32>(64, expected));
   }
 }
 
-TEST(Ptx, TheLastBlockSeesWhatOthersFenced) {
-  const auto out = run_body(R"(
-      if (t != 0) return;
-      store_global(out + 2 + block_index(), block_index());
-      fence_device();
-      if (fetch_add(reinterpret_cast<int*>(out), 1) != block_count() - 1) return;
-      fence_device();
-      for (int i = 0; i < block_count(); ++i) out[1] += load_from_l2<u32>(out + 2 + i);)",
-                            {}, 12, {10, 32, 0});
-  EXPECT_EQ(out[1], 45);
+TEST(Ptx, ParametersMayPassFourKibibytes) {
+  struct Parameters {
+    std::array<u32, 8000> values;
+    u32* out;
+  } parameters{};
+  CudaDevice device;
+  parameters.values.back() = 7;
+  parameters.out = device.upload(std::vector<u32>(1));
+  device.run_source(R"(#include "cuda/kernels/ptx.cuh"
+    namespace trueattn::cuda {
+    struct Parameters { u32 values[8000]; u32* out; };
+    template <class Settings> TRUEATTN_DEVICE void test(const Parameters& p) {
+      if (ptx::thread_index() == 0) ptx::store_global(p.out, p.values[7999]);
+    }})",
+                    {}, parameters);
+  EXPECT_EQ(device.download(parameters.out, 1)[0], 7);
 }
 
 TEST(Ptx, NamedBarriersPassDataBetweenWarps) {

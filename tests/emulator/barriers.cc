@@ -8,7 +8,7 @@ namespace {
 
 struct Arrival {
   int barrier, threads;
-  bool vote, waits;
+  bool waits;
 };
 
 void release_warp(Clock& clock) {
@@ -22,7 +22,6 @@ void open_if_complete(Block& block, Barrier& barrier) {
   for (u32 held = barrier.held_warps; held != 0; held &= held - 1) {
     Warp& warp = block.warps[std::countr_zero(held)];
     warp.held = false;
-    warp.votes = barrier.votes;
     for (Thread& lane : warp.lanes) lane.known.join(barrier.clock);
   }
   barrier = {};
@@ -53,7 +52,6 @@ void arrive(std::span<void* const, kLanes> operands) {
         lane.waits != first.waits) {
       fault("the lanes of a warp are at different barriers");
     }
-    barrier.votes += lane.vote ? 1 : 0;
   }
   barrier.threads = first.threads;
   barrier.arrived_warps |= 1U << warp_of(*current);
@@ -73,15 +71,14 @@ void order_lanes(std::span<void* const, kLanes> /*operands*/) {
 
 }  // namespace
 
-int sync_barrier(int barrier, int threads, bool vote) {
-  Arrival arrival{barrier, threads, vote, true};
+void sync_barrier(int barrier, int threads) {
+  Arrival arrival{barrier, threads, true};
   across_warp("a barrier", arrive, &arrival);
-  return current->warp->votes;
 }
 
 void arrive_at_barrier(int barrier, int threads) {
   if (threads == 0) fault("bar.arrive needs a count");
-  Arrival arrival{barrier, threads, false, false};
+  Arrival arrival{barrier, threads, false};
   across_warp("a barrier", arrive, &arrival);
 }
 

@@ -36,9 +36,6 @@ void merge(Knowledge& into, const Knowledge& from) {
 // What a block's threads have learned of other blocks. Their clocks say who else has heard of it.
 class Acquisitions : public BlockState {
  public:
-  // By thread: what a fence has readied for its relaxed atomics, and what they have seen since.
-  std::map<int, Knowledge> fenced, observed;
-
   void add(const Knowledge& learned) {
     std::vector<Acquisition>& mine = by_thread_[current->place.thread];
     mine.push_back({stamp_now(), learned});
@@ -150,13 +147,6 @@ void acquire_global(const int* address) {
   if (found != released.end()) block_state<Acquisitions>().add(found->second);
 }
 
-void fence_device() {
-  auto& state = block_state<Acquisitions>();
-  const auto observed = state.observed.extract(current->place.thread);
-  if (!observed.empty()) state.add(observed.mapped());
-  state.fenced[current->place.thread] = state.for_release();
-}
-
 void store_release(int* address, int value) {
   check_global(address, sizeof(int), sizeof(int));
   released[address] = block_state<Acquisitions>().for_release();
@@ -164,12 +154,8 @@ void store_release(int* address, int value) {
   let_other_blocks_run();
 }
 
-int fetch_add(int* address, int value, bool releases) {
+int fetch_add(int* address, int value) {
   check_global(address, sizeof(int), sizeof(int));
-  auto& state = block_state<Acquisitions>();
-  Knowledge& carried = released[address];
-  merge(state.observed[current->place.thread], carried);
-  merge(carried, releases ? state.for_release() : state.fenced[current->place.thread]);
   const int old = *address;
   *address = static_cast<int>(static_cast<u32>(old) + static_cast<u32>(value));
   let_other_blocks_run();

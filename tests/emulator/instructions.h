@@ -25,8 +25,8 @@ void write_global(void* address, u64 bytes, u32 alignment);
 // Bounds and alignment alone.
 void check_global(const void* address, u64 bytes, u32 alignment);
 
-// Returns the number of threads that voted true. `threads` is 0 for all that have not exited.
-int sync_barrier(int barrier, int threads, bool vote);
+// `threads` is 0 for all that have not exited.
+void sync_barrier(int barrier, int threads);
 void arrive_at_barrier(int barrier, int threads);
 void sync_warp();
 u64 shuffle(u64 value, int from_lane);
@@ -39,12 +39,10 @@ void wait_for_copies(int pending_groups);
 
 int load_acquire(const int* address);
 void store_release(int* address, int value);
-int fetch_add(int* address, int value, bool releases);
-void fence_device();
+int fetch_add(int* address, int value);
 
 void load_matrices(u32* registers, int count, bool transposed, u32 row_address);
 void store_matrices(const u32* registers, int count, bool transposed, u32 row_address);
-u32 transpose_matrix(u32 matrix);
 void mma(DType type, float* c, const u32* a, u32 b0, u32 b1);
 
 u32 pack(DType type, float low, float high);

@@ -67,8 +67,6 @@ void run_store(Lanes lanes) {
   }
 }
 
-void run_transpose(Lanes lanes) { scatter(lanes, 0, transposed(gather(lanes, 0))); }
-
 struct Product {
   DType type;
   float* c;
@@ -143,12 +141,6 @@ void store_matrices(const u32* registers, int count, bool transposed, u32 row_ad
   if (architecture() < 90) fault("stmatrix needs sm_90, and this is sm_", architecture());
   Move move{const_cast<u32*>(registers), count, transposed, row_address};
   across_warp("stmatrix", run_store, &move);
-}
-
-u32 transpose_matrix(u32 matrix) {
-  Move move{&matrix, 1, true, 0};
-  across_warp("movmatrix", run_transpose, &move);
-  return matrix;
 }
 
 void mma(DType type, float* c, const u32* a, u32 b0, u32 b1) {

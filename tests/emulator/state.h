@@ -51,14 +51,12 @@ struct Warp {
   std::array<void*, kLanes> operands{};
 
   bool held = false;  // By a barrier.
-  int votes = 0;      // The result of the latest barrier.
 };
 
 struct Barrier {
   u32 arrived_warps = 0;
   u32 held_warps = 0;
   int threads = 0;  // 0 for all that have not exited.
-  int votes = 0;
   Clock clock;
 };
 

@@ -23,8 +23,6 @@ float unpack_high(u32 pair) {
 
 using emulator::fast_exp2;
 
-inline float fast_log2(float x) { return __builtin_log2f(emulator::flush_subnormal(x)); }
-
 inline float fast_reciprocal(float x) {
   return emulator::flush_subnormal(1 / emulator::flush_subnormal(x));
 }
@@ -41,11 +39,6 @@ inline float fast_reciprocal(float x) {
 #include "cuda/kernels/math_functions.inl"
 #undef TRUEATTN_MATH
 
-inline float max_or_nan(float a, float b) {
-  return __builtin_isunordered(a, b) ? __builtin_nanf("") : greater(a, b);
-}
-
 inline int count_ones(u32 x) { return __builtin_popcount(x); }
-inline int count_leading_zeros(u32 x) { return x == 0 ? 32 : __builtin_clz(x); }
 
 }  // namespace trueattn::cuda::ptx

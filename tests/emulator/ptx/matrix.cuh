@@ -17,8 +17,6 @@ void store_matrices(u32 row_address, const u32 (&m)[4]) {
   emulator::store_matrices(m, 4, Transposed, row_address);
 }
 
-using emulator::transpose_matrix;
-
 template <DType Type>
 void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(Type == DType::kBFloat16 || Type == DType::kFloat16);

@@ -57,27 +57,8 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
-using emulator::fence_device;
+using emulator::fetch_add;
 using emulator::load_acquire;
 using emulator::store_release;
-
-inline int fetch_add(int* address, int value) { return emulator::fetch_add(address, value, false); }
-inline void add_release(int* address, int value) { emulator::fetch_add(address, value, true); }
-
-// As plain loads and stores, so that additions in free order are reported as races.
-inline void add_to_global(float* address, float value) {
-  using emulator::flush_subnormal;
-  const float sum = flush_subnormal(load_global<float>(address)) + flush_subnormal(value);
-  store_global(address, flush_subnormal(sum));
-}
-
-inline void add_to_global(double* address, double value) {
-  store_global(address, load_global<double>(address) + value);
-}
-
-inline void add_to_global(float* address, Packed<float, 4> values) {
-  emulator::check_global(address, sizeof(values), sizeof(values));
-  for (int i = 0; i < 4; ++i) add_to_global(address + i, values[i]);
-}
 
 }  // namespace trueattn::cuda::ptx

@@ -12,13 +12,9 @@ inline int warp_index() { return thread_index() / kWarpSize; }
 inline int block_index(int axis = 0) { return emulator::place().block[axis]; }
 inline int block_count(int axis = 0) { return emulator::place().grid[axis]; }
 
-inline void sync_block() { emulator::sync_barrier(0, 0, false); }
-inline bool sync_block_any(bool vote) { return emulator::sync_barrier(0, 0, vote) != 0; }
-inline bool sync_block_all(bool vote) { return !sync_block_any(!vote); }
-inline void sync_barrier(int barrier, int threads) {
-  emulator::sync_barrier(barrier, threads, false);
-}
+inline void sync_block() { emulator::sync_barrier(0, 0); }
 using emulator::arrive_at_barrier;
+using emulator::sync_barrier;
 
 constexpr u32 kAllLanes = 0xffffffffU;
 

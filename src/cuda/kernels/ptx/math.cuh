@@ -39,13 +39,9 @@ TRUEATTN_DEVICE float unpack_high(u32 pair) {
 }
 
 // One instruction each. Subnormal operands and results become zero. The error is 2 units in the
-// last place for exp2, 1 for the reciprocal, and 2^-22 (absolute, near 1) for log2.
+// last place for exp2, and 1 for the reciprocal.
 TRUEATTN_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-TRUEATTN_DEVICE float fast_log2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 TRUEATTN_DEVICE float fast_reciprocal(float x) {
@@ -66,13 +62,6 @@ TRUEATTN_DEVICE float fast_reciprocal(float x) {
 #include "cuda/kernels/math_functions.inl"
 #undef TRUEATTN_MATH
 
-// NaN if either is.
-TRUEATTN_DEVICE float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 TRUEATTN_DEVICE int count_ones(u32 x) { return __popc(x); }
-TRUEATTN_DEVICE int count_leading_zeros(u32 x) { return __clz(static_cast<int>(x)); }
 
 }  // namespace trueattn::cuda::ptx

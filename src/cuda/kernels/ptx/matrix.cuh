@@ -47,12 +47,6 @@ TRUEATTN_DEVICE void store_matrices(u32 row_address, const u32 (&m)[4]) {
   }
 }
 
-TRUEATTN_DEVICE u32 transpose_matrix(u32 matrix) {
-  u32 result;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
-  return result;
-}
-
 // c (16 x 8) += a (16 x 16) b (16 x 8).
 //   a[r]: the 8 x 8 matrix at row r % 2 * 8, column r / 2 * 8.
 //   b0, b1: the transposes of rows 0 to 7 and of rows 8 to 15.

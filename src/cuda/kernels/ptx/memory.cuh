@@ -132,9 +132,6 @@ TRUEATTN_DEVICE int load_acquire(const int* address) {
 TRUEATTN_DEVICE void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
-TRUEATTN_DEVICE void add_release(int* address, int value) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
-}
 
 // Returns the old value, and orders nothing else.
 TRUEATTN_DEVICE int fetch_add(int* address, int value) {
@@ -144,27 +141,6 @@ TRUEATTN_DEVICE int fetch_add(int* address, int value) {
                : "l"(address), "r"(value)
                : "memory");
   return old;
-}
-
-TRUEATTN_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
-// Adds without a round trip. The sum repeats only if the callers take turns. For float, subnormal
-// operands and results become zero.
-TRUEATTN_DEVICE void add_to_global(float* address, float value) {
-  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
-}
-TRUEATTN_DEVICE void add_to_global(double* address, double value) {
-  asm volatile("red.relaxed.gpu.global.add.f64 [%0], %1;" ::"l"(address), "d"(value) : "memory");
-}
-TRUEATTN_DEVICE void add_to_global(float* address, Packed<float, 4> values) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) add_to_global(address + i, values[i]);
-#endif
 }
 
 }  // namespace trueattn::cuda::ptx

@@ -18,10 +18,8 @@ TRUEATTN_DEVICE int block_count(int axis = 0) {
   return static_cast<int>(axis == 0 ? gridDim.x : axis == 1 ? gridDim.y : gridDim.z);
 }
 
-// All lanes of a warp must reach a barrier at the same instruction. These three use barrier 0.
+// All lanes of a warp must reach a barrier at the same instruction. This one uses barrier 0.
 TRUEATTN_DEVICE void sync_block() { __syncthreads(); }
-TRUEATTN_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote) != 0; }
-TRUEATTN_DEVICE bool sync_block_all(bool vote) { return __syncthreads_and(vote) != 0; }
 
 // Barriers 1 to 15. `threads`, a multiple of 32, counts those that wait and those that only arrive.
 TRUEATTN_DEVICE void sync_barrier(int barrier, int threads) {
