@@ -51,7 +51,7 @@ struct BackwardBuffers {
   Row* rows;
   Real* row_sums;
   Matrix<Real> staging, k, k_transposed, v_transposed, d_k, d_v;  // For a task.
-  Matrix<Real> q, d_out, weights, d_logits, cap_slopes;           // For a step.
+  Matrix<Real> q, d_out, weights, d_logits, slopes;               // For a step.
   Matrix<Real> k_across, q_across, d_out_across, d_logits_along;  // For pairs of bfloat16.
 
   BackwardBuffers(Workspace& w, const Problem& p, const BackwardTiles& tiles)
@@ -68,7 +68,7 @@ struct BackwardBuffers {
         d_out(take_matrix<Real>(w, tiles.rows, p.v_dim)),
         weights(take_matrix<Real>(w, tiles.rows, tiles.keys)),
         d_logits(take_matrix<Real>(w, tiles.rows, tiles.keys)) {
-    if (p.softcap > 0) cap_slopes = take_matrix<Real>(w, tiles.rows, tiles.keys);
+    if (score_terms(p).have_slope()) slopes = take_matrix<Real>(w, tiles.rows, tiles.keys);
     if (p.q.type != DType::kBFloat16) return;
     k_across = take_matrix<Real>(w, tiles.keys / 2, p.dim);
     q_across = take_matrix<Real>(w, ceil_div(tiles.rows, 2), p.dim);

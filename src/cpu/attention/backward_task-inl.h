@@ -68,7 +68,7 @@ class BackwardTask {
       const Step step = visible_part(tile);
       if (!step.columns.empty()) compute_d_logits(step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
-      if (p_.softcap > 0) apply_cap_slopes(step);
+      if (unit_.terms.have_slope()) apply_slopes(step);
       const M d_logits = step.columns.empty() ? M{} : add_to_d_k_and_d_v(step);
       add_to_d_q(step, d_logits);
     }
@@ -146,7 +146,7 @@ class BackwardTask {
     for (int i = 0; i < step.count(); ++i) {
       Real* weights = buffers_.weights[i];
       Real* d_logits = buffers_.d_logits[i];
-      logits.compute(step.rows[i], weights, buffers_.cap_slopes[i]);
+      logits.compute(step.rows[i], weights, buffers_.slopes[i]);
       TileDropout::RowMask<Real> mask{};
       if constexpr (kDropout) mask = dropout_.row_mask<Real>(step.rows[i], step.columns);
       const V shift = splat(terms[i].shift);
@@ -211,11 +211,11 @@ class BackwardTask {
     }
   }
 
-  void apply_cap_slopes(const Step& step) const {
+  void apply_slopes(const Step& step) const {
     for (int i = 0; i < step.count(); ++i) {
       Real* d_logits = buffers_.d_logits[i];
       for (int j = 0; j < step.columns.width(); j += kWidth) {
-        store_as<Real>(load_as<Real>(d_logits + j) * load_as<Real>(buffers_.cap_slopes[i] + j),
+        store_as<Real>(load_as<Real>(d_logits + j) * load_as<Real>(buffers_.slopes[i] + j),
                        d_logits + j);
       }
     }

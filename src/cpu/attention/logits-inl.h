@@ -17,14 +17,6 @@ namespace trueattn::cpu::HWY_NAMESPACE {
 
 #include "formulas/attention/score.inl"
 
-template <class Real>
-struct VectorMath {
-  using V = Vec<Real>;
-  static HWY_INLINE V tanh(V x) { return vector_tanh(x); }
-  static HWY_INLINE V abs(V x) { return hn::Abs(x); }
-  static HWY_INLINE V fma(V a, V b, V c) { return hn::MulAdd(a, b, c); }
-};
-
 // One 32-bit word for each lane of Real.
 template <class Real>
 using WordTag = hn::Rebind<uint32_t, Tag<Real>>;
@@ -48,10 +40,33 @@ HWY_INLINE Vec<Real> to_real(Ints x) {
   }
 }
 
+template <class RealType>
+struct VectorMath {
+  using Real = RealType;
+  using V = Vec<Real>;
+
+  static HWY_INLINE V splat(Real x) { return hn::Set(Tag<Real>(), x); }
+  static HWY_INLINE V tanh(V x) { return vector_tanh(x); }
+  static HWY_INLINE V abs(V x) { return hn::Abs(x); }
+  static HWY_INLINE V fma(V a, V b, V c) { return hn::MulAdd(a, b, c); }
+
+  static HWY_INLINE V distance(int position, int key) {
+    const hn::Rebind<int32_t, Tag<Real>> ints;
+    return to_real<Real>(hn::Set(ints, position - key) - hn::Iota(ints, 0));
+  }
+
+  template <class Function>
+  static HWY_INLINE V for_keys(int key, const Function& function) {
+    std::array<Real, kLanes<Real>> lanes;
+    for (int lane = 0; lane < kLanes<Real>; ++lane) lanes[lane] = function(key + lane);
+    return load_as<Real>(lanes.data());
+  }
+};
+
 template <class Real>
 class TileLogits {
   using V = Vec<Real>;
-  using Formula = Logit<VectorMath<Real>, V>;
+  using Policy = ScorePolicy<VectorMath<Real>>;
   static constexpr int kWidth = kLanes<Real>;
 
  public:
@@ -63,9 +78,10 @@ class TileLogits {
         first_key_(tile.first() + columns.begin),
         bias_(unit.by_head(p_.bias)),
         mask_(unit.by_head(p_.mask)),
-        slopes_(unit.by_head(p_.alibi_slopes)),
-        formula_{splat(static_cast<Real>(p_.softcap > 0 ? p_.scale / p_.softcap : p_.scale)),
-                 splat(static_cast<Real>(p_.softcap))} {}
+        inner_scale_(static_cast<Real>(inner_scale(p_))),
+        softcap_(static_cast<Real>(p_.softcap)),
+        cuts_((columns.check_segments ? TileClass::kCutBySegments : 0) |
+              (columns.check_mask ? TileClass::kCutByMask : 0)) {}
 
   // Queues what `compute` will read.
   void queue_reads(std::span<const Row> rows, PrefetchQueue& queue) const {
@@ -74,27 +90,37 @@ class TileLogits {
       queue.add(mask_, rows, first_key_, columns_.keys);
   }
 
-  // Works in place, and gives hidden pairs -inf. Returns the lanes'
-  // maxima. Under a softcap, `cap_slopes` gets each logit's derivative unless it is null.
-  HWY_INLINE V compute(const Row& row, Real* x, Real* cap_slopes) {
-    V row_max;
-    if (p_.bias.present) {
-      const Real* bias = bias_of(row);
-      row_max = p_.softcap > 0 ? scale<true, true>(x, bias, cap_slopes)
-                               : scale<false, true>(x, bias, cap_slopes);
-    } else {
-      row_max = p_.softcap > 0 ? scale<true, false>(x, nullptr, cap_slopes)
-                               : scale<false, false>(x, nullptr, cap_slopes);
-    }
+  // Works in place, and gives hidden pairs -inf. Returns the lanes' maxima. If the terms have a
+  // slope, `slopes` gets it unless it is null.
+  HWY_INLINE V compute(const Row& row, Real* x, Real* slopes) {
+    constexpr int kCap = ScoreTerms::kSoftcap, kBias = ScoreTerms::bit(Input::bias);
+    const Real* bias = p_.bias.present ? bias_of(row) : nullptr;
+    // The usual sets of terms get a loop with no branches.
+    const int terms = unit_.terms.bits;
+    HidingRow scores{*this, row, x,
+                     terms == 0                ? to_logits({0}, row, x, bias, slopes)
+                     : terms == kBias          ? to_logits({kBias}, row, x, bias, slopes)
+                     : terms == kCap           ? to_logits({kCap}, row, x, bias, slopes)
+                     : terms == (kCap | kBias) ? to_logits({kCap | kBias}, row, x, bias, slopes)
+                                               : to_any_logits(row, x, bias, slopes)};
     const bool cut = row.keys.begin > first_key_ || row.keys.end < first_key_ + columns_.width();
-    if (p_.alibi_slopes.present) row_max = add_alibi(row, x);
-    if (columns_.check_mask) row_max = apply_mask(row, x);
-    if (columns_.check_segments) row_max = apply_segments(row, x);
-    if (cut) row_max = apply_range(row, x);
-    return row_max;
+    hide_invisible<true, true>({cuts_ | (cut ? TileClass::kCutByRanges : 0)}, scores);
+    return scores.row_max;
   }
 
  private:
+  // A row for `hide_invisible`.
+  struct HidingRow {
+    TileLogits& tile;
+    const Row& row;
+    Real* x;
+    V row_max;
+
+    HWY_INLINE void hide_outside_ranges() { row_max = tile.apply_range(row, x); }
+    HWY_INLINE void hide_other_segments() { row_max = tile.apply_segments(row, x); }
+    HWY_INLINE void hide_masked() { row_max = tile.apply_mask(row, x); }
+  };
+
   // Replaces each vector by step(vector, column).
   template <class Step>
   HWY_INLINE V transform(Real* x, const Step& step) const {
@@ -136,31 +162,27 @@ class TileLogits {
     return bias_row_.data();
   }
 
-  template <bool kCapped, bool kBiased>
-  HWY_INLINE V scale(Real* x, const Real* bias, Real* cap_slopes) const {
-    const Formula formula = formula_;
-    return transform(x, [&](V dot, int j) HWY_ATTR {
-      if constexpr (kCapped) {
-        const V squashed = formula.squashed(dot);
-        if (cap_slopes != nullptr)
-          store_as<Real>(Formula::cap_slope(squashed, splat<Real>(1)), cap_slopes + j);
-        return kBiased ? formula.capped(squashed) + load_as<Real>(bias + j)
-                       : formula.capped(squashed);
-      } else {
-        return kBiased ? formula.plain_plus(dot, load_as<Real>(bias + j)) : formula.plain(dot);
-      }
-    });
+  HWY_INLINE V to_logits(ScoreTerms terms, const Row& row, Real* x, const Real* bias,
+                         Real* slopes) const {
+    const Policy policy(p_, terms, inner_scale_, softcap_);
+    typename Policy::Query query{};
+    if (terms.need_place()) {
+      const int head = unit_.first_head() + row.head;
+      query = policy.query({unit_.batch, head, row.query, unit_.ranges.position(row.query)},
+                           policy.head(unit_.batch, head));
+    }
+    const int first_key = first_key_;
+    return transform(
+        x, [&](V dot, int j) HWY_ATTR __attribute__((always_inline)) {
+          const V added = terms.has(Input::bias) ? load_as<Real>(bias + j) : dot;
+          const auto logit = policy.logit(dot, added, query, first_key + j);
+          if (terms.have_slope() && slopes != nullptr) store_as<Real>(logit.slope, slopes + j);
+          return logit.value;
+        });
   }
 
-  V add_alibi(const Row& row, Real* x) const {
-    const V minus_slope = splat(-slopes_[row].template get<Real>());
-    const SplitPosition position(unit_.ranges.position(row.query));
-    const hn::Rebind<int32_t, Tag<Real>> ints;
-    const auto near = hn::Set(ints, position.near - first_key_) - hn::Iota(ints, 0);
-    const V far = splat(static_cast<Real>(position.far));
-    return transform(x, [&](V logit, int j) HWY_ATTR {
-      return Formula::with_alibi(logit, minus_slope, to_real<Real>(near - hn::Set(ints, j)) + far);
-    });
+  HWY_NOINLINE V to_any_logits(const Row& row, Real* x, const Real* bias, Real* slopes) const {
+    return to_logits(unit_.terms, row, x, bias, slopes);
   }
 
   V apply_mask(const Row& row, Real* x) {
@@ -207,8 +229,9 @@ class TileLogits {
   const KeyTile& tile_;
   Columns columns_;
   int first_key_;
-  Lines bias_, mask_, slopes_;
-  Formula formula_;
+  Lines bias_, mask_;
+  Real inner_scale_, softcap_;
+  u32 cuts_;  // The bits of TileClass that hold for all rows.
   std::array<Real, kMaxTileKeys> bias_row_;
   std::array<u8, kMaxTileKeys> mask_row_;
 };

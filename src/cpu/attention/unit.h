@@ -7,7 +7,8 @@
 #include <cstdlib>
 #include <span>
 
-#include "formulas/attention/visibility.h"
+#include "formulas/attention/key_source.h"
+#include "formulas/attention/score.h"
 
 namespace trueattn::cpu {
 
@@ -82,6 +83,7 @@ struct Unit {
   int kv_head;
   int group;
   EntryRanges ranges;
+  ScoreTerms terms;
 
   Unit(const Problem& p, i64 index)
       : problem(p),
@@ -89,16 +91,21 @@ struct Unit {
         batch(p.batch.index(index / p.kv_heads)),
         kv_head(static_cast<int>(index % p.kv_heads)),
         group(p.group_size()),
-        ranges(p, batch) {}
+        ranges(p, batch),
+        terms(score_terms(p)) {}
+
+  int first_head() const { return kv_head * group; }
 
   // Of an operand shaped like q, like the bias, and like k.
   Lines by_query(const Operand& x) const {
-    return lines(x, i64{kv_head} * group, x.stride[1], x.stride[0]);
+    return lines(x, x.offset(batch, 0, first_head()), x.stride[1], x.stride[0]);
   }
   Lines by_head(const Operand& x) const {
-    return lines(x, i64{kv_head} * group, x.stride[0], x.stride[1]);
+    return lines(x, x.offset(batch, first_head()), x.stride[0], x.stride[1]);
   }
-  Lines by_key(const Operand& x) const { return lines(x, kv_head, x.stride[1], x.stride[0]); }
+  Lines by_key(const Operand& x) const {
+    return lines(x, KeySource(problem, batch, first_head()).offset(x), x.stride[1], x.stride[0]);
+  }
 
   // Describes up to `most` rows from `first` on, in `storage`.
   std::span<const Row> rows(i64 first, int most, Row* storage) const {
@@ -118,9 +125,9 @@ struct Unit {
   }
 
  private:
-  Lines lines(const Operand& x, i64 head, i64 head_stride, i64 token_stride) const {
+  static Lines lines(const Operand& x, i64 offset, i64 head_stride, i64 token_stride) {
     const int size = size_of(x.type);
-    return {{x.address(batch) + head * head_stride * size, x.type, x.stride[2]},
+    return {{static_cast<char*>(x.data) + offset * size, x.type, x.stride[2]},
             head_stride * size,
             token_stride * size};
   }

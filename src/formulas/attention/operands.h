@@ -112,6 +112,15 @@ TRUEATTN_INLINE constexpr InputSpec spec_of(Input input) {
   return kSpecs[static_cast<int>(input)];
 }
 
+// Where an axis, named in upper case, stands among an input's; -1 if it has none such.
+TRUEATTN_INLINE constexpr int axis_index(Input input, char axis) {
+  const char* const axes = spec_of(input).axes;
+  for (int index = 0; axes[index] != 0; ++index) {
+    if (axes[index] == axis || axes[index] == axis - 'A' + 'a') return index;
+  }
+  return -1;
+}
+
 // The host's loops over the table. Each calls visit(spec, fields...) with the row's field in each
 // of `structs`, which may be those of the C ABI or of problem.h.
 #ifndef __CUDACC__

@@ -1,29 +1,109 @@
-// The score formula, for a scalar or a SIMD vector V.
+// The score policy: how a dot product becomes a logit, and what hides it. The CPU, portable and
+// Hopper kernels all call it, forward and backward, so they round alike.
 //
 // No include guard and no namespace: CPU code includes this once for each instruction set, inside
-// that set's namespace. `Math` supplies tanh(x), abs(x) and fma(a, b, c) for V.
+// that set's namespace. Include score.h first.
 
-// scale * dot, or its soft cap.
-template <class Math, class V>
-struct Logit {
-  V inner;  // scale, or scale / softcap
-  V softcap;
+// Math::V is a Real, or a SIMD vector of them whose lanes stand for consecutive keys. Math supplies
+// splat(real), tanh(v), abs(v), fma(a, b, c), and two functions of the first lane's key:
+// distance(position, key), and for_keys(key, function of a key).
+template <class Math>
+class ScorePolicy {
+ public:
+  using Real = typename Math::Real;
+  using V = typename Math::V;
 
-  TRUEATTN_INLINE V plain(V dot) const { return dot * inner; }
-  TRUEATTN_INLINE V plain_plus(V dot, V bias) const { return Math::fma(dot, inner, bias); }
+  // What a kernel works out once for each head, and once for each query, to keep it out of the
+  // loop.
+  struct Head {
+    V minus_slope;
+  };
+  struct Query {
+    QueryPlace at;
+    Head head;
+    int near;
+    V far;
+  };
 
-  // In [-1, 1]. The backward pass keeps it for `cap_slope`.
-  TRUEATTN_INLINE V squashed(V dot) const { return Math::tanh(dot * inner); }
-  TRUEATTN_INLINE V capped(V squashed) const { return squashed * softcap; }
+  struct Logit {
+    V value;
+    V slope;  // The derivative by scale * dot. Kernels use it if ScoreTerms::have_slope.
+  };
 
-  // The derivative of the capped logit by scale * dot.
-  TRUEATTN_INLINE static V cap_slope(V squashed, V one) { return one - squashed * squashed; }
+  TRUEATTN_INLINE ScorePolicy(const Problem& p, ScoreTerms terms, Real inner_scale, Real softcap)
+      : p_(p), terms_(terms), inner_(Math::splat(inner_scale)), softcap_(Math::splat(softcap)) {}
 
-  // `distance` is the query's position less the key's index.
-  TRUEATTN_INLINE static V with_alibi(V logit, V minus_slope, V distance) {
-    return Math::fma(minus_slope, Math::abs(distance), logit);
+  TRUEATTN_INLINE Head head(const BatchIndex& batch, int head) const {
+    if (!terms_.has(Input::alibi_slopes)) return {Math::splat(0)};
+    return {load<Input::alibi_slopes>({batch, head, 0, 0}) * Math::splat(-1)};
   }
+
+  TRUEATTN_INLINE Query query(const QueryPlace& at, const Head& head) const {
+    const SplitPosition position(at.position);
+    return {at, head, position.near, Math::splat(static_cast<Real>(position.far))};
+  }
+
+  // Kernels stage the bias in tiles, so they pass its value. Its gradient is the logit's: nothing
+  // may multiply the logit once the bias is in. `query` is set only if ScoreTerms::need_place.
+  TRUEATTN_INLINE Logit logit(V dot, V bias, const Query& query, int key) const {
+    Logit x{dot, Math::splat(1)};
+    if (terms_.has_softcap()) {
+      const V squashed = Math::tanh(x.value * inner_);
+      x = {squashed * softcap_, x.slope * (Math::splat(1) - squashed * squashed)};
+      if (terms_.has(Input::bias)) x.value = x.value + bias;
+    } else {
+      x.value = terms_.has(Input::bias) ? Math::fma(x.value, inner_, bias) : x.value * inner_;
+    }
+    if (terms_.has(Input::alibi_slopes)) {
+      const V distance = Math::distance(query.near, key) + query.far;
+      x.value = Math::fma(query.head.minus_slope, Math::abs(distance), x.value);
+    }
+    return x;
+  }
+
+  // An input whose axes are among H, T and S, at a query and the keys from `key` on. Padding, which
+  // may hold anything, reads as 0.
+  template <Input Which>
+  TRUEATTN_INLINE V load(const QueryPlace& at, int key = 0) const {
+    constexpr int kHead = axis_index(Which, 'H'), kQuery = axis_index(Which, 'T'),
+                  kKey = axis_index(Which, 'S');
+    const Operand& operand = p_[Which];
+    i64 row = operand.offset(at.batch);
+    if constexpr (kHead >= 0) row += at.head * operand.stride[kHead];
+    if constexpr (kQuery >= 0) {
+      if (at.query >= EntryRanges(p_, at.batch).q_len) return Math::splat(0);
+      row += at.query * operand.stride[kQuery];
+    }
+    if constexpr (kKey >= 0) {
+      const int keys = EntryRanges(p_, at.batch).kv_len;
+      return Math::for_keys(key, [&](int j) -> Real {
+        return j < keys
+                   ? load_real<Real>(operand.data, operand.type, row + j * operand.stride[kKey])
+                   : 0;
+      });
+    } else {
+      return Math::splat(load_real<Real>(operand.data, operand.type, row));
+    }
+  }
+
+ private:
+  const Problem& p_;
+  ScoreTerms terms_;
+  V inner_, softcap_;
 };
+
+// Hides what a tile's class calls for. `scores` does it in its own layout, and must select and
+// never add, so that hiding overrides a NaN.
+template <bool MayHaveSegments, bool MayHaveMask, class Scores>
+TRUEATTN_INLINE void hide_invisible(TileClass tile, Scores& scores) {
+  if (tile.has(TileClass::kCutByRanges)) scores.hide_outside_ranges();
+  if constexpr (MayHaveSegments) {
+    if (tile.has(TileClass::kCutBySegments)) scores.hide_other_segments();
+  }
+  if constexpr (MayHaveMask) {
+    if (tile.has(TileClass::kCutByMask)) scores.hide_masked();
+  }
+}
 
 // Dropout keeps a pair if this, of its query's words (a, b) and its key's (c, d), reaches the
 // threshold.

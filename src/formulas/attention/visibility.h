@@ -68,6 +68,22 @@ struct SplitPosition {
 // Ordered so that several conditions on one tile combine by `lesser`.
 enum class TileKind : u8 { kHidden, kPartial, kFull };
 
+// Zero if the tile is hidden. Else kVisible, and a bit for each reason why it is partial.
+struct TileClass {
+  static constexpr u32 kVisible = 1, kCutByRanges = 2, kCutBySegments = 4, kCutByMask = 8;
+  static constexpr int kBits = 4;
+
+  u32 bits;
+
+  TRUEATTN_INLINE bool hidden() const { return bits == 0; }
+  TRUEATTN_INLINE bool has(u32 bit) const { return (bits & bit) != 0; }
+
+  TRUEATTN_INLINE void restrict_to(TileKind kind, u32 reason) {
+    if (kind == TileKind::kHidden) bits = 0;
+    if (kind == TileKind::kPartial && !hidden()) bits |= reason;
+  }
+};
+
 // The key ranges of a tile's queries, summed up.
 struct RangeSummary {
   KeyRange any{0x7fffffff, 0};  // Holds every key that some query sees.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/attention/work.h"
-#include "formulas/attention/problem.h"
+#include "formulas/attention/key_source.h"
 
 namespace trueattn::cuda {
 
@@ -19,7 +19,7 @@ TRUEATTN_INLINE T* element(const Operand& array, const BatchIndex& b, i64 x = 0,
 template <class Real>
 struct Scales {
   Real scale;
-  Real inner;  // As Logit's.
+  Real inner;  // As `inner_scale`.
   Real softcap;
   Real exponent;  // Turns a difference of scores into a power of two.
   Real keep_scale;
@@ -58,7 +58,7 @@ struct QueryInfoLayout {
 };
 
 TRUEATTN_INLINE constexpr QueryInfoLayout query_info_layout(int queries, int statistic_bytes,
-                                                            bool dropout, bool alibi,
+                                                            bool dropout, bool positions,
                                                             bool segments) {
   QueryInfoLayout at{};
   at.log2_sum = queries * statistic_bytes;
@@ -66,7 +66,7 @@ TRUEATTN_INLINE constexpr QueryInfoLayout query_info_layout(int queries, int sta
   at.keys = 3 * at.log2_sum;
   at.words = at.keys + queries * 8;
   at.position = at.words + (dropout ? queries * 8 : 0);
-  at.segment = at.position + (alibi ? queries * 8 : 0);
+  at.segment = at.position + (positions ? queries * 8 : 0);
   at.bytes = at.segment + (segments ? queries * 8 : 0);
   return at;
 }
@@ -97,7 +97,7 @@ struct BackwardArguments {
 
   Slab slab;
   WorkOrder order;  // Over the slab's key tiles.
-  // If present, takes dS of every tile that is not hidden: before the soft cap's slope, not scaled,
+  // If present, takes dS of every tile that is not hidden: before the logit's slope, not scaled,
   // in q's type. (H, T, S), with entries, heads and keys counted from the slab's first. Rows are
   // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.
   Operand d_scores;

@@ -106,18 +106,19 @@ TRUEATTN_DEVICE void store_key_gradient(F& part, typename F::Real factor, const 
   using Real = typename F::Real;
   const Problem& p = a.problem;
   if (!gradient.present || at.first_key >= p.kv_len || at.first_column >= at.columns) return;
-  const int kv_head = at.head / p.group_size();
+  const KeySource keys(p, at.b, at.head);
   const int real_keys = EntryRanges(p, at.b).kv_len - at.first_key;
   part.transform([&](Real x, int r) { return F::row(r) < real_keys ? x * factor : 0; });
   if (shared.sums.present) {
     const Turn turn = turn_at(gradient, a, at.b, at.head, at.heads_per_block);
-    add_in_turn(part, shared, turn, kv_head, at, p.kv_len);
+    add_in_turn(part, shared, turn, keys.head, at, p.kv_len);
     if (!turn.last) return;
   }
   const auto row_address = [&](int r) {
     const int key = at.first_key + F::row(r);
-    return key < p.kv_len ? element<StoredOf<Type>>(gradient, at.b, key, kv_head, at.first_column)
-                          : nullptr;
+    return key < p.kv_len
+               ? keys.row<StoredOf<Type>>(gradient, key) + at.first_column * gradient.stride[2]
+               : nullptr;
   };
   store_fragment<Type, Vectors>(part, row_address, at.columns - at.first_column,
                                 gradient.stride[2]);

@@ -35,7 +35,7 @@ struct QueryInfo {
 
   TRUEATTN_DEVICE static constexpr QueryInfoLayout layout() {
     return query_info_layout(Queries, Statistics ? sizeof(Real) : 0, Settings::kDropout,
-                             Settings::kAlibi, Settings::kSegments);
+                             Settings::kNeedsPlace, Settings::kSegments);
   }
 
   u32 address;

@@ -1,126 +1,172 @@
-// From a fragment of dot products to its logits: soft cap, bias, ALiBi, hiding and dropout.
-//
-// All of it works in either orientation. What differs by query or key comes from a function of the
-// slot, so a kernel may keep it wherever it likes. `first_key` is the fragment's first.
+// The score policy on a warp's fragment, in either orientation.
 #pragma once
 
 #include "cuda/kernels/attention/mask_bits.cuh"
 #include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
+#include "formulas/attention/score.h"
 
 namespace trueattn::cuda {
 
 #include "formulas/attention/score.inl"
 
-template <class Real>
+template <class RealType>
 struct DeviceMath {
-  TRUEATTN_DEVICE static Real tanh(Real x) { return ptx::tanh(x); }
-  TRUEATTN_DEVICE static Real abs(Real x) { return ptx::abs(x); }
-  TRUEATTN_DEVICE static Real fma(Real a, Real b, Real c) { return ptx::fma(a, b, c); }
+  using Real = RealType;
+  using V = Real;
+
+  TRUEATTN_DEVICE static V splat(Real x) { return x; }
+  TRUEATTN_DEVICE static V tanh(V x) { return ptx::tanh(x); }
+  TRUEATTN_DEVICE static V abs(V x) { return ptx::abs(x); }
+  TRUEATTN_DEVICE static V fma(V a, V b, V c) { return ptx::fma(a, b, c); }
+  TRUEATTN_DEVICE static V distance(int position, int key) {
+    return static_cast<Real>(position - key);
+  }
+  template <class Function>
+  TRUEATTN_DEVICE static V for_keys(int key, Function function) {
+    return function(key);
+  }
 };
 
-template <class Real>
-using DeviceLogit = Logit<DeviceMath<Real>, Real>;
+struct HeadAndQuery {
+  int head, query;
+};
 
-// Scales, caps and adds bias(q, k). With a soft cap, `keep_slope(q, k, slope)` gets its derivative.
-// A forward pass leaves this out if Settings::kRawScores.
-template <class Settings, class F, class Bias, class KeepSlope>
-TRUEATTN_DEVICE void to_logits(F& scores, const Scales<typename F::Real>& scales, Bias bias,
-                               KeepSlope keep_slope) {
-  using Real = typename F::Real;
-  const DeviceLogit<Real> logit{scales.inner, scales.softcap};
-  F::for_pairs([&](int q, int k) {
-    Real& x = scores.pair(q, k);
-    if constexpr (Settings::kSoftcap) {
-      const Real squashed = logit.squashed(x);
-      keep_slope(q, k, logit.cap_slope(squashed, 1));
-      x = logit.capped(squashed);
-      if constexpr (Settings::kBias) x += bias(q, k);
-    } else if constexpr (Settings::kBias) {
-      x = logit.plain_plus(x, bias(q, k));
-    } else {
-      x = logit.plain(x);
-    }
-  });
+// Where a fragment of scores lies. The functions let a kernel keep each index wherever it likes,
+// and run only where they are needed.
+template <bool OneHead, class Info, class Entry, class Locate, class MaskWord>
+struct FragmentPlace {
+  static constexpr bool kOneHead = OneHead;
+
+  Info info;
+  int first_row;  // Of the fragment's queries, in `info`.
+  int first_key;  // In the call.
+  Entry entry;    // entry() is the BatchIndex.
+  Locate locate;  // locate(row of `info`) is its HeadAndQuery in the call.
+  // mask_word(row of `info`, n) is the n-th word of MaskBits, counted from that of `first_key`.
+  MaskWord mask_word;
+};
+
+template <bool OneHead, class Info, class Entry, class Locate, class MaskWord>
+TRUEATTN_DEVICE FragmentPlace<OneHead, Info, Entry, Locate, MaskWord> fragment_place(
+    Info info, int first_row, int first_key, Entry entry, Locate locate, MaskWord mask_word) {
+  return {info, first_row, first_key, entry, locate, mask_word};
 }
 
-// slope(q) is the query's head's, and position(q) its position.
-template <class F, class Slope, class Position>
-TRUEATTN_DEVICE void add_alibi(F& logits, int first_key, Slope slope, Position position) {
-  using Real = typename F::Real;
-  repeat<F::kQuerySlots>([&](int q) {
-    const Real minus_slope = -slope(q);
-    const SplitPosition split(position(q));
-    const int near = split.near - (first_key + F::lane_key());
-    const auto far = static_cast<Real>(split.far);
-    repeat<F::kKeySlots>([&](int k) {
-      const Real distance = static_cast<Real>(near - F::key_step(k)) + far;
-      logits.pair(q, k) = DeviceLogit<Real>::with_alibi(logits.pair(q, k), minus_slope, distance);
-    });
-  });
-}
-
-// Hiding selects and never adds, so that it overrides a NaN.
-template <class F>
-TRUEATTN_DEVICE void hide_unless(bool visible, F& logits, int q, int k) {
-  logits.pair(q, k) = visible ? logits.pair(q, k) : -infinity<typename F::Real>();
-}
-
-template <class F, class Keys>
-TRUEATTN_DEVICE void hide_outside_ranges(F& logits, int first_key, Keys keys) {
-  const int origin = first_key + F::lane_key();
-  repeat<F::kQuerySlots>([&](int q) {
-    const KeyRange range = keys(q);
-    const KeyRange steps{range.begin - origin, range.end - origin};
-    repeat<F::kKeySlots>([&](int k) { hide_unless(steps.contains(F::key_step(k)), logits, q, k); });
-  });
-}
-
-template <class F, class QuerySegment>
-TRUEATTN_DEVICE void hide_other_segments(F& logits, const Problem& p, const BatchIndex& b,
-                                         int first_key, QuerySegment query_segment) {
-  const char* const ids = p.kv_segment_ids.address(b);
-  const bool wide = p.kv_segment_ids.type == DType::kInt64;
-  const i64 stride = p.kv_segment_ids.stride[0] * (wide ? 8 : 4);
-  const auto key_segment = [&](int k) -> i64 {
-    const char* id = ids + lesser(first_key + F::key(k), p.kv_len - 1) * stride;
-    return wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
+// Turns dot products into logits, and sets `slopes` if the terms have any. load_bias(column) gives
+// the bias of 16 columns, so that it needs few registers. A forward pass leaves this out if
+// Settings::kRawScores.
+template <class Settings, class F, class Place, class LoadBias>
+TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
+                               const Scales<typename F::Real>& scales, const Place& place,
+                               LoadBias load_bias) {
+  using Policy = ScorePolicy<DeviceMath<typename F::Real>>;
+  using Part = typename F::template WithColumns<16>;
+  const Policy policy(p, {Settings::kScoreTerms}, scales.inner, scales.softcap);
+  typename Policy::Head head{};
+  typename Policy::Query queries[F::kQuerySlots] = {};
+  BatchIndex b{};
+  if constexpr (Settings::kNeedsPlace) b = place.entry();
+  const auto describe = [&](int q) {
+    const int row = place.first_row + F::query(q);
+    const HeadAndQuery at = place.locate(row);
+    if (q == 0 || !Place::kOneHead) head = policy.head(b, at.head);
+    queries[q] = policy.query({b, at.head, at.query, place.info.position(row)}, head);
   };
-  // The ids of a thread's many columns would spill if they were loaded together, so a loop reduces
-  // them to a bit for each pair.
-  constexpr bool kRowsAreQueries = F::kQuerySlots <= F::kKeySlots;
-  constexpr int kRows = kRowsAreQueries ? F::kQuerySlots : F::kKeySlots;
-  constexpr int kColumns = F::kQuerySlots + F::kKeySlots - kRows;
-  static_assert(kColumns <= 32);
-  i64 of_row[kRows];
-  u32 equal[kRows] = {};
-  repeat<kRows>([&](int i) { of_row[i] = kRowsAreQueries ? query_segment(i) : key_segment(i); });
-#pragma unroll 2
-  for (int j = 0; j < kColumns; ++j) {
-    const i64 of_column = kRowsAreQueries ? key_segment(j) : query_segment(j);
-    repeat<kRows>([&](int i) { equal[i] |= (of_row[i] == of_column ? 1U : 0U) << j; });
-  }
-  F::for_pairs([&](int q, int k) {
-    const u32 bit = kRowsAreQueries ? equal[q] >> k : equal[k] >> q;
-    hide_unless((bit & 1) != 0, logits, q, k);
+  repeat<F::kColumns / 16>([&](int n) {
+    Part bias{};
+    if constexpr (Settings::kBias) bias = load_bias(n * 16);
+    Part::for_pairs([&](int part_q, int part_k) {
+      const int q = part_q + (F::kTransposed ? n * Part::kColumnSlots : 0);
+      const int k = part_k + (F::kTransposed ? 0 : n * Part::kColumnSlots);
+      if constexpr (Settings::kNeedsPlace) {
+        if (k == 0) describe(q);
+      }
+      const auto logit = policy.logit(scores.pair(q, k), bias.pair(part_q, part_k), queries[q],
+                                      place.first_key + F::key(k));
+      scores.pair(q, k) = logit.value;
+      if constexpr (Settings::kHasSlope) slopes.pair(q, k) = logit.slope;
+    });
   });
 }
 
-// mask_word(q, word) is as MaskBits::get. Unless ByQuery, the first slot's serves for all.
-template <bool ByQuery, class F, class MaskWord>
-TRUEATTN_DEVICE void hide_masked(F& logits, int first_key, MaskWord mask_word) {
-  static_assert(F::kKeys % 32 == 0 || F::kKeys == 16, "a fragment's keys must not straddle words");
-  constexpr int kWords = (F::kKeys + 31) / 32;
-  const int first_bit = (F::kKeys == 16 ? first_key % 32 : 0) + F::lane_key();
-  u32 bits[kWords];
-  repeat<F::kQuerySlots>([&](int q) {
-    if (ByQuery || q == 0) {
-      repeat<kWords>([&](int w) { bits[w] = mask_word(q, first_key / 32 + w) >> first_bit; });
-    }
-    repeat<F::kKeySlots>([&](int k) {
-      hide_unless((bits[F::key_step(k) / 32] >> F::key_step(k) % 32 & 1) != 0, logits, q, k);
+// A fragment for `hide_invisible`.
+template <class F, class Place, bool MaskByQuery>
+struct HidingFragment {
+  F& scores;
+  typename F::Real hidden;
+  const Problem& p;
+  const Place& place;
+
+  TRUEATTN_DEVICE int row(int q) const { return place.first_row + F::query(q); }
+
+  TRUEATTN_DEVICE void hide_unless(bool visible, int q, int k) {
+    scores.pair(q, k) = visible ? scores.pair(q, k) : hidden;
+  }
+
+  TRUEATTN_DEVICE void hide_outside_ranges() {
+    const int origin = place.first_key + F::lane_key();
+    repeat<F::kQuerySlots>([&](int q) {
+      const KeyRange range = place.info.keys(row(q));
+      const KeyRange steps{range.begin - origin, range.end - origin};
+      repeat<F::kKeySlots>([&](int k) { hide_unless(steps.contains(F::key_step(k)), q, k); });
     });
-  });
+  }
+
+  TRUEATTN_DEVICE void hide_other_segments() {
+    const char* const ids = p.kv_segment_ids.address(place.entry());
+    const bool wide = p.kv_segment_ids.type == DType::kInt64;
+    const i64 stride = p.kv_segment_ids.stride[0] * (wide ? 8 : 4);
+    const auto query_segment = [&](int q) { return place.info.segment(row(q)); };
+    const auto key_segment = [&](int k) -> i64 {
+      const char* id = ids + lesser(place.first_key + F::key(k), p.kv_len - 1) * stride;
+      return wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
+    };
+    // The ids of a thread's many columns would spill if they were loaded together, so a loop
+    // reduces them to a bit for each pair.
+    constexpr bool kRowsAreQueries = F::kQuerySlots <= F::kKeySlots;
+    constexpr int kRows = kRowsAreQueries ? F::kQuerySlots : F::kKeySlots;
+    constexpr int kColumns = F::kQuerySlots + F::kKeySlots - kRows;
+    static_assert(kColumns <= 32);
+    i64 of_row[kRows];
+    u32 equal[kRows] = {};
+    repeat<kRows>([&](int i) { of_row[i] = kRowsAreQueries ? query_segment(i) : key_segment(i); });
+#pragma unroll 2
+    for (int j = 0; j < kColumns; ++j) {
+      const i64 of_column = kRowsAreQueries ? key_segment(j) : query_segment(j);
+      repeat<kRows>([&](int i) { equal[i] |= (of_row[i] == of_column ? 1U : 0U) << j; });
+    }
+    F::for_pairs([&](int q, int k) {
+      const u32 bit = kRowsAreQueries ? equal[q] >> k : equal[k] >> q;
+      hide_unless((bit & 1) != 0, q, k);
+    });
+  }
+
+  // Unless MaskByQuery, the first slot's words serve for all.
+  TRUEATTN_DEVICE void hide_masked() {
+    static_assert(F::kKeys % 32 == 0 || F::kKeys == 16,
+                  "a fragment's keys must not straddle words");
+    constexpr int kWords = (F::kKeys + 31) / 32;
+    const int first_bit = (F::kKeys == 16 ? place.first_key & 31 : 0) + F::lane_key();
+    u32 bits[kWords];
+    repeat<F::kQuerySlots>([&](int q) {
+      if (MaskByQuery || q == 0) {
+        repeat<kWords>([&](int w) { bits[w] = place.mask_word(row(q), w) >> first_bit; });
+      }
+      repeat<F::kKeySlots>([&](int k) {
+        hide_unless((bits[F::key_step(k) / 32] >> F::key_step(k) % 32 & 1) != 0, q, k);
+      });
+    });
+  }
+};
+
+// Gives the hidden pairs this value: -inf among logits, or 0 among weights.
+template <class Settings, class F, class Place>
+TRUEATTN_DEVICE void hide(F& scores, typename F::Real hidden, TileClass tile, const Problem& p,
+                          const Place& place) {
+  HidingFragment<F, Place, Settings::kMaskByQuery || !Place::kOneHead> fragment{scores, hidden, p,
+                                                                                place};
+  hide_invisible<Settings::kSegments, Settings::kMask>(tile, fragment);
 }
 
 // Calls body(q, k, kept) for every pair. The two functions give a slot's DropoutWords.

@@ -7,22 +7,6 @@
 
 namespace trueattn::cuda {
 
-// Zero if the tile is hidden. Else kVisible, and a bit for each reason why it is partial.
-struct TileClass {
-  static constexpr u32 kVisible = 1, kCutByRanges = 2, kCutBySegments = 4, kCutByMask = 8;
-  static constexpr int kBits = 4;
-
-  u32 bits;
-
-  TRUEATTN_DEVICE bool hidden() const { return bits == 0; }
-  TRUEATTN_DEVICE bool has(u32 bit) const { return (bits & bit) != 0; }
-
-  TRUEATTN_DEVICE void restrict_to(TileKind kind, u32 reason) {
-    if (kind == TileKind::kHidden) bits = 0;
-    if (kind == TileKind::kPartial && !hidden()) bits |= reason;
-  }
-};
-
 // Without q_positions both ends of a range grow with the query, so two queries stand for all from
 // `first` to `last`.
 TRUEATTN_DEVICE RangeSummary summarize_consecutive(EntryRanges ranges, int first, int last) {

@@ -67,6 +67,9 @@ struct Fragment {
   static constexpr int kQuerySlots = Transposed ? kColumnSlots : kRowSlots;
   static constexpr int kKeySlots = Transposed ? kRowSlots : kColumnSlots;
   static constexpr int kKeys = Transposed ? Rows : Columns;
+  static constexpr bool kTransposed = Transposed;
+  template <int Count>
+  using WithColumns = Fragment<Real, Rows, Count, Transposed>;
 
   Real tile[Rows / 16][Columns / 8][4];
 

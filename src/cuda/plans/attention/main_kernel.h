@@ -40,7 +40,7 @@ class BackwardKernel : public MainKernel {
   virtual int heads_per_block() const = 0;
 
   // If d_q is wanted and the kernel does not make it, the plan does, from the stored dS. That needs
-  // a 16-bit type, and the kernel must then apply the soft cap's slope to what it stores.
+  // a 16-bit type, and the kernel must then apply the logit's slope to what it stores.
   virtual bool makes_d_q() const = 0;
 
   // `launch` is called for each slab, in the order of keys, between these two.

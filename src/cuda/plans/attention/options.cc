@@ -11,14 +11,12 @@ namespace {
 // The forward pass may take the maximum of the dot products themselves.
 bool has_raw_scores(const Problem& p) {
   const bool ordinary_scale = p.scale > 1e-20 && p.scale < 1e20;
-  return size_of(p.q.type) == 2 && ordinary_scale && p.softcap == 0 && !p.bias.present &&
-         !p.alibi_slopes.present;
+  return size_of(p.q.type) == 2 && ordinary_scale && score_terms(p).are_none();
 }
 
 template <class Real>
 Scales<Real> rounded_scales(const Problem& p) {
-  return {static_cast<Real>(p.scale),
-          static_cast<Real>(p.softcap == 0 ? p.scale : p.scale / p.softcap),
+  return {static_cast<Real>(p.scale), static_cast<Real>(inner_scale(p)),
           static_cast<Real>(p.softcap),
           static_cast<Real>(has_raw_scores(p) ? p.scale * kLog2E : kLog2E),
           static_cast<Real>(p.has_dropout() ? p.keep_scale : 1)};
@@ -35,14 +33,16 @@ bool entries_share_bias(const Problem& p, const Slab& slab) {
 }  // namespace
 
 Kernel& set_options(Kernel& kernel, const Problem& p) {
+  const ScoreTerms terms = score_terms(p);
   return kernel.set({{"kType", p.q.type},
                      {"kBias", p.bias.present},
                      {"kBiasType", p.bias.present ? p.bias.type : p.q.type},
                      {"kMask", p.mask.present},
                      {"kMaskByQuery", p.mask.present && p.mask.stride[1] != 0},
                      {"kSegments", p.q_segment_ids.present},
-                     {"kSoftcap", p.softcap != 0},
-                     {"kAlibi", p.alibi_slopes.present},
+                     {"kScoreTerms", terms.bits},
+                     {"kHasSlope", terms.have_slope()},
+                     {"kNeedsPlace", terms.need_place()},
                      {"kDropout", p.has_dropout()},
                      {"kRawScores", has_raw_scores(p)}});
 }
@@ -53,7 +53,7 @@ ScalesByType make_scales(const Problem& p) {
 
 QueryInfoLayout query_info_layout(const Problem& p, int queries, bool statistics) {
   return query_info_layout(queries, statistics ? size_of(sum_type(p.q.type)) : 0, p.has_dropout(),
-                           p.alibi_slopes.present, p.q_segment_ids.present);
+                           score_terms(p).need_place(), p.q_segment_ids.present);
 }
 
 Slab whole(const Problem& p) { return {{}, p.batch, 0, p.heads, 0, p.kv_len}; }

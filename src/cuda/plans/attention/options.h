@@ -3,11 +3,12 @@
 
 #include "cuda/kernels/attention/arguments.h"
 #include "cuda/runtime/kernel.h"
+#include "formulas/attention/score.h"
 
 namespace trueattn::cuda {
 
-// Sets kType, kBias, kBiasType, kMask, kMaskByQuery, kSegments, kSoftcap, kAlibi, kDropout and
-// kRawScores. Causality, windows, positions, lengths and sinks compile nothing.
+// Sets the types, and which options exist. Causality, windows, positions, lengths and sinks compile
+// nothing.
 Kernel& set_options(Kernel& kernel, const Problem& p);
 
 ScalesByType make_scales(const Problem& p);

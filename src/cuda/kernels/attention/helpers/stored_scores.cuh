@@ -72,8 +72,8 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   const int real_keys = EntryRanges(p, job.b).kv_len;
   const GlobalMatrix<kType> scores{job.d_scores, a.d_scores.stride[1], 1, p.q_len - job.first_query,
                                    a.slab.keys};
-  const GlobalMatrix<kType> keys{element<Stored>(p.k, job.b, 0, job.head / p.group_size()),
-                                 p.k.stride[0], p.k.stride[2], real_keys, p.dim};
+  const GlobalMatrix<kType> keys{KeySource(p, job.b, job.head).row<Stored>(p.k), p.k.stride[0],
+                                 p.k.stride[2], real_keys, p.dim};
   const QueryTileClasses<true, true, true> classes(p, a.summaries, job.b, job.head, job.query_tile);
   TileWalk walk(greater(job.first_tile, classes.first_tile()),
                 lesser(job.end_tile, classes.end_tile()));

@@ -93,10 +93,10 @@ class BackwardConsumer {
                                             over_columns(Shared::v(visible_items_), group_key()),
                                             over_columns(Shared::d_out(n)));
     }
-    // The exponentials run during the second MMA. A soft cap's slopes would then need a third
+    // The exponentials run during the second MMA. The logits' slopes would then need a third
     // fragment, so it waits for both and takes a few queries at a time.
-    constexpr int kPart = Settings::kSoftcap ? 16 : kQueries;
-    constexpr bool kOverlaps = MakesDk && !Settings::kSoftcap;
+    constexpr int kPart = Settings::kHasSlope ? 16 : kQueries;
+    constexpr bool kOverlaps = MakesDk && !Settings::kHasSlope;
     finish_wgmma<kOverlaps ? 1 : 0>(scores.tile[0]);
     if constexpr (MakesDk && !kOverlaps) pin(d_weights.tile[0]);
     repeat<kQueries / kPart>([&](int i) {
@@ -112,7 +112,7 @@ class BackwardConsumer {
         Scores<kPiece> piece = columns_of<kPiece>(part, j * kPiece);
         Scores<kPiece> d_piece, piece_slopes;
         if constexpr (MakesDk) d_piece = columns_of<kPiece>(d_weights, query);
-        if constexpr (Settings::kSoftcap) piece_slopes = slopes;
+        if constexpr (Settings::kHasSlope) piece_slopes = slopes;
         differentiate(piece, d_piece, query, n);
         if constexpr (MakesDv) weights.set(piece, query);
         if constexpr (MakesDk) keep_gradient(d_dots, d_piece, piece_slopes, query, n);
@@ -124,16 +124,12 @@ class BackwardConsumer {
   template <class F>
   TRUEATTN_DEVICE void weigh(F& scores, F& slopes, int first, ScheduledStep step, u32 n) const {
     const Strip<BiasTile<Settings>, Settings::kBiasType, true> bias(Shared::bias(n), warp_key());
-    to_logits_by_squares<Settings>(scores, slopes, a_.scales.narrow, bias, first);
     const Item item = schedule_.item();
-    const auto place = [&](int query) {
-      return ScorePlace{query, warp_key(), item.tile * Settings::kKeys};
-    };
-    if constexpr (Settings::kAlibi) {
-      const int head = item.head + step.head;
-      add_alibi(scores, p_.alibi_slopes.real<float>(schedule_.entry(), head), Shared::info(n),
-                place(first));
-    }
+    const auto place =
+        place_of(Shared::info(n), Shared::bits(n), schedule_, item.head + step.head,
+                 {step.tile() * kQueries, item.tile * Settings::kKeys}, {first, warp_key()});
+    to_logits<Settings>(scores, slopes, p_, a_.scales.narrow, place,
+                        [&](int column) { return bias.load(first + column); });
     repeat<F::kQuerySlots / 2>([&](int i) {
       const auto shift = statistics<F>(Shared::Info::layout().shift, first, 2 * i, n);
       const auto log2_sum = statistics<F>(Shared::Info::layout().log2_sum, first, 2 * i, n);
@@ -144,10 +140,7 @@ class BackwardConsumer {
     });
     // With these branches after them, ptxas cannot put the exponentials off until the next wait.
     if (Settings::kSegments && step.step.tile_class().bits == TileClass::kVisible) return;
-    Weights<F> weights{scores};
-    hide(weights, step.step.tile_class(), p_, Shared::info(n), Shared::bits(n), schedule_,
-         place(first));
-    scores = weights;
+    hide<Settings>(scores, 0.0F, step.step.tile_class(), p_, place);
   }
 
   // Applies dropout to the weights, and turns their gradient into that of the logits.
@@ -165,7 +158,7 @@ class BackwardConsumer {
       weights.pair(q, k) = kept ? weights.pair(q, k) : 0;
     };
     if constexpr (Settings::kDropout) {
-      draw_dropout<F>(p_, Shared::info(n), Shared::bits(n), {first, warp_key(), 0}, body);
+      draw_dropout<F>(p_, Shared::info(n), Shared::bits(n), {first, warp_key()}, body);
     } else {
       F::for_pairs([&](int q, int k) { body(q, k, true); });
     }
@@ -188,7 +181,7 @@ class BackwardConsumer {
       ScoreStrip(tile, warp_key()).store(rounded, first);
     };
     if constexpr (Settings::kStoresBeforeSlope) store_in(Shared::d_scores(n));
-    if constexpr (Settings::kSoftcap) {
+    if constexpr (Settings::kHasSlope) {
       F::for_pairs([&](int q, int k) { gradient.pair(q, k) *= slopes.pair(q, k); });
     }
     if constexpr (Settings::kMakesDq || (kStores && !Settings::kStoresBeforeSlope)) {

@@ -97,10 +97,9 @@ class BackwardProducer {
     const Item item = schedule_.item();
     const int key = item.tile * Settings::kKeys;
     const auto start = [&](u32 barrier) {
-      const BatchIndex b = schedule_.entry();
-      const int head = item.head / p_.group_size();
-      Shared::k(n).load(in_.maps.k, in_.planes.k.at(b, head), key, 0, barrier);
-      Shared::v(n).load(in_.maps.v, in_.planes.v.at(b, head), key, 0, barrier);
+      const KeySource keys(p_, schedule_.entry(), item.head);
+      Shared::k(n).load(in_.maps.k, in_.planes.k.at(keys), key, 0, barrier);
+      Shared::v(n).load(in_.maps.v, in_.planes.v.at(keys), key, 0, barrier);
     };
     Shared::KeyPipeline::wait_until_free(n);
     filter_.fill(Shared::KeyPipeline::full(n),

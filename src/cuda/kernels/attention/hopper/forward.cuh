@@ -102,7 +102,7 @@ class ForwardProducer {
     schedule_.for_each_visible_item([&](u32 visible) {
       const Item item = schedule_.item();
       const BatchIndex b = schedule_.entry();
-      const Plane keys = in_.planes.k.at(b, item.head / p_.group_size());
+      const Plane keys = in_.planes.k.at(KeySource(p_, b, item.head));
       Shared::QPipeline::wait_until_free(visible);
       fill(Shared::QPipeline::full(visible), Shared::QTile::kLoadedBytes, [&](u32 barrier) {
         Shared::q(visible).load(in_.maps.q, in_.planes.q.at(b, item.head),
@@ -123,7 +123,7 @@ class ForwardProducer {
     typename Shared::Filter filter;
     schedule_.for_each_visible_item([&](u32) {
       const Item item = schedule_.item();
-      const Plane plane = in_.planes.v.at(schedule_.entry(), item.head / p_.group_size());
+      const Plane plane = in_.planes.v.at(KeySource(p_, schedule_.entry(), item.head));
       schedule_.for_each_step([&](ScheduledStep step, u32 n) {
         const int key = step.tile() * Settings::kKeys;
         Shared::VPipeline::wait_until_free(n);
@@ -317,26 +317,26 @@ class ForwardConsumer {
   TRUEATTN_DEVICE void weigh(Scores& scores, Softmax& softmax, ScheduledStep step) const {
     const u32 n = schedule_.step_number();
     if constexpr (Shared::kHasExtras) Shared::ExtrasPipeline::wait_until_full(n);
+    const Item item = Settings::kNeedsPlace ? schedule_.item() : Item{};
+    const Corner corner{first_row(), 0};
+    const auto place =
+        place_of(Shared::info(), Shared::bits(n), schedule_, item.head,
+                 {item.tile * Settings::kQueries, step.tile() * Settings::kKeys}, corner);
     if constexpr (!Settings::kRawScores) {
       const Strip<BiasTile<Settings>, Settings::kBiasType, false> bias(Shared::bias(n),
                                                                        first_row());
       Scores unused_slopes;
-      to_logits_by_squares<Settings>(scores, unused_slopes, a_.scales.narrow, bias, 0);
+      to_logits<Settings>(scores, unused_slopes, p_, a_.scales.narrow, place,
+                          [&](int column) { return bias.load(column); });
     }
     if constexpr (Settings::kBias && !Shared::Bits::kExist) release_extras(n);
-
-    const ScorePlace place{first_row(), 0, step.tile() * Settings::kKeys};
-    if constexpr (Settings::kAlibi) {
-      const auto slope = p_.alibi_slopes.real<float>(schedule_.entry(), schedule_.item().head);
-      add_alibi(scores, slope, Shared::info(), place);
-    }
-    hide(scores, step.step.tile_class(), p_, Shared::info(), Shared::bits(n), schedule_, place);
+    hide<Settings>(scores, -infinity<float>(), step.step.tile_class(), p_, place);
     if constexpr (Settings::kMask && !Settings::kDropout) release_extras(n);
     softmax.advance(scores, a_.scales.narrow);
 
     if constexpr (Settings::kDropout) {
       draw_dropout<Scores>(
-          p_, Shared::info(), Shared::bits(n), place,
+          p_, Shared::info(), Shared::bits(n), corner,
           [&](int q, int k, bool kept) { scores.pair(q, k) = kept ? scores.pair(q, k) : 0; });
       release_extras(n);
     }

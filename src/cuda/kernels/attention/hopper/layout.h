@@ -80,7 +80,7 @@ struct ScoreUses {
 struct BackwardLayout {
   Staged k, v, q, d_out, bias;
   Staged d_scores;  // Over the bias, if each warp would write just the elements that it has read.
-  Staged d_dots;    // What dQ is made from: d_scores, unless that lacks the soft cap's slope.
+  Staged d_dots;    // What dQ is made from: d_scores, unless that lacks the logit's slope.
   Staged d_q;       // A stage for each consumer.
   Staged bits, info, control;
 

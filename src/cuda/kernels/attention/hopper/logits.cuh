@@ -37,13 +37,6 @@ TRUEATTN_DEVICE WarpFragment<Part, Transposed> columns_of(
   return part;
 }
 
-template <int Part, int Columns, bool Transposed>
-TRUEATTN_DEVICE void set_columns(WarpFragment<Columns, Transposed>& whole, int first,
-                                 const WarpFragment<Part, Transposed>& part) {
-  repeat<Part / 2>(
-      [&](int i) { whole.tile[0][first / 8 + i / 4][i % 4] = part.tile[0][i / 4][i % 4]; });
-}
-
 // A fragment rounded to 16 bits, as the left side of an MMA.
 template <DType Type, int Columns>
 struct RegisterOperand {
@@ -129,74 +122,28 @@ template <class Settings>
 using BiasTile = PanelTile<Settings::kBiasByQuery ? Settings::kQueries : 1, Settings::kKeys,
                            size_of(Settings::kBiasType)>;
 
-// As `to_logits`, a square at a time so that the bias needs few registers. The fragment starts at
-// this column of the strip. `slopes` are set only if there is a soft cap.
-template <class Settings, class F, class BiasStrip>
-TRUEATTN_DEVICE void to_logits_by_squares(F& scores, F& slopes, const Scales<float>& scales,
-                                          const BiasStrip& bias, int first_column) {
-  repeat<F::kColumns / 16>([&](int i) {
-    auto square = columns_of<16>(scores, i * 16);
-    decltype(square) added, slope;
-    if constexpr (Settings::kBias) added = bias.load(first_column + i * 16);
-    to_logits<Settings>(
-        square, scales, [&](int q, int k) { return added.pair(q, k); },
-        [&](int q, int k, float x) { slope.pair(q, k) = x; });
-    set_columns(scores, i * 16, square);
-    if constexpr (Settings::kSoftcap) set_columns(slopes, i * 16, slope);
-  });
-}
-
-// Where a fragment of scores lies: its first query and key within the tile, and the tile's first
-// key.
-struct ScorePlace {
-  int query, key, tile_key;
-
-  TRUEATTN_DEVICE int first_key() const { return tile_key + key; }
+// A corner of a fragment of scores, within its tile.
+struct Corner {
+  int query, key;
 };
 
-template <class F, class Info>
-TRUEATTN_DEVICE void add_alibi(F& logits, float slope, Info info, ScorePlace at) {
-  cuda::add_alibi(
-      logits, at.first_key(), [&](int) { return slope; },
-      [&](int q) { return info.position(at.query + F::query(q)); });
-}
-
-// Weights, in which a hidden pair is 0 and not -inf.
-template <class F>
-struct Weights : F {
-  TRUEATTN_DEVICE friend void hide_unless(bool visible, Weights& weights, int q, int k) {
-    weights.pair(q, k) = visible ? weights.pair(q, k) : 0;
-  }
-};
-
-// Hides what the tile's class calls for, in logits or in Weights.
-template <class Settings, class F, class Info, class Reader>
-TRUEATTN_DEVICE void hide(F& logits, TileClass tile_class, const Problem& p, Info info,
-                          TileBits<Settings> words, const Reader& schedule, ScorePlace at) {
-  const auto query = [&](int q) { return at.query + F::query(q); };
-  if (tile_class.has(TileClass::kCutByRanges)) {
-    hide_outside_ranges(logits, at.first_key(), [&](int q) { return info.keys(query(q)); });
-  }
-  if constexpr (Settings::kSegments) {
-    if (tile_class.has(TileClass::kCutBySegments)) {
-      hide_other_segments(logits, p, schedule.entry(), at.first_key(),
-                          [&](int q) { return info.segment(query(q)); });
-    }
-  }
-  if constexpr (Settings::kMask) {
-    if (tile_class.has(TileClass::kCutByMask)) {
-      hide_masked<Settings::kMaskByQuery>(
-          logits, at.key, [&](int q, int word) { return words.mask(query(q), word); });
-    }
-  }
+// The FragmentPlace of a fragment in the tile that starts at `origin`.
+template <class Settings, class Info, class Reader>
+TRUEATTN_DEVICE auto place_of(Info info, TileBits<Settings> bits, const Reader& schedule, int head,
+                              Corner origin, Corner at) {
+  return fragment_place<true>(
+      info, at.query, origin.key + at.key, [&schedule] { return schedule.entry(); },
+      [=](int row) {
+        return HeadAndQuery{head, origin.query + row};
+      },
+      [=](int row, int word) { return bits.mask(row, at.key / 32 + word); });
 }
 
 template <class F, class Info, class Bits, class Body>
-TRUEATTN_DEVICE void draw_dropout(const Problem& p, Info info, Bits bits, ScorePlace at,
-                                  Body body) {
+TRUEATTN_DEVICE void draw_dropout(const Problem& p, Info info, Bits bits, Corner at, Body body) {
   cuda::draw_dropout<F>(
       p.keep_threshold, [&](int q) { return info.words(at.query + F::query(q)); },
-      [&](int k) { return words.dropout(at.key + F::key(k)); }, body);
+      [&](int k) { return bits.dropout(at.key + F::key(k)); }, body);
 }
 
 }  // namespace trueattn::cuda::hopper

@@ -24,6 +24,7 @@ struct PlaneSteps {
     }
     return plane;
   }
+  TRUEATTN_INLINE Plane at(const KeySource& keys) const { return at(keys.entry, keys.head); }
 };
 
 // Tensor maps and their steps lie apart, since a map's alignment would pad each pair.

@@ -141,12 +141,12 @@ class PortableBackward {
 
   TRUEATTN_DEVICE void copy_keys(int slice) const {
     const Job job = this->job();
-    const int kv_head = job.head / p_.group_size();
+    const KeySource keys(p_, job.b, job.head);
     tiles_.k().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.k, element<Stored>(p_.k, job.b, 0, kv_head), job.kv_len, p_.dim)
+        head_matrix<kType>(p_.k, keys.row<Stored>(p_.k), job.kv_len, p_.dim)
             .from(job.key_tile * kKeys, slice * Settings::kDim));
     tiles_.v().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.v, element<Stored>(p_.v, job.b, 0, kv_head), job.kv_len, p_.v_dim)
+        head_matrix<kType>(p_.v, keys.row<Stored>(p_.v), job.kv_len, p_.v_dim)
             .from(job.key_tile * kKeys, slice * Settings::kVDim));
   }
 
@@ -230,26 +230,23 @@ class PortableBackward {
     }
   }
 
-  TRUEATTN_DEVICE void make_weights(Scores& scores, Scores& cap_slopes, Step step) const {
+  TRUEATTN_DEVICE void make_weights(Scores& scores, Scores& slopes, Step step) const {
     const Job job = this->job();
     const int row = ScoreGrid::first_row();
     const int first_key = job.key_tile * kKeys + ScoreGrid::first_column();
     const int head = job.head + head_of(step);
     const auto info = tiles_.info();
-    tiles_.make_logits(scores, row, ScoreGrid::first_column(), scales_,
-                       [&](int q, int k, Real slope) { cap_slopes.pair(q, k) = slope; });
-    if constexpr (Settings::kAlibi) {
-      const Real slope = p_.alibi_slopes.real<Real>(job.b, head);
-      add_alibi(
-          scores, first_key, [&](int) { return slope; },
-          [&](int q) { return info.position(row + Scores::query(q)); });
-    }
-    const auto mask_word = [&](int q, int word) {
-      return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + row + Scores::query(q),
-                          word);
-    };
-    tiles_.hide(
-        scores, row, first_key, step.tile_class(), p_, [&] { return this->job().b; }, mask_word);
+    const auto place = fragment_place<true>(
+        info, row, first_key, [&]() -> BatchIndex { return this->job().b; },
+        [&](int n) {
+          return HeadAndQuery{head, step.tile * kQueries + n};
+        },
+        [&](int n, int word) {
+          return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + n,
+                              first_key / 32 + word);
+        });
+    tiles_.make_logits(scores, slopes, ScoreGrid::first_column(), p_, scales_, place);
+    hide<Settings>(scores, -infinity<Real>(), step.tile_class(), p_, place);
     repeat<Scores::kQuerySlots>([&](int q) {
       const Real shift = info.shift(row + Scores::query(q));
       const Real log2_sum = info.log2_sum(row + Scores::query(q));
@@ -262,16 +259,16 @@ class PortableBackward {
   TRUEATTN_DEVICE void differentiate_scores(Step step) const {
     const int row = ScoreGrid::first_row();
     const int column = ScoreGrid::first_column();
-    Scores weights, gradients, cap_slopes;
+    Scores weights, gradients, slopes;
     weights.clear();
     gradients.clear();
     if constexpr (kSlices == 1) {
       add_dot_products(weights);
-      make_weights(weights, cap_slopes, step);
+      make_weights(weights, slopes, step);
       add_weight_gradients(gradients);
     } else {
       add_all_slices(weights, gradients, step);
-      make_weights(weights, cap_slopes, step);
+      make_weights(weights, slopes, step);
     }
     Real row_terms[Scores::kQuerySlots];
     repeat<Scores::kQuerySlots>(
@@ -284,8 +281,8 @@ class PortableBackward {
     });
     tiles_.weights().store(weights, row, column);
     if constexpr (Settings::kStoresScores) store_d_scores(gradients, step);
-    if constexpr (Settings::kSoftcap) {
-      Scores::for_pairs([&](int q, int k) { gradients.pair(q, k) *= cap_slopes.pair(q, k); });
+    if constexpr (Settings::kHasSlope) {
+      Scores::for_pairs([&](int q, int k) { gradients.pair(q, k) *= slopes.pair(q, k); });
     }
     tiles_.d_logits().store(gradients, row, column);
   }

@@ -43,6 +43,23 @@ class PortableForward {
     int query;
   };
 
+  // Of the warp's scores. Its rows may be located only if LocatesRows.
+  template <bool LocatesRows>
+  TRUEATTN_DEVICE auto place(Step step) const {
+    const Job job = LocatesRows ? this->job() : Job{};
+    const auto locate = [this, job](int n) {
+      const Row row = row_at(job, n);
+      return HeadAndQuery{job.head + row.head, row.query};
+    };
+    const auto mask_word = [this, job, locate, step](int n, int word) {
+      return job.mask.get(p_, parameters_.arguments.summaries, locate(n).head, locate(n).query,
+                          step.tile * (kKeys / 32) + word);
+    };
+    return fragment_place<!kDecoding>(
+        tiles_.info(), warp_row(), step.tile * kKeys,
+        [this]() -> BatchIndex { return this->job().b; }, locate, mask_word);
+  }
+
  public:
   TRUEATTN_DEVICE explicit PortableForward(const PortableForwardParameters& parameters)
       : parameters_(parameters),
@@ -65,12 +82,15 @@ class PortableForward {
       copy_values(current.tile * kKeys);
       Scores scores = dot_products(current.tile * kKeys);
       if constexpr (!Settings::kRawScores) {
-        tiles_.make_logits(scores, warp_row(), 0, scales_, [](int, int, Real) {});
+        Scores unused_slopes;
+        tiles_.make_logits(scores, unused_slopes, 0, p_, scales_,
+                           place<Settings::kNeedsPlace>(current));
       }
 
       finish_copies();
       if (const Step following = walk.front(); following.exists()) prefetch(following);
-      finish_logits(scores, current);
+      hide<Settings>(scores, -infinity<Real>(), current.tile_class(), p_,
+                     place<Settings::kMask>(current));
       softmax.advance(scores, scales_);
       // The branch also keeps the assembler from delaying the row sums, which would spill.
       if (softmax.has_decayed()) softmax.rescale(output);
@@ -107,17 +127,17 @@ class PortableForward {
     // Under a causal mask the last queries have the most work, so they start first.
     const int row_tile = kDecoding ? part / slices : parameters_.order.tiles - 1 - item.tile;
     const int head = item.unit * heads();
-    const int kv_head = head / p_.group_size();
     const int first_column = part % slices * Settings::kVDim;
     const BatchIndex32 b = BatchIndex32::of(p_.batch, item.entry);
     const EntryRanges ranges(p_, b);
+    const KeySource keys(p_, b, head);
     const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile,
                           heads());
     return {b,
             classes.memory(),
             element<Stored>(p_.q, b, 0, head),
-            element<Stored>(p_.k, b, 0, kv_head),
-            element<Stored>(p_.v, b, 0, kv_head),
+            keys.row<Stored>(p_.k),
+            keys.row<Stored>(p_.v),
             element<StoredBias>(p_.bias, b, head),
             element<u32>(p_.kv_dropout_words, b, head),
             MaskBits(p_, parameters_.arguments.summaries, b),
@@ -221,27 +241,6 @@ class PortableForward {
       add_mma(scores, rows_of(tiles_.q(), warp_row()), rows_of(tiles_.k()));
     }
     return scores;
-  }
-
-  TRUEATTN_DEVICE void finish_logits(Scores& logits, Step step) const {
-    const int first_key = step.tile * kKeys;
-    const Job job = Settings::kAlibi || Settings::kMask ? this->job() : Job{};
-    if constexpr (Settings::kAlibi) {
-      add_alibi(
-          logits, first_key,
-          [&](int q) {
-            return p_.alibi_slopes.real<Real>(job.b, job.head + slot_row(job, q).head);
-          },
-          [&](int q) { return tiles_.info().position(warp_row() + Scores::query(q)); });
-    }
-    const auto mask_word = [&](int q, int word) {
-      const Row row = slot_row(job, q);
-      return job.mask.get(p_, parameters_.arguments.summaries, job.head + row.head, row.query,
-                          word);
-    };
-    tiles_.hide(
-        logits, warp_row(), first_key, step.tile_class(), p_, [&] { return this->job().b; },
-        mask_word);
   }
 
   TRUEATTN_DEVICE void store_split(const Output& output, const Softmax& softmax) const {

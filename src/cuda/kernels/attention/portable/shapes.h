@@ -11,7 +11,7 @@ struct SharedOptions {
   int element_bytes;
   int bias_bytes;  // 0 without a bias.
   bool bias_by_query;
-  bool dropout, alibi, segments;
+  bool dropout, positions, segments;
 };
 
 // A head that is too large for a block is cut into slices of `dim` or `v_dim` columns. Dot products
@@ -46,7 +46,7 @@ TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
   at.bias = at.d_out + (backward ? shape.queries * shape.v_dim * element : 0);
   at.info = at.bias + (options.bias_by_query ? shape.queries : 8) * shape.keys * options.bias_bytes;
   const QueryInfoLayout info = query_info_layout(shape.queries, statistic_bytes, options.dropout,
-                                                 options.alibi, options.segments);
+                                                 options.positions, options.segments);
   at.key_words = at.info + info.bytes;
   at.stage_bytes = at.key_words + (options.dropout ? shape.keys * 8 : 0) - at.q;
   at.job = at.q + shape.stages * at.stage_bytes;

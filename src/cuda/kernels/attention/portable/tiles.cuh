@@ -21,7 +21,7 @@ struct PortableTiles {
         {kQueries, kKeys, Settings::kThreads / kWarpSize, Settings::kDim, Settings::kVDim,
          Settings::kStages},
         {size_of(kType), Settings::kBias ? size_of(Settings::kBiasType) : 0, Settings::kBiasByQuery,
-         Settings::kDropout, Settings::kAlibi, Settings::kSegments},
+         Settings::kDropout, Settings::kNeedsPlace, Settings::kSegments},
         Backward);
   }
 
@@ -62,33 +62,13 @@ struct PortableTiles {
 
   // From here on, a warp's fragment of scores has its corner at (row, column) in the tile.
 
-  template <class F, class KeepSlope>
-  TRUEATTN_DEVICE void make_logits(F& scores, int row, int column, const Scales<Real>& scales,
-                                   KeepSlope keep_slope) const {
-    F added;
-    if constexpr (Settings::kBias) added = bias().template load<F>(row, column);
-    to_logits<Settings>(
-        scores, scales, [&](int q, int k) { return added.pair(q, k); }, keep_slope);
-  }
-
-  // `first_key` is the fragment's. entry() gives the BatchIndex; mask_word is as hide_masked's.
-  template <class F, class BatchIndex32, class MaskWord>
-  TRUEATTN_DEVICE void hide(F& logits, int row, int first_key, TileClass tile, const Problem& p,
-                            BatchIndex32 entry, MaskWord mask_word) const {
-    if (tile.has(TileClass::kCutByRanges)) {
-      hide_outside_ranges(logits, first_key, [&](int q) { return info().keys(row + F::query(q)); });
-    }
-    if constexpr (Settings::kSegments) {
-      if (tile.has(TileClass::kCutBySegments)) {
-        hide_other_segments(logits, p, entry(), first_key,
-                            [&](int q) { return info().segment(row + F::query(q)); });
-      }
-    }
-    if constexpr (Settings::kMask) {
-      if (tile.has(TileClass::kCutByMask)) {
-        hide_masked<Settings::kMaskByQuery || Settings::kDecoding>(logits, first_key, mask_word);
-      }
-    }
+  template <class F, class Place>
+  TRUEATTN_DEVICE void make_logits(F& scores, F& slopes, int column, const Problem& p,
+                                   const Scales<Real>& scales, const Place& place) const {
+    to_logits<Settings>(scores, slopes, p, scales, place, [&](int first) {
+      return bias().template load<typename F::template WithColumns<16>>(place.first_row,
+                                                                        column + first);
+    });
   }
 
   // Calls body(q, k, kept) for every pair.

@@ -92,9 +92,9 @@ std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradi
                                                    int shared_bytes) {
   const bool d_q = gradients.d_q.present;
   const bool d_bias = gradients.d_bias.present;
-  const bool before_slope = d_bias && p.softcap != 0;
-  // A dS that is stored anyway gives dQ more cheaply than the kernel does, unless it lacks the soft
-  // cap's slope. Storing it also beats making dQ with a single stage.
+  const bool before_slope = d_bias && score_terms(p).have_slope();
+  // A dS that is stored anyway gives dQ more cheaply than the kernel does, unless it lacks the
+  // logit's slope. Storing it also beats making dQ with a single stage.
   const ScoreUses with_d_q{true, d_bias, before_slope};
   const ScoreUses without{false, d_bias || d_q, before_slope};
   if (d_q && !d_bias) {

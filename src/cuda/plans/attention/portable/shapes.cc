@@ -49,7 +49,7 @@ SharedOptions shared_options(const Problem& p, bool decoding) {
           p.bias.present ? size_of(p.bias.type) : 0,
           p.bias.present && (decoding || p.bias.stride[1] != 0),
           p.has_dropout(),
-          p.alibi_slopes.present,
+          score_terms(p).need_place(),
           p.q_segment_ids.present};
 }
 
@@ -80,8 +80,8 @@ int resident_blocks(const PortableChoice& choice, const DeviceProperties& device
 std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile> tiles,
                                           bool decoding, int dim_slices, int v_slices,
                                           const DeviceProperties& device) {
-  const bool plain =
-      is_narrow(p) && !p.bias.present && !p.has_dropout() && !p.mask.present && p.softcap == 0;
+  const bool plain = is_narrow(p) && !p.bias.present && !p.has_dropout() && !p.mask.present &&
+                     !score_terms(p).have_slope();
   const TileOverrides overrides(kForward);
   std::optional<PortableChoice> fallback;
   for (const Tile& tile : tiles) {
@@ -128,7 +128,7 @@ PortableChoice choose_forward_shape(const Problem& p, bool decoding,
 
 PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& device) {
   const TileOverrides overrides("portable_backward");
-  const int score_fragments = p.softcap != 0 ? 3 : 2;
+  const int score_fragments = score_terms(p).have_slope() ? 3 : 2;
   for (int slices = 1; slices <= kMostSlices; ++slices) {
     for (const Tile& tile : kBackwardTiles) {
       if (!admit(overrides, tile)) continue;
