@@ -20,6 +20,7 @@ public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, L
 include("library.jl")
 include("arrays.jl")
 include("abi.jl")
+include("operands.jl")
 include("call.jl")
 include("differentiation.jl")
 

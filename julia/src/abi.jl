@@ -45,51 +45,6 @@ const HAS_WINDOW_LEFT = 8
 const HAS_WINDOW_RIGHT = 16
 const HAS_Q_OFFSET = 32
 
-struct AttentionInputs
-    struct_size::Csize_t
-    q::Ptr{Tensor}
-    k::Ptr{Tensor}
-    v::Ptr{Tensor}
-    bias::Ptr{Tensor}
-    mask::Ptr{Tensor}
-    q_offsets::Ptr{Tensor}
-    q_positions::Ptr{Tensor}
-    q_lengths::Ptr{Tensor}
-    kv_lengths::Ptr{Tensor}
-    q_segment_ids::Ptr{Tensor}
-    kv_segment_ids::Ptr{Tensor}
-    alibi_slopes::Ptr{Tensor}
-    sinks::Ptr{Tensor}
-    q_dropout_words::Ptr{Tensor}
-    kv_dropout_words::Ptr{Tensor}
-    flags::UInt64
-    q_offset::Int64
-    window_left::Int64
-    window_right::Int64
-    scale::Float64
-    softcap::Float64
-    dropout::Float64
-end
-
-struct AttentionOutputs
-    struct_size::Csize_t
-    out::Ptr{Tensor}
-    out_residue::Ptr{Tensor}
-    lse::Ptr{Tensor}
-    row_stats::Ptr{Tensor}
-end
-
-struct AttentionGradients
-    struct_size::Csize_t
-    d_out::Ptr{Tensor}
-    d_lse::Ptr{Tensor}
-    d_q::Ptr{Tensor}
-    d_k::Ptr{Tensor}
-    d_v::Ptr{Tensor}
-    d_bias::Ptr{Tensor}
-    d_sinks::Ptr{Tensor}
-end
-
 struct DropoutArguments
     struct_size::Csize_t
     q_words::Ptr{Tensor}

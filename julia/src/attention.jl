@@ -31,6 +31,11 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 """
 attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
 
+const OPTIONAL = inputs_where(:presence, :optional)
+const READERS = map(spec -> spec.types == :index ? integers : strided, INPUTS[OPTIONAL])
+const TRAINED = inputs_where(:derivative, :trained)
+const GRADIENTS = map(name -> Symbol(:d_, name), TRAINED)
+
 # With `nothing` for the default of `return_lse`, the compiler can tell that the result is an array.
 function forward(
     ::typeof(attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray;
@@ -61,18 +66,18 @@ end
 
 function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gradient::Bool)
     d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
-    q, k, v, sinks = map(allocate, (inputs.q, inputs.k, inputs.v, inputs.sinks))
-    bias = bias_gradient ? allocate(inputs.bias) : nothing
+    trained = merge(NamedTuple{TRAINED}(inputs), (; bias=bias_gradient ? inputs.bias : nothing))
+    results = map(allocate, trained)
     gradients = (;
         d_out=cotangent(outputs.out, d_out),
         d_lse=isnothing(d_lse) ? nothing : cotangent(outputs.lse, d_lse),
-        d_q=q, d_k=k, d_v=v, d_bias=bias, d_sinks=sinks,
+        NamedTuple{GRADIENTS}(Tuple(results))...,
     )
     launch(
         :trueattn_attention_backward, inputs.q, pack(AttentionInputs, inputs),
         pack(AttentionOutputs, outputs), pack(AttentionGradients, gradients),
     )
-    return (; q, k, v, bias, sinks)
+    return results
 end
 
 "The fields of `AttentionInputs`, but for those of dropout."
@@ -100,12 +105,14 @@ function attention_fields(
     flags = CAUSAL * causal | HAS_SCALE * !isnothing(scale) | HAS_SOFTCAP * !isnothing(softcap) |
             HAS_WINDOW_LEFT * !isnothing(window_left) |
             HAS_WINDOW_RIGHT * !isnothing(window_right) | HAS_Q_OFFSET * !isnothing(offset)
+    given = (;
+        bias, mask, q_offsets, q_positions, q_lengths, kv_lengths, q_segment_ids, kv_segment_ids,
+        alibi_slopes, sinks,
+    )
+    arrays = map((read, x) -> read(q, x), READERS, NamedTuple{OPTIONAL}(given))
     return (;
-        q, k, v, flags, window_left, window_right, scale, softcap, q_offset=offset,
-        q_positions=counted_from_zero(integers(q, q_positions)),
-        map(x -> strided(q, x), (; bias, mask, alibi_slopes, sinks))...,
-        map(x -> integers(q, x), (; q_offsets, q_lengths, kv_lengths))...,
-        map(x -> integers(q, x), (; q_segment_ids, kv_segment_ids))...,
+        q, k, v, arrays..., q_positions=counted_from_zero(arrays.q_positions),
+        flags, window_left, window_right, scale, softcap, q_offset=offset,
     )
 end
 

@@ -33,8 +33,14 @@ gradients = pullback(d_out)   # gradients.q, .k, .v, .bias and .sinks
 """
 vjp(f, args...; options...) = forward(f, true, args...; options...)
 
+"The names of attention's inputs that have this value in a column of the operand table."
+inputs_where(column::Symbol, value::Symbol) = filter(x -> INPUTS[x][column] == value, keys(INPUTS))
+
 "The options that change a layer's result smoothly, yet have no derivative here."
-const UNDERIVED = (:alibi_slopes, :scale, :softcap, :class_weights, :label_smoothing, :alpha, :eps)
+const UNDERIVED = (
+    inputs_where(:derivative, :refused)..., :scale, :softcap, :class_weights, :label_smoothing,
+    :alpha, :eps,
+)
 
 """
 Stands for a derivative that is not implemented. An AD package cannot tell a rule whether an option

@@ -6,9 +6,9 @@ core's validator checks the rest. `torch.compile` traces this module.
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-Array = TypeVar("Array")
+from trueattn._operands import Scalars
 
 CPU, CUDA = 1, 2
 CAUSAL, HAS_SCALE, HAS_SOFTCAP, HAS_WINDOW_LEFT, HAS_WINDOW_RIGHT, HAS_Q_OFFSET = 1, 2, 4, 8, 16, 32
@@ -24,42 +24,6 @@ class Layout(NamedTuple):
     strides: Sequence[int] | None = None
     device: tuple[int, int] = (CPU, 0)
     address: int = 0
-
-
-class Inputs(NamedTuple, Generic[Array]):
-    """The arrays of `trueattn_attention_inputs`."""
-
-    q: Array
-    k: Array
-    v: Array
-    bias: Array | None = None
-    mask: Array | None = None
-    q_offsets: Array | None = None
-    q_positions: Array | None = None
-    q_lengths: Array | None = None
-    kv_lengths: Array | None = None
-    q_segment_ids: Array | None = None
-    kv_segment_ids: Array | None = None
-    alibi_slopes: Array | None = None
-    sinks: Array | None = None
-    q_dropout_words: Array | None = None
-    kv_dropout_words: Array | None = None
-
-
-# The axes of each input after its batch axes. T: queries, S: keys, H: heads, G: key heads.
-AXES = Inputs("THD", "SGD", "SGE", "HTS", "HTS", "", "T", "", "", "T", "S", "H", "H", "HT2", "HS2")
-
-
-class Scalars(NamedTuple):
-    """The scalars of `trueattn_attention_inputs`. `flags` says which are given."""
-
-    flags: int
-    q_offset: int
-    window_left: int
-    window_right: int
-    scale: float
-    softcap: float
-    dropout: float
 
 
 def is_integer(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What this package needs from a framework's arrays."""
+"""What the code that both front ends share needs from a framework's arrays."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +15,8 @@ class ArrayOps(NamedTuple):
     detach: Callable[[Array], Array]
     # (n, like): the int64 numbers below n, on the device of `like`.
     arange: Callable[[int, Array], Array]
+    # (array, axis, n): with n zeros more at the end of an axis, which is counted from the end.
+    pad: Callable[[Array, int, int], Array]
 
     def widen(self, array: Array) -> Array:
         """The array in the type that sums are kept in."""

@@ -1,9 +1,9 @@
-"""The C ABI. Tuples hold the fields of its structs in order; failures become exceptions."""
+"""The C ABI. Tuples follow the order of the operand table; failures become exceptions."""
 
 from collections.abc import Callable
 from typing import TypeAlias
 
-from trueattn._arguments import Scalars
+from trueattn._operands import Scalars
 
 # Each item is None, a PyTorch tensor or a Layout.
 _Arrays: TypeAlias = tuple[object, ...]

@@ -13,7 +13,7 @@ import problems
 import reference
 from trueattn.jax import attention
 from trueattn.jax._attention import attend
-from trueattn.jax._backends.native import Kernels
+from trueattn.jax._backends.native import NativeBackend
 
 
 @pytest.fixture(autouse=True)
@@ -189,7 +189,7 @@ def test_symbolic_sizes_are_refused(function):
 
 
 def test_a_workspace_sized_for_fewer_threads_is_no_harm_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(Kernels, "_workspace_bytes", lambda *_: 1)
+    monkeypatch.setattr(NativeBackend, "_workspace_bytes", lambda *_: 1)
     with jax.default_device(jax.devices("cpu")[0]):
         check(problems.problem(["bias"], q_len=41))
 

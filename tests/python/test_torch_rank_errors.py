@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ranks import meshes, own_device
 from trueattn.torch import attention, patch, ring_attention, scaled_dot_product_attention
-from trueattn.torch._distributed import groups as _groups
+from trueattn.torch._distributed import process_groups
 from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
 
 BATCH, TOKENS = Shard(0), Shard(1)
@@ -263,4 +263,6 @@ def test_wrong_dtensors(on_ranks):
 def test_ranks_compare_on_the_cpu_or_on_their_own_gpu(monkeypatch, backends, bound, expected):
     monkeypatch.setattr(dist, "get_backend_config", lambda group: backends)
     group = type("Group", (), {"bound_device_id": bound})
-    assert _groups.device_for_messages(group, torch.device("cuda:3")) == torch.device(expected)
+    assert process_groups.device_for_messages(group, torch.device("cuda:3")) == torch.device(
+        expected
+    )

@@ -1,16 +1,18 @@
 """Which tokens each device of a ring holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Layout, Scalars, read_integer
+from trueattn._arguments import HAS_Q_OFFSET, Layout, read_integer
 from trueattn._arrays import Array, ArrayOps, Arrays, narrow
+from trueattn._operands import Inputs, Scalars, axes_of, axis_from_end, inputs_where, may_broadcast
 
 Order: TypeAlias = Literal["contiguous", "zigzag"]
 
 # These hold a device's own queries, but all keys.
-PAIRWISE = ("bias", "mask")
+PAIRWISE = inputs_where("ring", "columns")
+_QUERY_COUNTS = inputs_where("ring", "query_count")
 
 # Leaves room in an int64 to add or subtract a token's index. The kernels cap offsets likewise.
 FARTHEST = 2**63 - 2**32
@@ -61,17 +63,63 @@ class Ring:
 
     def _whole(self, name: str, shard: Layout) -> Layout:
         shape = list(shard.shape)
-        axis = token_axis(name)
-        if axis is not None and -axis <= len(shape) and (name not in PAIRWISE or shape[axis] != 1):
-            shape[axis] *= self.devices
+        for axis in _token_axes(name)[:1]:
+            if _has_tokens(name, axis, shape):
+                shape[axis_from_end(name, axis)] *= self.devices
         return Layout(shard.dtype, shape)
 
 
-def token_axis(name: str) -> int | None:
-    """The axis, counted from the end, along which a ring splits this input."""
-    axes: str = getattr(AXES, name)
-    letter = next((letter for letter in "TS" if letter in axes), None)
-    return None if letter is None else axes.index(letter) - len(axes)
+def _token_axes(name: str) -> str:
+    """A ring splits the first of these."""
+    return "".join([axis for axis in "TS" if axis in axes_of(name)])
+
+
+def is_split(name: str) -> bool:
+    return bool(_token_axes(name))
+
+
+def _has_tokens(name: str, axis: str, shape: Sequence[int]) -> bool:
+    """Whether the array has this axis, and does not broadcast along it."""
+    at = axis_from_end(name, axis)
+    return -at <= len(shape) and not (may_broadcast(name, axis) and shape[at] == 1)
+
+
+def has_columns(name: str, array: Array) -> bool:
+    return name in PAIRWISE and _has_tokens(name, "S", array.shape)
+
+
+def pad_for_ring(
+    ops: ArrayOps, whole: Arrays, devices: int, shards: Arrays | None = None
+) -> Arrays:
+    """Pads the inputs until the devices divide their lengths, and marks the padding.
+
+    Given one device's `shards` of them, it pads those instead. Only the last ones may be short.
+    """
+    padded = dict(whole if shards is None else shards)
+    for axis, length in (("T", whole["q"].shape[-3]), ("S", whole["k"].shape[-3])):
+        if length % devices == 0:
+            continue
+        for name in [name for name in whole if axis in axes_of(name)]:
+            array, at = padded[name], axis_from_end(name, axis)
+            if _has_tokens(name, axis, whole[name].shape) or _has_tokens(name, axis, array.shape):
+                parts = 1 if shards is not None and axis == _token_axes(name)[0] else devices
+                size = (length + devices - 1) // devices * parts
+                padded[name] = ops.pad(array, at, size - array.shape[at])
+        count = "q_lengths" if axis == "T" else "kv_lengths"
+        given = padded[count] if count in padded else ops.arange(1, padded["q"])[0] + length
+        padded[count] = ops.xp.clip(given, 0, length)
+    return padded
+
+
+def join_dropout_words(
+    ops: ArrayOps,
+    queries: Sequence[Chunk],
+    keys: Sequence[Chunk],
+    make: Callable[[Chunk, Chunk], Arrays],
+) -> Arrays:
+    """The words of a device's own tokens. Those of the keys then travel with them."""
+    parts = [make(*pair) for pair in zip(queries, keys, strict=True)]
+    return {name: ops.xp.concatenate([part[name] for part in parts], -2) for name in parts[0]}
 
 
 def tokens_before(ops: ArrayOps, lengths: Array, chunks: Sequence[Chunk]) -> Array:
@@ -92,8 +140,9 @@ def place_queries(
     Their positions are then int64, in `q_offsets` or `q_positions`.
     """
     xp, q, placed = ops.xp, inputs["q"], dict(inputs)
-    if "q_lengths" in inputs:
-        placed["q_lengths"] = tokens_before(ops, inputs["q_lengths"], chunks)
+    for name in _QUERY_COUNTS:
+        if name in inputs:
+            placed[name] = tokens_before(ops, inputs[name], chunks)
     if "q_positions" in inputs:
         placed["q_positions"] = _movable(ops, inputs["q_positions"])
         return placed, scalars

@@ -7,22 +7,14 @@ while it works. In the backward pass their gradients follow one step behind, and
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol, TypeVar
 
-from trueattn._arguments import Scalars
 from trueattn._arrays import Array, ArrayOps, Arrays, narrow
-from trueattn._distributed.layout import (
-    PAIRWISE,
-    Chunk,
-    Ring,
-    place_queries,
-    token_axis,
-    tokens_before,
-)
+from trueattn._distributed.layout import Chunk, Ring, has_columns, place_queries, tokens_before
 from trueattn._distributed.merge import Partial, merge
+from trueattn._operands import INPUTS, Scalars, axis_from_end, inputs_where, primal
 
 State = TypeVar("State")
 
-_TRAVELLING = ("k", "v", "kv_segment_ids", "kv_dropout_words")
-_TRAVELLING_GRADIENTS = ("d_k", "d_v")
+_TRAVELLING = inputs_where("ring", "travels")
 
 
 class Device(Protocol):
@@ -85,10 +77,10 @@ def forward(device: Device, inputs: Arrays, scalars: Scalars) -> Arrays:
 def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
     """`arrays` holds the inputs, the saved outputs, `d_out` and perhaps `d_lse`.
 
-    `d_bias` and `d_sinks` are the share of this device's queries.
+    The gradient of an input without a token axis is the share of this device's queries.
     """
     ops, xp, blocks = device.ops, device.ops.xp, _Blocks(device, arrays, scalars)
-    travelling = [name for name in _TRAVELLING_GRADIENTS if name in wanted]
+    travelling = [name for name in wanted if primal(name) in _TRAVELLING]
     Sums = tuple[Arrays, list[Arrays]]
 
     def work(step: Any, keys: list[Arrays], sums: Sums | None) -> Sums:
@@ -96,15 +88,15 @@ def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collectio
         wait = device.send(leaving) if leaving and travelling else None
         shares = []
         for block, column in blocks.of_step(step, keys, first=sums is None):
-            names = [name for name in wanted if name.removeprefix("d_") in block]
+            names = [name for name in wanted if primal(name) in block]
             share = device.backward(block, blocks.scalars, names) if names else {}
             shares.append({name: ops.widen(share.pop(name)) for name in travelling})
-            if "d_bias" in share and arrays["bias"].shape[-1:] not in ((), (1,)):
-                part = share.pop("d_bias")
-                if "d_bias" not in staying:
-                    shape = (*part.shape[:-1], arrays["bias"].shape[-1])
-                    staying["d_bias"] = xp.zeros_like(xp.broadcast_to(part[..., :1], shape))
-                staying["d_bias"] = device.with_columns(staying["d_bias"], column, part)
+            for name in [x for x in share if has_columns(primal(x), arrays[primal(x)])]:
+                part = share.pop(name)
+                if name not in staying:
+                    shape = (*part.shape[:-1], arrays[primal(name)].shape[-1])
+                    staying[name] = xp.zeros_like(xp.broadcast_to(part[..., :1], shape))
+                staying[name] = device.with_columns(staying[name], column, part)
             _add(staying, {name: ops.widen(share.pop(name)) for name in list(share)})
         if wait is not None:
             shares = [_add(arrived, share) for arrived, share in zip(wait(), shares, strict=True)]
@@ -114,10 +106,10 @@ def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collectio
     if travelling and device.ring.devices > 1:
         shares = device.send(shares)()
     for name in travelling:
-        gradients[name] = xp.concatenate([share[name] for share in shares], -3)
-    return {
-        name: ops.cast(gradients[name], arrays[name.removeprefix("d_")].dtype) for name in wanted
-    }
+        gradients[name] = xp.concatenate(
+            [share[name] for share in shares], axis_from_end(name, "S")
+        )
+    return {name: ops.cast(gradients[name], arrays[primal(name)].dtype) for name in wanted}
 
 
 def _add(sums: Arrays, terms: Arrays) -> Arrays:
@@ -160,7 +152,7 @@ class _Blocks:
         keys = {name: placed.pop(name) for name in _TRAVELLING if name in placed}
         self._staying = placed
         self.own_keys = [
-            {name: narrow(x, token_axis(name) or 0, start, size) for name, x in keys.items()}
+            {name: narrow(x, axis_from_end(name, "S"), start, size) for name, x in keys.items()}
             for _, start, size in device.ring.chunks(device.rank, self._shard_length)
         ]
 
@@ -170,20 +162,18 @@ class _Blocks:
         owner = (self._device.rank + ring.devices - step) % ring.devices
         for index, chunk in enumerate(ring.chunks(owner, self._shard_length)):
             column = owner * self._shard_length + chunk.start
-            block = self._against(chunk, column) | keys[index]
-            # A sink counts once.
-            if index > 0 or not first:
-                block.pop("sinks", None)
-            yield block, column
+            yield self._against(chunk, column, first and index == 0) | keys[index], column
 
-    def _against(self, chunk: Chunk, column: Any) -> Arrays:
-        block = dict(self._staying)
-        for name in ("q_offsets", "q_positions"):
-            if name in block:
-                block[name] = block[name] - chunk.first
-        if "kv_lengths" in block:
-            block["kv_lengths"] = tokens_before(self._device.ops, block["kv_lengths"], [chunk])
-        for name in PAIRWISE:
-            if name in block and block[name].shape[-1:] not in ((), (1,)):
-                block[name] = self._device.columns(block[name], column, chunk.size)
+    def _against(self, chunk: Chunk, column: Any, is_first: bool) -> Arrays:
+        block = {}
+        for name, array in self._staying.items():
+            rule = INPUTS[name].ring if name in INPUTS else "stays"
+            if rule == "position":
+                block[name] = array - chunk.first
+            elif rule == "key_count":
+                block[name] = tokens_before(self._device.ops, array, [chunk])
+            elif has_columns(name, array):
+                block[name] = self._device.columns(array, column, chunk.size)
+            elif rule != "once" or is_first:
+                block[name] = array
         return block

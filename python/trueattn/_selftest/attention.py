@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Layout, read_scalars
+from trueattn._arguments import Layout, read_scalars
+from trueattn._operands import COTANGENTS, GRADIENTS, TRAINED, Inputs, pick
 from trueattn._selftest.arrays import Array, array_of, expect_close, random_array
 from trueattn._selftest.devices import Cpu, Device
 
@@ -66,14 +67,13 @@ class Problem:
         if not self.trains:
             return {"out": out, "lse": lse}
 
-        trainable = ("q", "k", "v", "bias", "sinks")
         gradients = {
             f"d_{name}": device.empty(arrays[name].dtype, tuple(arrays[name].shape))
-            for name in trainable
+            for name in TRAINED
             if name in arrays
         }
         d_out = device.put(random_array("d_out", dtype, shape))
-        fields = (d_out, None, *(gradients.get(f"d_{name}") for name in trainable))
+        fields = pick(COTANGENTS + GRADIENTS, gradients | {"d_out": d_out})
         _native.attention_backward(inputs, scalars, outputs, fields, device.context)
         return {"out": out, "lse": lse} | gradients
 

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from trueattn.compat._values import unwrap
 from trueattn.torch._conventions import check_rank
-from trueattn.torch._operators.inputs import is_dtensor
-from trueattn.torch._runtime import readable
+from trueattn.torch._runtime import is_dtensor, readable
 
 
 def check_tensor(name: str, tensor: Any, axes: str, lowest: int, highest: int | None) -> None:

@@ -19,8 +19,7 @@ from trueattn.compat._values import read_truth
 from trueattn.compat._window import read_window_size
 from trueattn.torch import attention
 from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
-from trueattn.torch._operators.inputs import is_dtensor
-from trueattn.torch._runtime import check_devices
+from trueattn.torch._runtime import check_devices, is_dtensor
 
 __all__ = [
     "flash_attn_func",

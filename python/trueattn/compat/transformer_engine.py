@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Layout, read_integer, read_real, read_scalars
+from trueattn._arguments import Layout, read_integer, read_real, read_scalars
+from trueattn._operands import Inputs
 from trueattn.compat import _transformer_engine_sequences as sequences
 from trueattn.compat._transformer_engine_masks import make_swa_mask, run_length_fill
 from trueattn.compat._transformer_engine_order import (

@@ -11,9 +11,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Layout, read_flag
+from trueattn._arguments import Layout, read_flag
 from trueattn._arrays import Arrays
-from trueattn.jax._call import Call, axes_of, layout_of, spec_of
+from trueattn._operands import Inputs
+from trueattn.jax._call import Call, layout_of, operand_axes, spec_of
 from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p
 
@@ -165,7 +166,9 @@ def run_checked(arrays: Arrays, call: Call) -> Arrays:
         operands["seeds"] = seed_words(arrays["seed"])
         operands["origins"] = entry_origins(arrays["origin"], () if call.shared_dropout else batch)
     for name, array in operands.items():
-        operands[name] = lax.expand_dims(array, range(len(batch) + len(axes_of(name)) - array.ndim))
+        operands[name] = lax.expand_dims(
+            array, range(len(batch) + len(operand_axes(name)) - array.ndim)
+        )
     return bind(forward_p, call, operands, call.results)
 
 

@@ -11,19 +11,14 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from trueattn._arguments import AXES, CPU, Layout, Scalars
+from trueattn._arguments import CPU, Layout
 from trueattn._distributed.layout import Ring
+from trueattn._operands import OUTPUTS, TRAINED, Scalars, axes_of, output_shape, primal
 
-TRAINABLE = ("q", "k", "v", "bias", "sinks")
-OUTPUTS = ("out", "out_residue", "lse", "row_stats")
-
-_AXES = AXES._asdict() | {
+# The primitives take these in place of the dropout words, which each device makes for itself.
+_DROPOUT_AXES = {
     "seeds": "2",  # The high and the low word.
     "origins": "4",  # Each entry's own: its batch index is already added.
-    "out": "THE",
-    "out_residue": "THE",
-    "lse": "HT",
-    "row_stats": "HT2",
 }
 
 
@@ -43,26 +38,15 @@ class Call:
         return dict(zip(self.operands, operands, strict=True))
 
 
-def primal(name: str) -> str:
-    """The array of which this is the gradient, or else the array itself."""
-    return name.removeprefix("d_")
-
-
-def axes_of(name: str) -> str:
-    """A letter for each axis after the batch axes."""
-    axes: str = _AXES[primal(name)]
-    return axes
+def operand_axes(name: str) -> str:
+    """`axes_of`, for all operands of the primitives."""
+    return _DROPOUT_AXES[name] if name in _DROPOUT_AXES else axes_of(name)
 
 
 def layout_of(name: str, array: Any, device: tuple[int, int] = (CPU, 0)) -> Layout:
     if any(map(jax.export.is_symbolic_dim, array.shape)):
         raise TypeError(f"{name} has shape {array.shape}; expected sizes that are not symbolic")
     return Layout(array.dtype.name, array.shape, None, device)
-
-
-def saved_outputs(q: Any) -> tuple[str, ...]:
-    """What the backward pass needs from the forward pass."""
-    return ("out", "out_residue", "row_stats") if q.dtype.itemsize == 2 else ("out", "row_stats")
 
 
 def spec_of(aval: Any) -> tuple[Any, ...]:
@@ -80,17 +64,15 @@ def reshaped(aval: Any, shape: tuple[int, ...], dtype: Any, spec: tuple[Any, ...
 def result_type(name: str, avals: Mapping[str, Any], separate_axes: int) -> Any:
     """Outputs are sharded like q, and gradients like their inputs."""
     q = avals["q"]
-    if primal(name) in TRAINABLE:
+    if primal(name) in TRAINED:
         source, cut = avals[primal(name)], separate_axes
         shape = q.shape[:cut] + source.shape[cut:]
         if source.sharding.mesh.empty:
             return reshaped(q if cut else source, shape, source.dtype, spec_of(q)[:cut])
         return reshaped(source, shape, source.dtype, spec_of(q)[:cut] + spec_of(source)[cut:])
 
-    sizes = {"T": q.shape[-3], "H": q.shape[-2], "E": avals["v"].shape[-1], "2": 2}
     splits = {"T": spec_of(q)[-3], "H": spec_of(q)[-2]}
-    axes = axes_of(name)
-    shape = q.shape[:-3] + tuple(sizes[axis] for axis in axes)
-    spec = spec_of(q)[:-3] + tuple(splits.get(axis) for axis in axes)
-    dtype = q.dtype if "E" in axes or q.dtype == np.float64 else np.float32
-    return reshaped(q, shape, dtype, spec)
+    spec = spec_of(q)[:-3] + tuple(splits.get(axis) for axis in axes_of(name))
+    is_narrow_sum = OUTPUTS[primal(name)].types == "sum" and q.dtype != np.float64
+    shape = output_shape(name, q.shape, avals["v"].shape)
+    return reshaped(q, shape, np.float32 if is_narrow_sum else q.dtype, spec)

@@ -12,17 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from trueattn._arguments import (
-    Inputs,
-    Scalars,
-    is_integer,
-    origin_items,
-    read_integer,
-    read_scalars,
-    read_seed,
-)
+from trueattn._arguments import is_integer, origin_items, read_integer, read_scalars, read_seed
 from trueattn._arrays import Arrays
+from trueattn._operands import ARGUMENTS, REQUIRED, Scalars, inputs_where
 
+_COUNTS = inputs_where("ring", "query_count", "key_count")
 _INT32 = np.iinfo(np.int32)
 
 
@@ -34,7 +28,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         offset = np.asarray(offset, np.int32)
     if offset is not None and not is_integer(offset):
         offset, given["q_offsets"] = None, read_array("q_offset", offset)
-    for name in ("q_lengths", "kv_lengths"):
+    for name in _COUNTS:
         if is_integer(given.get(name)):
             given[name] = np.int32(min(max(int(given[name]), 0), _INT32.max))
     scalars = read_scalars(
@@ -45,7 +39,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         _read_static("softcap", given.get("softcap")),
         _read_static("dropout", arguments.get("dropout", 0.0)),
     )
-    names = [name for name in Inputs._fields if name in given or name in ("q", "k", "v")]
+    names = [name for name in ARGUMENTS if name in given or name in REQUIRED]
     arrays = {name: read_array(name, given.get(name)) for name in names}
     seed = None if "seed" not in given else _read_seed(given["seed"])
     origin = _read_origin(given.get("dropout_origin"))

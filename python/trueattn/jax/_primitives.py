@@ -19,9 +19,11 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from trueattn._arguments import MAX_BATCH_AXES
 from trueattn._arrays import Arrays
+from trueattn._operands import OUTPUTS, REFUSED, TRAINED, primal, saved_outputs
 from trueattn.jax import _private
-from trueattn.jax._backends.native import PLATFORMS
-from trueattn.jax._call import OUTPUTS, TRAINABLE, Call, primal, result_type, saved_outputs
+from trueattn.jax._backends.native import NativeBackend
+from trueattn.jax._backends.protocol import Backend
+from trueattn.jax._call import Call, result_type
 from trueattn.jax._distributed import partitioning
 
 forward_p = Primitive("trueattn_forward")
@@ -52,9 +54,9 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     return [result_type(name, call.named(avals), call.separate_axes) for name in call.results]
 
 
-def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+def _lower(backend: Backend, context: Any, *operands: Any, call: Call) -> Any:
     devices = _private.count_devices(context)
-    body = functools.partial(partitioning.run, call, platform, devices, context.avals_out)
+    body = functools.partial(partitioning.run, call, backend, devices, context.avals_out)
     results = mlir.lower_fun(body, multiple_results=True)(context, *operands)
     return [
         lower_with_sharding_in_types(context, result, aval)
@@ -77,7 +79,7 @@ def _batch(
         )
     whole = {"q", *OUTPUTS}
     if primitive is tangent_p:
-        whole |= {x for x in TRAINABLE if (mapped.get(x), mapped.get(f"d_{x}")) != (None, None)}
+        whole |= {x for x in TRAINED if (mapped.get(x), mapped.get(f"d_{x}")) != (None, None)}
     for name, array in arrays.items():
         if mapped[name] is not None:
             arrays[name] = jnp.moveaxis(array, mapped[name], 0)
@@ -97,10 +99,11 @@ def _jvp(operands: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[A
         for name, tangent in call.named(tangents).items()
         if type(tangent) is not ad.Zero and jnp.issubdtype(inputs[name].dtype, jnp.floating)
     }
-    if "d_alibi_slopes" in moving:
-        raise NotImplementedError(
-            "attention has no derivative by alibi_slopes; pass them through jax.lax.stop_gradient"
-        )
+    for name in REFUSED:
+        if f"d_{name}" in moving:
+            raise NotImplementedError(
+                f"attention has no derivative by {name}; pass it through jax.lax.stop_gradient"
+            )
     saved = saved_outputs(inputs["q"])
     outputs = bind(forward_p, call, inputs, [x for x in OUTPUTS if x in (*saved, *call.results)])
     # The other outputs feed only the backward pass, whose own derivative raises.
@@ -162,8 +165,9 @@ for _primitive in (forward_p, backward_p):
     _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
     _private.set_dead_code_rule(_primitive, _drop_unused)
     _private.lower_with_devices(_primitive)
-    for _platform in PLATFORMS:
-        mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
+    for _platform in ("cpu", "cuda"):
+        _rule = functools.partial(_lower, NativeBackend(_platform))
+        mlir.register_lowering(_primitive, _rule, platform=_platform)
 
 tangent_p.def_impl(_no_forward_mode)
 mlir.register_lowering(tangent_p, _no_forward_mode)

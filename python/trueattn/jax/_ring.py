@@ -11,10 +11,10 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from trueattn import _native
-from trueattn._arguments import Inputs
 from trueattn._arrays import Arrays, narrow
 from trueattn._distributed import layout, merge
-from trueattn._distributed.layout import PAIRWISE, Order, Ring
+from trueattn._distributed.layout import Order, Ring, pad_for_ring
+from trueattn._operands import Inputs, axis_from_end
 from trueattn.jax import _private
 from trueattn.jax._attention import (
     Operand,
@@ -24,7 +24,7 @@ from trueattn.jax._attention import (
     results_of,
     run_checked,
 )
-from trueattn.jax._call import Call, axes_of, spec_of
+from trueattn.jax._call import Call, spec_of
 from trueattn.jax._distributed.local import OPS
 from trueattn.jax._inputs import read_arguments, read_array
 
@@ -128,8 +128,8 @@ def _on_shards(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
     _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
-    lengths = {"T": arrays["q"].shape[-3], "S": arrays["k"].shape[-3]}
-    for name, length in zip("qk", lengths.values(), strict=True):
+    q_len, kv_len = arrays["q"].shape[-3], arrays["k"].shape[-3]
+    for name, length in (("q", q_len), ("k", kv_len)):
         if ring.order == "zigzag" and length % (2 * ring.devices):
             raise ValueError(
                 f"{name} has {length} tokens; zigzag order on {ring.devices} devices expects a"
@@ -138,24 +138,10 @@ def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
     if ring.devices == 1:
         return run_checked(arrays, replace(call, ring=None, ring_axis=None))
 
-    padding = {axis: -length % ring.devices for axis, length in lengths.items()}
-    padded = arrays | {name: _pad(name, arrays[name], padding) for name in layouts_of(arrays)}
-    for axis, name in (("T", "q_lengths"), ("S", "kv_lengths")):
-        if padding[axis]:
-            padded[name] = jnp.minimum(arrays.get(name, lengths[axis]), lengths[axis])
-    results = run_checked(padded, call)
-    return {
-        name: narrow(result, axes_of(name).index("T") - len(axes_of(name)), 0, lengths["T"])
-        for name, result in results.items()
-    }
-
-
-def _pad(name: str, array: Array, padding: dict[str, int]) -> Array:
-    widths = [(0, 0)] * array.ndim
-    for back, axis in zip(range(1, array.ndim + 1), reversed(axes_of(name)), strict=False):
-        if name not in PAIRWISE or array.shape[-back] != 1:
-            widths[-back] = (0, padding.get(axis, 0))
-    return jnp.pad(array, widths) if any(after for _, after in widths) else array
+    inputs = {name: arrays[name] for name in layouts_of(arrays)}
+    padded = pad_for_ring(OPS, inputs, ring.devices)
+    results = run_checked(arrays | padded, call)
+    return {name: narrow(x, axis_from_end(name, "T"), 0, q_len) for name, x in results.items()}
 
 
 def merge_attention(outs: Sequence[Operand], lses: Sequence[Operand]) -> tuple[Array, Array]:

@@ -5,12 +5,13 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
-from trueattn._arguments import Scalars, read_flag
+from trueattn._arguments import read_flag, read_scalars
+from trueattn._operands import Inputs, Scalars
 from trueattn.torch._distributed import dtensor
-from trueattn.torch._operators import dropout as _dropout
-from trueattn.torch._operators.attention import attend
-from trueattn.torch._operators.inputs import is_dtensor, read_call
-from trueattn.torch._operators.kernels import Tensors
+from trueattn.torch._operators import dropout_words
+from trueattn.torch._operators.attention import attend_locally
+from trueattn.torch._operators.inputs import read_inputs, split_offset
+from trueattn.torch._runtime import is_dtensor
 
 
 class Options(TypedDict, total=False):
@@ -114,10 +115,14 @@ def attention(
     """
     results: Sequence[Tensor]
     try:
-        tensors, scalars = read_call(
-            q, k, v, bias, mask, causal, window, q_offset, q_positions, q_lengths, kv_lengths,
-            q_segment_ids, kv_segment_ids, scale, softcap, alibi_slopes, sinks, dropout,
+        offset, q_offsets = split_offset(q_offset)
+        given = Inputs(
+            q, k, v, bias=bias, mask=mask, q_offsets=q_offsets, q_positions=q_positions,
+            q_lengths=q_lengths, kv_lengths=kv_lengths, q_segment_ids=q_segment_ids,
+            kv_segment_ids=kv_segment_ids, alibi_slopes=alibi_slopes, sinks=sinks,
         )  # fmt: skip
+        inputs = read_inputs(given)
+        scalars = read_scalars(causal, window, offset, scale, softcap, dropout)
         return_lse = read_flag("return_lse", return_lse)
     except Exception as error:
         if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
@@ -125,16 +130,16 @@ def attention(
         results = dtensor.fail(error, q, k, v)
     else:
         run = dtensor.attend if is_dtensor(q) else _attend
-        results = run(tensors, scalars, seed, dropout_origin, return_lse)
+        results = run(inputs, scalars, seed, dropout_origin, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 
 
 def _attend(
-    tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool
+    inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool
 ) -> Sequence[Tensor]:
-    words: Sequence[Tensor | None] = (None, None)
     if scalars.dropout > 0:
-        q, k = tensors[:2]
-        origin = _dropout.check_origin(origin, q.device)
-        words = _dropout.words(q, k.shape[-3], _dropout.check_seed(seed, q.device), origin)
-    return attend((*tensors, *words), scalars, lse)
+        q = inputs.q
+        origin = dropout_words.check_origin(origin, q.device)
+        seed = dropout_words.check_seed(seed, q.device)
+        inputs = inputs._replace(**dropout_words.words(q, inputs.k.shape[-3], seed, origin))
+    return attend_locally(inputs, scalars, lse)

@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arguments import Scalars, read_flag
+from trueattn._arguments import read_flag, read_scalars
 from trueattn._distributed import layout, merge
 from trueattn._distributed.layout import Order, Ring
+from trueattn._operands import INPUTS, Inputs, Scalars
 from trueattn.torch._attention import Options
 from trueattn.torch._distributed import comparison, ring_operators
 from trueattn.torch._distributed.ring_operators import ARRAY_OPS
-from trueattn.torch._operators import dropout as _dropout
-from trueattn.torch._operators.inputs import is_dtensor, read_call, refuse_dtensors
-from trueattn.torch._operators.kernels import Tensors
-from trueattn.torch._runtime import check_devices, readable
+from trueattn.torch._operators import dropout_words
+from trueattn.torch._operators.inputs import read_inputs, refuse_dtensors, split_offset
+from trueattn.torch._runtime import check_devices, is_dtensor, readable
 
 _KEYWORDS = tuple(Options.__annotations__)
 
@@ -111,12 +111,28 @@ def _read_group(group: Any) -> "dist.ProcessGroup":
 
 def _read_options(
     q: Any, k: Any, v: Any, lse: Any, options: dict[str, Any]
-) -> tuple[Tensors, Scalars, Any, Any, bool]:
+) -> tuple[Inputs[Any], Scalars, Any, Any, bool]:
     for name in options:
         if name not in _KEYWORDS:
             raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
-    seed, origin = options.pop("seed", None), options.pop("dropout_origin", None)
-    return *read_call(q, k, v, **options), seed, origin, read_flag("return_lse", lse)
+    offset, q_offsets = split_offset(options.get("q_offset"))
+    given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets}
+    inputs = read_inputs(Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()]))
+    scalars = read_scalars(
+        options.get("causal", False),
+        options.get("window"),
+        offset,
+        options.get("scale"),
+        options.get("softcap"),
+        options.get("dropout", 0.0),
+    )
+    return (
+        inputs,
+        scalars,
+        options.get("seed"),
+        options.get("dropout_origin"),
+        read_flag("return_lse", lse),
+    )
 
 
 def _attend_whole(
@@ -138,8 +154,8 @@ def _attend_shards(
 ) -> list[Tensor]:
     group = _read_group(group)
     try:
-        tensors, scalars, seed, origin, _ = _read_options(q, k, v, lse, options)
-        refuse_dtensors(tensors)
+        inputs, scalars, seed, origin, _ = _read_options(q, k, v, lse, options)
+        refuse_dtensors(inputs)
         Ring(dist.get_world_size(group), order)
         dropout = comparison.read_dropout(scalars, seed, origin, q.device)
     except Exception as error:
@@ -147,11 +163,11 @@ def _attend_shards(
     if dropout is not None:
         # The ring's operator compares all else, but it sees the dropout words and not their seed.
         agreed = comparison.compare([group], q.device, scalars, dropout)
-        seed = _dropout.check_seed(dropout.seed, q.device)
+        seed = dropout_words.check_seed(dropout.seed, q.device)
         origin = dropout.origin
         if torch.compiler.is_compiling():
-            origin = _dropout.shift_origin(origin, ((~agreed).long(), 0, 0, 0), q.device)
-    return list(ring_operators.attend(tensors, scalars, seed, origin, group, order))
+            origin = dropout_words.shift_origin(origin, ((~agreed).long(), 0, 0, 0), q.device)
+    return list(ring_operators.attend(inputs, scalars, seed, origin, group, order))
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

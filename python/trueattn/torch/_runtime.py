@@ -29,6 +29,11 @@ def context(tensor: Tensor) -> tuple[int, int, Callable[[int], Tensor]]:
     return 0, torch.get_num_threads(), _allocator(-1)
 
 
+def is_dtensor(tensor: Tensor | None) -> bool:
+    """Does not import `torch.distributed.tensor`, which is slow, and which some builds lack."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in memory, and nothing watches or transforms the call.
 

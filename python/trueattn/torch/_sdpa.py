@@ -8,16 +8,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
+from trueattn._operands import Inputs
 from trueattn.torch import _private
 from trueattn.torch._attention import attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators.attention import allow_fallback_gradients
 from trueattn.torch._operators.fallback_gradients import Notify
-from trueattn.torch._operators.inputs import autocast, is_dtensor
+from trueattn.torch._operators.inputs import autocast
 from trueattn.torch._registration import needs_gradient
 from trueattn.torch._ring import ring_attention
-from trueattn.torch._runtime import cast, check_devices, is_known, readable, snapshot, to_device
+from trueattn.torch._runtime import (
+    cast,
+    check_devices,
+    is_dtensor,
+    is_known,
+    readable,
+    snapshot,
+    to_device,
+)
 
 
 class Call(NamedTuple):
@@ -257,7 +266,7 @@ def _check_constant(name: str, value: Tensor) -> None:
 
 def _read_types(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Query, key and value after autocast, where the core will not see their types."""
-    query, key, value = autocast((call.query, call.key, call.value, None))[:3]
+    query, key, value, *_ = autocast(Inputs(call.query, call.key, call.value))
     for name, tensor in (("key", key), ("value", value)):
         if tensor.dtype != query.dtype:
             raise TypeError(f"{name} has type {tensor.dtype}; expected query's {query.dtype}")

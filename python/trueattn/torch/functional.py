@@ -17,8 +17,7 @@ from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers import activation, norm, pool
 from trueattn.torch._layers import cross_entropy as cross_entropy_layer
 from trueattn.torch._layers import softmax as softmax_layer
-from trueattn.torch._operators.inputs import is_dtensor
-from trueattn.torch._runtime import cast, readable
+from trueattn.torch._runtime import cast, is_dtensor, readable
 
 __all__ = [
     "avg_pool1d",

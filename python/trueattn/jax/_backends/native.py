@@ -1,7 +1,7 @@
-"""The custom calls into the core, on one device's arrays."""
+"""The back end of custom calls into the core, on the CPU and on CUDA."""
 
 import ctypes
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,10 @@ import jax
 import numpy as np
 
 from trueattn import _native
-from trueattn._arguments import CPU, CUDA, Inputs, Scalars
+from trueattn._arguments import CPU, CUDA
 from trueattn._arrays import Arrays
-from trueattn.jax._call import OUTPUTS, TRAINABLE, layout_of, reshaped, result_type
-
-PLATFORMS = ("cpu", "cuda")
-
-_GRADIENTS = ("d_out", "d_lse", *(f"d_{name}" for name in TRAINABLE))
+from trueattn._operands import COTANGENTS, GRADIENTS, INPUTS, OUTPUTS, Scalars, pick
+from trueattn.jax._call import layout_of, reshaped
 
 
 def _register_handlers() -> None:
@@ -34,23 +31,40 @@ _register_handlers()
 
 
 @dataclass(frozen=True)
-class Kernels:
+class NativeBackend:
     platform: str
-    separate_axes: int
 
-    def run(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
-        """The backward pass if `arrays` holds `d_out`, else the forward pass."""
+    def forward(self, inputs: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        return self._run("forward", inputs, scalars, results)
+
+    def backward(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        return self._run("backward", arrays, scalars, results)
+
+    def dropout_words(
+        self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int
+    ) -> Arrays:
+        batch = np.broadcast_shapes(seeds.shape[:-1], origins.shape[:-1])
+        results = {
+            name: reshaped(jax.typeof(origins), (*batch, heads, length, 2), np.uint32)
+            for name, length in (("q_dropout_words", q_len), ("kv_dropout_words", kv_len))
+        }
+        operands = {"seeds": seeds, "origins": origins}
+        return _custom_call(
+            "dropout_words", operands, results, {"mapped_axes": np.int64(len(batch))}
+        )
+
+    def _run(
+        self, kernel: str, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]
+    ) -> Arrays:
         avals = {name: jax.typeof(array) for name, array in arrays.items()}
-        results = {name: result_type(name, avals, self.separate_axes) for name in wanted}
-        size = self._workspace_bytes(avals | results, scalars)
-        results["workspace"] = reshaped(avals["q"], (size,), np.uint8)
+        size = self._workspace_bytes({**avals, **results}, scalars)
+        workspace = reshaped(avals["q"], (size,), np.uint8)
         attributes = {
             name: np.float64(value) if isinstance(value, float) else np.int64(value)
             for name, value in scalars._asdict().items()
         }
-        kernel = "backward" if "d_out" in arrays else "forward"
-        made = _custom_call(kernel, arrays, results, attributes)
-        return {name: made[name] for name in wanted}
+        made = _custom_call(kernel, arrays, {**results, "workspace": workspace}, attributes)
+        return {name: made[name] for name in results}
 
     def _workspace_bytes(self, avals: dict[str, Any], scalars: Scalars) -> int:
         if self.platform == "cpu":
@@ -67,22 +81,11 @@ class Kernels:
         device: tuple[int, int], avals: dict[str, Any], scalars: Scalars
     ) -> int:
         layouts = {name: layout_of(name, x, device) for name, x in avals.items()}
-        inputs, outputs, gradients = (
-            tuple(map(layouts.get, names)) for names in (Inputs._fields, OUTPUTS, _GRADIENTS)
-        )
+        inputs, outputs = pick(INPUTS, layouts), pick(OUTPUTS, layouts)
         if "d_out" in avals:
+            gradients = pick(COTANGENTS + GRADIENTS, layouts)
             return _native.attention_backward_workspace(inputs, scalars, outputs, gradients, 0)
         return _native.attention_forward_workspace(inputs, scalars, outputs, 0)
-
-
-def dropout_words(seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int) -> Arrays:
-    batch = np.broadcast_shapes(seeds.shape[:-1], origins.shape[:-1])
-    results = {
-        name: reshaped(jax.typeof(origins), (*batch, heads, length, 2), np.uint32)
-        for name, length in (("q_dropout_words", q_len), ("kv_dropout_words", kv_len))
-    }
-    operands = {"seeds": seeds, "origins": origins}
-    return _custom_call("dropout_words", operands, results, {"mapped_axes": np.int64(len(batch))})
 
 
 def _custom_call(

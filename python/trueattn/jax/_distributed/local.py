@@ -1,5 +1,6 @@
 """What one device computes: its share of a call, given how the call is split."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +10,29 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from trueattn._arguments import Scalars
 from trueattn._arrays import ArrayOps, Arrays
-from trueattn._distributed import ring as schedule
-from trueattn._distributed.layout import Chunk, Ring, place_queries
-from trueattn.jax._backends.native import Kernels, dropout_words
-from trueattn.jax._call import Call, primal, saved_outputs
+from trueattn._distributed import ring
+from trueattn._distributed.layout import Chunk, Ring, join_dropout_words, place_queries
+from trueattn._operands import Scalars, axis_from_end, saved_outputs
+from trueattn.jax._backends.protocol import Backend
+from trueattn.jax._call import Call, operand_axes, result_type
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
 
-OPS = ArrayOps(jnp, jnp.astype, lax.stop_gradient, lambda n, _: jnp.arange(n, dtype=jnp.int64))
+
+def _pad(array: Any, axis: int, count: int) -> Any:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, count)
+    return jnp.pad(array, widths)
+
+
+OPS = ArrayOps(
+    xp=jnp,
+    cast=jnp.astype,
+    detach=lax.stop_gradient,
+    arange=lambda count, _: jnp.arange(count, dtype=int),
+    pad=_pad,
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class Split:
     sums: dict[str, MeshAxes] = field(default_factory=dict)
 
 
-def run_shard(call: Call, platform: str, split: Split, operands: Sequence[Any]) -> list[Any]:
+def run_shard(call: Call, backend: Backend, split: Split, operands: Sequence[Any]) -> list[Any]:
     # The caller's modes must not count here: positions in a long sequence need 64 bits.
     with (
         jax.enable_x64(True),
@@ -44,15 +58,33 @@ def run_shard(call: Call, platform: str, split: Split, operands: Sequence[Any]) 
         key_heads = arrays["k"].shape[-2]
         if split.picks_key_head:
             key_head = _index(split.heads) * key_heads // _size(split.heads)
-            arrays |= {x: lax.dynamic_slice_in_dim(arrays[x], key_head, 1, -2) for x in "kv"}
-        results = _attend(call, Kernels(platform, call.separate_axes), split, arrays)
+            for name in filter(_has_key_heads, call.operands):
+                axis = axis_from_end(name, "G")
+                arrays[name] = lax.dynamic_slice_in_dim(arrays[name], key_head, 1, axis)
+        results = _attend(call, backend, split, arrays)
         for name in call.results:
-            if split.picks_key_head and primal(name) in ("k", "v"):
-                mine = jnp.arange(key_heads)[:, None] == key_head
+            if split.picks_key_head and _has_key_heads(name):
+                mine = (
+                    jnp.arange(key_heads).reshape(-1, *[1] * (-1 - axis_from_end(name, "G")))
+                    == key_head
+                )
                 results[name] = jnp.where(mine, results[name], 0)
             if axes := split.sums.get(name):
                 results[name] = lax.psum(OPS.widen(results[name]), axes).astype(results[name].dtype)
         return [results[name] for name in call.results]
+
+
+def _has_key_heads(name: str) -> bool:
+    return "G" in operand_axes(name)
+
+
+def _run(
+    call: Call, backend: Backend, arrays: Arrays, scalars: Scalars, wanted: Collection[str]
+) -> Arrays:
+    """The backward pass if `arrays` holds `d_out`, else the forward pass."""
+    avals = {name: jax.typeof(array) for name, array in arrays.items()}
+    results = {name: result_type(name, avals, call.separate_axes) for name in wanted}
+    return (backend.backward if "d_out" in arrays else backend.forward)(arrays, scalars, results)
 
 
 def _index(axes: MeshAxes) -> Any:
@@ -63,25 +95,30 @@ def _size(axes: MeshAxes) -> int:
     return math.prod(map(lax.axis_size, axes))
 
 
-def _attend(call: Call, kernels: Kernels, split: Split, arrays: Arrays) -> Arrays:
+def _attend(call: Call, backend: Backend, split: Split, arrays: Arrays) -> Arrays:
     q_len, kv_len, scalars = arrays["q"].shape[-3], arrays["k"].shape[-3], call.scalars
     if call.ring is not None:
-        device = _RingDevice(kernels, call.ring, call.ring_axis)
+        device = _RingDevice(functools.partial(_run, call, backend), call.ring, call.ring_axis)
         chunks = (call.ring.chunks(device.rank, length) for length in (q_len, kv_len))
-        arrays = _with_dropout_words(call, split, arrays, *chunks)
+        arrays = _with_dropout_words(call, backend, split, arrays, *chunks)
         if "d_out" in arrays:
-            return schedule.backward(device, arrays, scalars, call.results)
-        return schedule.forward(device, arrays, scalars)
+            return ring.backward(device, arrays, scalars, call.results)
+        return ring.forward(device, arrays, scalars)
 
     queries = [Chunk(_index(split.queries) * q_len, 0, q_len)]
-    arrays = _with_dropout_words(call, split, arrays, queries, [Chunk(0, 0, kv_len)])
+    arrays = _with_dropout_words(call, backend, split, arrays, queries, [Chunk(0, 0, kv_len)])
     if split.queries:
         arrays, scalars = place_queries(OPS, arrays, scalars, queries)
-    return kernels.run(arrays, scalars, call.results)
+    return _run(call, backend, arrays, scalars, call.results)
 
 
 def _with_dropout_words(
-    call: Call, split: Split, arrays: Arrays, queries: list[Chunk], keys: list[Chunk]
+    call: Call,
+    backend: Backend,
+    split: Split,
+    arrays: Arrays,
+    queries: list[Chunk],
+    keys: list[Chunk],
 ) -> Arrays:
     """Trades the seeds and origins for the words of this device's heads and tokens."""
     if "seeds" not in arrays:
@@ -90,28 +127,29 @@ def _with_dropout_words(
     seeds, origins = arrays.pop("seeds"), arrays.pop("origins")
     heads = 1 if call.shared_dropout else arrays["q"].shape[-2]
     first_head = 0 if call.shared_dropout else _index(split.heads) * heads
-    parts = []
-    for query, key in zip(queries, keys, strict=True):
+
+    def make(query: Chunk, key: Chunk) -> Arrays:
         shift = jnp.array([0, first_head, query.first, key.first]).astype(jnp.uint32)
         shifted = origins + jnp.broadcast_to(shift, origins.shape)
-        parts.append(dropout_words(seeds, shifted, heads, query.size, key.size))
-    return arrays | {name: jnp.concatenate([part[name] for part in parts], -2) for name in parts[0]}
+        return backend.dropout_words(seeds, shifted, heads, query.size, key.size)
+
+    return arrays | join_dropout_words(OPS, queries, keys, make)
 
 
 class _RingDevice:
-    """A `schedule.Device`. XLA overlaps a permutation with the work that does not depend on it."""
+    """A `ring.Device`. XLA overlaps a permutation with the work that does not depend on it."""
 
     ops = OPS
 
-    def __init__(self, kernels: Kernels, ring: Ring, axis: Hashable) -> None:
-        self._kernels, self._axis = kernels, axis
-        self.ring, self.rank = ring, _index((axis,))
+    def __init__(self, run: Callable[..., Arrays], layout: Ring, axis: Hashable) -> None:
+        self._run, self._axis = run, axis
+        self.ring, self.rank = layout, _index((axis,))
 
     def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
-        return self._kernels.run(inputs, scalars, saved_outputs(inputs["q"]))
+        return self._run(inputs, scalars, saved_outputs(inputs["q"]))
 
     def backward(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
-        return self._kernels.run(arrays, scalars, wanted)
+        return self._run(arrays, scalars, wanted)
 
     def send(self, arrays: list[Arrays]) -> Callable[[], list[Arrays]]:
         pairs = [(rank, (rank + 1) % self.ring.devices) for rank in range(self.ring.devices)]

@@ -15,12 +15,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from trueattn._distributed.layout import PAIRWISE
+from trueattn._operands import primal
 from trueattn.jax import _private
-from trueattn.jax._call import Call, axes_of, primal, spec_of
+from trueattn.jax._backends.protocol import Backend
+from trueattn.jax._call import Call, operand_axes, spec_of
 from trueattn.jax._distributed.local import MeshAxes, Split, run_shard
 
 
-def run(call: Call, platform: str, devices: int, result_avals: Any, *operands: Any) -> list[Any]:
+def run(call: Call, backend: Backend, devices: int, result_avals: Any, *operands: Any) -> list[Any]:
     """The body of a primitive, in a program for this many devices."""
     avals = [*map(jax.typeof, operands), *result_avals]
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
@@ -31,14 +33,14 @@ def run(call: Call, platform: str, devices: int, result_avals: Any, *operands: A
             " arrays on its mesh"
         )
     if mesh.are_all_axes_manual or devices == 1:
-        return run_shard(call, platform, Split(), operands)
+        return run_shard(call, backend, Split(), operands)
     factors = _Factors(call, avals)
     # Within shard_map, XLA tells how an array is tiled but not by which mesh axes. That is clear
     # only if one is left.
     ambiguous = mesh.manual_axes and len(_free_axes(mesh)) != 1
     if ambiguous or (mesh.explicit_axes and not mesh.auto_axes):
-        return _run_by_types(factors, platform, mesh, avals, operands)
-    return _run_by_partitioner(factors, platform, mesh, result_avals, operands)
+        return _run_by_types(factors, backend, mesh, avals, operands)
+    return _run_by_partitioner(factors, backend, mesh, result_avals, operands)
 
 
 class _Factors:
@@ -54,7 +56,8 @@ class _Factors:
         ]
 
     def _of_array(self, name: str, shape: Sequence[int]) -> list[str | None]:
-        axes = axes_of(name).replace("S", "_") if primal(name) in PAIRWISE else axes_of(name)
+        axes = operand_axes(name)
+        axes = axes.replace("S", "_") if primal(name) in PAIRWISE else axes
         return [
             factor if size == self.sizes.get(factor) and size > 1 else None
             for factor, size in zip((*self._batch, *axes), shape, strict=True)
@@ -137,7 +140,7 @@ def _devices(mesh: Any, axes: MeshAxes) -> int:
 
 
 def _run_by_types(
-    factors: _Factors, platform: str, mesh: Any, avals: Sequence[Any], operands: Sequence[Any]
+    factors: _Factors, backend: Backend, mesh: Any, avals: Sequence[Any], operands: Sequence[Any]
 ) -> list[Any]:
     """Types tell how arrays are sharded over explicit mesh axes. Other axes are gathered."""
     given = [[_as_axes(entry) for entry in spec_of(aval)] for aval in avals]
@@ -155,7 +158,7 @@ def _run_by_types(
 
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.shard_map(
-            functools.partial(run_shard, factors.call, platform, split),
+            functools.partial(run_shard, factors.call, backend, split),
             in_specs=(specs[:count],),
             out_specs=specs[count:],
             axis_names={*mesh.explicit_axes, *mesh.auto_axes},
@@ -169,7 +172,7 @@ def _as_axes(entry: Any) -> MeshAxes:
 
 
 def _run_by_partitioner(
-    factors: _Factors, platform: str, typed_mesh: Any, result_avals: Any, operands: Sequence[Any]
+    factors: _Factors, backend: Backend, typed_mesh: Any, result_avals: Any, operands: Sequence[Any]
 ) -> list[Any]:
     """With automatic mesh axes, XLA settles the shardings and calls back while it compiles."""
     count = len(operands)
@@ -185,7 +188,7 @@ def _run_by_partitioner(
         shardings = [NamedSharding(free, spec) for spec in specs]
 
         def shard(*operands: Any) -> list[Any]:
-            return run_shard(factors.call, platform, split, operands)
+            return run_shard(factors.call, backend, split, operands)
 
         return mesh, shard, shardings[count:], tuple(shardings[:count])
 

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trueattn import _arguments
-from trueattn._arguments import CAUSAL, Inputs, Scalars
-from trueattn.torch._distributed import groups as _groups
+from trueattn._arguments import CAUSAL
+from trueattn._operands import INPUTS, Scalars
+from trueattn.torch._distributed import process_groups
 
 Description = dict[str, str]
 # A rank that leaves its call to PyTorch says so under this name, and describes nothing else.
@@ -53,7 +54,7 @@ def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Descript
         for name, flag in _OPTIONAL.items()
         if scalars.flags & flag
     }
-    for name, tensor in zip(Inputs._fields, inputs, strict=False):
+    for name, tensor in zip(INPUTS, inputs, strict=True):
         if tensor is not None:
             dtype = str(tensor.dtype).removeprefix("torch.")
             description[name] = f"{dtype} of shape {tuple(tensor.shape)}"
@@ -104,7 +105,7 @@ def _is_capturing(device: torch.device | None) -> bool:
     """Reading the other ranks' answer would end the capture of a CUDA graph."""
     if device is None or device.type != "cuda":
         return False
-    with _groups.made_current(device):
+    with process_groups.made_current(device):
         return torch.cuda.is_current_stream_capturing()
 
 
@@ -115,9 +116,9 @@ def _compare(
     complaint: str | None,
 ) -> str | None:
     """The complaint that all of the group's ranks hold afterwards."""
-    device, state = _groups.device_for_messages(group, q_device), (complaint, description)
+    device, state = process_groups.device_for_messages(group, q_device), (complaint, description)
     number = _digest(state)
-    with _groups.made_current(device):
+    with process_groups.made_current(device):
         extremes = torch.tensor([number, -number], device=device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
         if extremes.tolist() == [number, -number]:

@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arguments import Inputs, Scalars
-from trueattn.torch import _private, _registration
+from trueattn._operands import INPUTS, Inputs, Scalars, pick
+from trueattn.torch import _private
 from trueattn.torch._distributed import agreement
-from trueattn.torch._operators import dropout as _dropout
-from trueattn.torch._operators import kernels
+from trueattn.torch._operators import dropout_words, kernels, schemas
+from trueattn.torch._registration import Schema, define
 
 Groups = Sequence["dist.ProcessGroup"]
-NO_SCALARS = Scalars(0, 0, 0, 0, 0.0, 0.0, 0.0)
 
 
 class Dropout(NamedTuple):
@@ -30,8 +29,8 @@ class Dropout(NamedTuple):
 def read_dropout(scalars: Scalars, seed: Any, origin: Any, device: torch.device) -> Dropout | None:
     if not scalars.dropout > 0:
         return None
-    checked = None if seed is None else _dropout.check_seed(seed, device)
-    return Dropout(checked, _dropout.check_origin(origin, device))
+    checked = None if seed is None else dropout_words.check_seed(seed, device)
+    return Dropout(checked, dropout_words.check_origin(origin, device))
 
 
 def compare(
@@ -65,10 +64,11 @@ def compare(
     # A first axis of size 0 lets a tensor carry a shape and a type, and no memory.
     outlines = [torch.empty(0, *x.shape, dtype=x.dtype, device=device) for x in problem.values()]
     tensors = [*outlines, *[value.detach() for value in values.values()]]
-    return _operator(
+    call = _Arguments(
         tensors, list(problem), list(values), list(notes), list(notes.values()), seed, origin,
-        complaint, [group.group_name for group in groups], device, *scalars,
-    )[0]  # fmt: skip
+        complaint, [group.group_name for group in groups], device,
+    )  # fmt: skip
+    return _operator(call, scalars)[0]
 
 
 def fail(error: Exception, groups: Groups, q: Any, v: Any) -> list[Tensor]:
@@ -82,7 +82,7 @@ def fail(error: Exception, groups: Groups, q: Any, v: Any) -> list[Tensor]:
         raise error
     if torch.compiler.is_exporting() or not isinstance(q, Tensor) or q.ndim < 3:
         raise error
-    rows = (q * compare(groups, q.device, NO_SCALARS, None, complaint=str(error))).sum(-1)
+    rows = (q * compare(groups, q.device, Scalars(), None, complaint=str(error))).sum(-1)
     width = v.shape[-1] if isinstance(v, Tensor) and v.ndim else q.shape[-1]
     return [rows[..., None].expand(*rows.shape, width).contiguous(), rows.transpose(-1, -2)]
 
@@ -95,34 +95,28 @@ class _Arguments(NamedTuple):
     value_names: list[str]
     note_names: list[str]
     notes: list[str]
-    seed: list[int]
-    origin: list[int]
+    seed: Sequence[int]
+    origin: Sequence[int]
     complaint: str
     group_names: list[str]
     device: torch.device
 
 
-def _split(arguments: Sequence[Any]) -> tuple[_Arguments, Scalars]:
-    count = len(_Arguments._fields)
-    return _Arguments(*arguments[:count]), Scalars(*arguments[count:])
-
-
-def _validated_problem(call: _Arguments, scalars: Scalars) -> tuple[Tensor | None, ...]:
-    """Meta tensors in the order of `Inputs`. A part can be right where the whole is wrong."""
+def _validated_problem(call: _Arguments, scalars: Scalars) -> Inputs[Any]:
+    """Meta tensors. A part can be right where the whole is wrong."""
     problem = {
         name: torch.empty(outline.shape[1:], dtype=outline.dtype, device="meta")
         for name, outline in zip(call.outline_names, call.tensors, strict=False)
     }
-    inputs = tuple(problem.get(name) for name in Inputs._fields)
+    inputs: Inputs[Any] = Inputs(*pick(INPUTS, problem))
     if problem:
         # The dropout words are made later, and only a valid probability needs them.
         wordless = scalars._replace(dropout=0.0) if 0 < scalars.dropout < 1 else scalars
-        kernels.check(inputs, wordless, ())
+        kernels.check(inputs, wordless)
     return inputs
 
 
-def _kernel(*arguments: Any) -> list[Tensor]:
-    call, scalars = _split(arguments)
+def _kernel(call: _Arguments, scalars: Scalars) -> list[Tensor]:
     groups = [_private.process_group_named(name) for name in call.group_names]
     try:
         if call.complaint:
@@ -143,31 +137,37 @@ def _kernel(*arguments: Any) -> list[Tensor]:
     return [torch.ones((), dtype=torch.bool, device=call.device)]
 
 
-def _fake(*arguments: Any) -> list[Tensor]:
-    call, scalars = _split(arguments)
+def _fake(call: _Arguments, scalars: Scalars) -> list[Tensor]:
     if call.device.type == "meta":
         _validated_problem(call, scalars)
     return [torch.empty((), dtype=torch.bool, device=call.device)]
 
 
-def _kernel_or_fake(*arguments: Any) -> list[Tensor]:
+def _kernel_or_fake(call: _Arguments, scalars: Scalars) -> list[Tensor]:
     """Without a tensor among the arguments, the dispatcher cannot tell a meta call."""
-    return (_fake if _split(arguments)[0].device.type == "meta" else _kernel)(*arguments)
+    return (_fake if call.device.type == "meta" else _kernel)(call, scalars)
 
 
-def _vmap(size: int, dims: Any, tensors: list[Tensor], *others: Any) -> list[Tensor]:
-    whole = [x if d is None else x.movedim(d, 0) for x, d in zip(tensors, dims[0], strict=True)]
-    return [_operator(whole, *others)[0].expand(size)]
+def _vmap(size: int, dims: Any, call: _Arguments, scalars: Scalars) -> list[Tensor]:
+    mapped, _ = dims
+    pairs = zip(call.tensors, mapped.tensors, strict=True)
+    whole = [x if dim is None else x.movedim(dim, 0) for x, dim in pairs]
+    return [_operator(call._replace(tensors=whole), scalars)[0].expand(size)]
 
 
-_operator = _registration.define(
+_PARAMETERS = {
+    "tensors": "Tensor[]",
+    **dict.fromkeys(("outline_names", "value_names", "note_names", "notes"), "str[]"),
+    **dict.fromkeys(("seed", "origin"), "SymInt[]"),
+    "complaint": "str",
+    "group_names": "str[]",
+    "device": "Device",
+}
+_operator = define(
     "compare_ranks",
-    "Tensor[] tensors, str[] outline_names, str[] value_names, str[] note_names, str[] notes, "
-    "SymInt[] seed, SymInt[] origin, str complaint, str[] group_names, Device device, int flags, "
-    "SymInt q_offset, SymInt window_left, SymInt window_right, float scale, float softcap, "
-    "float dropout",
+    Schema((_Arguments, Scalars), _PARAMETERS | schemas.SCALARS, schemas.ADDED_SCALARS),
     kernel=_kernel_or_fake,
     fake=_fake,
     vmap=_vmap,
-    autograd=None,
+    autograd="none",
 )

@@ -14,14 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arguments import AXES, HAS_Q_OFFSET, Inputs, Scalars
-from trueattn._distributed.layout import FARTHEST, PAIRWISE, Order, Ring, token_axis
+from trueattn._arrays import Arrays
+from trueattn._distributed.layout import Chunk, Order, Ring, pad_for_ring, place_queries
+from trueattn._operands import INPUTS, Inputs, Scalars, axes_of, named
 from trueattn.torch._distributed import agreement, comparison, ring_operators
 from trueattn.torch._distributed.comparison import Dropout
-from trueattn.torch._operators import attention as _operators
-from trueattn.torch._operators import dropout as _dropout
-from trueattn.torch._operators.inputs import is_dtensor, refuse_dtensors
-from trueattn.torch._operators.kernels import Tensors
+from trueattn.torch._distributed.ring_operators import ARRAY_OPS
+from trueattn.torch._operators import dropout_words
+from trueattn.torch._operators.attention import attend_locally
+from trueattn.torch._operators.inputs import refuse_dtensors
+from trueattn.torch._runtime import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -54,43 +56,43 @@ def _sharing_errors(tensor: Any) -> Iterator[None]:
         raise
 
 
-def attend(tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool) -> list[Tensor]:
+def attend(
+    inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool
+) -> list[Tensor]:
     """The output and, on request, the LSE."""
     try:
-        partition, dropout = _read(tensors, scalars, seed, origin, None)
+        partition, dropout = _read(inputs, scalars, seed, origin, None)
     except Exception as error:
-        return fail(error, *tensors[:3])
-    inputs = _local_inputs(partition, tensors, scalars, dropout, None)
-    first = partition.start("T")
+        return fail(error, inputs.q, inputs.k, inputs.v)
+    local = _local_inputs(partition, inputs, scalars, dropout, None)
+    q, first = local["q"], partition.start("T")
     if "T" in partition.splits:
-        inputs, scalars = _from_query(first, inputs, scalars)
-    words: Sequence[Tensor | None] = (None, None)
+        local, scalars = place_queries(ARRAY_OPS, local, scalars, [Chunk(first, 0, q.shape[-3])])
     if dropout is not None:
-        seed = _common_seed(partition, dropout.seed, inputs.q.device)
-        origin = _local_origin(partition, dropout.origin, inputs.q, first)
-        words = _dropout.words(inputs.q, inputs.k.shape[-3], seed, origin)
-    return _join(partition, _operators.attend((*inputs[:-2], *words), scalars, lse), lse)
+        seed = _common_seed(partition, dropout.seed, q.device)
+        origin = _local_origin(partition, dropout.origin, q, first)
+        local.update(dropout_words.words(q, local["k"].shape[-3], seed, origin))
+    return _join(partition, attend_locally(Inputs(**local), scalars, lse), lse)
 
 
 def attend_in_ring(
-    tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, lse: bool, order: Order
+    inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool, order: Order
 ) -> list[Tensor]:
     """The same, with the keys going around the mesh dimension that splits the queries."""
     try:
         Ring(1, order)
-        partition, dropout = _read(tensors, scalars, seed, origin, order)
+        partition, dropout = _read(inputs, scalars, seed, origin, order)
     except Exception as error:
-        return fail(error, *tensors[:3])
-    inputs = _local_inputs(partition, tensors, scalars, dropout, order)
-    real_queries = inputs.q.shape[-3]
+        return fail(error, inputs.q, inputs.k, inputs.v)
+    local = _local_inputs(partition, inputs, scalars, dropout, order)
+    real_queries = local["q"].shape[-3]
     if order == "contiguous":
-        inputs = _pad_shards(inputs, Inputs(*tensors), partition.ranks("T"))
-        inputs, scalars = _from_query(0, inputs, scalars)
+        local = pad_for_ring(ARRAY_OPS, named(INPUTS, inputs), partition.ranks("T"), local)
     if dropout is not None:
-        seed = _common_seed(partition, dropout.seed, inputs.q.device)
-        origin = _local_origin(partition, dropout.origin, inputs.q, 0)
+        seed = _common_seed(partition, dropout.seed, local["q"].device)
+        origin = _local_origin(partition, dropout.origin, local["q"], 0)
     group = partition.mesh.get_group(partition.splits.index("T"))
-    out, log_sums = ring_operators.attend(inputs[:-2], scalars, seed, origin, group, order)
+    out, log_sums = ring_operators.attend(Inputs(**local), scalars, seed, origin, group, order)
     return _join(partition, [out[..., :real_queries, :, :], log_sums[..., :real_queries]], lse)
 
 
@@ -106,7 +108,7 @@ def agree_on_fallback(q: Any, reason: str) -> Tensor:
     """Meets any rank that serves the call which this one cannot. The result is `compare`'s."""
     mesh, notes = q.device_mesh, {agreement.FALLBACK: reason}
     groups = [] if mesh.get_coordinate() is None else groups_of(mesh)
-    return comparison.compare(groups, q.device, comparison.NO_SCALARS, None, notes=notes)
+    return comparison.compare(groups, q.device, Scalars(), None, notes=notes)
 
 
 def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
@@ -114,22 +116,20 @@ def groups_of(mesh: DeviceMesh) -> list[dist.ProcessGroup]:
 
 
 def _read(
-    tensors: Tensors, scalars: Scalars, seed: Any, origin: Any, order: Order | None
+    inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, order: Order | None
 ) -> tuple[Partition, Dropout | None]:
     """Makes the checks that need no other rank. `order` is None outside a ring."""
     from trueattn.torch._distributed.placements import Partition
 
-    q, k = tensors[:2]
+    q, k = inputs.q, inputs.k
     if not is_dtensor(q):
-        refuse_dtensors(tensors)
+        refuse_dtensors(inputs)
     partition = Partition(q, k, ring=order is not None)
     if order is not None and partition.splits.count("T") != 1:
         raise ValueError(
             f"q is placed as {q.placements}; expected one mesh dimension to shard its tokens"
         )
-    for name, tensor in zip(Inputs._fields, tensors, strict=False):
-        if tensor is None:
-            continue
+    for name, tensor in named(INPUTS, inputs).items():
         if is_dtensor(tensor) and tensor.device_mesh != partition.mesh:
             raise ValueError(f"{name} is on {tensor.device_mesh}; expected q's {partition.mesh}")
         if not torch.compiler.is_compiling():
@@ -146,15 +146,15 @@ def _read(
 
 def _local_inputs(
     partition: Partition,
-    tensors: Tensors,
+    inputs: Inputs[Any],
     scalars: Scalars,
     dropout: Dropout | None,
     order: Order | None,
-) -> Inputs[Any]:
+) -> Arrays:
     """This rank's part of each input, once all ranks are known to make the same valid call."""
     from trueattn.torch._distributed.placements import describe_placements
 
-    problem = {n: x for n, x in zip(Inputs._fields, tensors, strict=False) if x is not None}
+    problem = named(INPUTS, inputs)
     notes, values = {"order": str(order)}, {}
     for name, tensor in problem.items():
         is_replicated = True
@@ -164,67 +164,20 @@ def _local_inputs(
         if tensor.requires_grad and torch.is_grad_enabled():
             notes[f"the need for a gradient of {name}"] = "True"
         # Those with more axes would take as long to compare as to use.
-        if is_replicated and len(getattr(AXES, name)) <= 1:
+        if is_replicated and len(axes_of(name)) <= 1:
             values[name] = tensor.to_local() if is_dtensor(tensor) else tensor
     agreed = comparison.compare(
-        groups_of(partition.mesh), tensors[0].device, scalars, dropout, problem, values, notes
+        groups_of(partition.mesh), inputs.q.device, scalars, dropout, problem, values, notes
     )
-    local = [
-        None if tensor is None else partition.local(tensor, axes or "")
-        for tensor, axes in zip(tensors, AXES, strict=False)
-    ]
-    inputs: Inputs[Any] = Inputs(*local)
-    return inputs._replace(q=inputs.q * agreed) if torch.compiler.is_compiling() else inputs
+    local = {name: partition.local(name, tensor) for name, tensor in problem.items()}
+    if torch.compiler.is_compiling():
+        local["q"] = local["q"] * agreed
+    return local
 
 
 def _join(partition: Partition, results: Sequence[Tensor], lse: bool) -> list[Tensor]:
-    out = partition.join(results[0], "THE")
-    return [out, partition.join(results[1], "HT")] if lse else [out]
-
-
-def _pad_shards(inputs: Inputs[Any], whole: Inputs[Any], ranks: int) -> Inputs[Any]:
-    """Makes the shards equally long. Only the last ones are short, so all padding comes last."""
-    q_len, kv_len = whole.q.shape[-3], whole.k.shape[-3]
-    if q_len % ranks == 0 and kv_len % ranks == 0:
-        return inputs
-    queries, keys = (q_len + ranks - 1) // ranks, (kv_len + ranks - 1) // ranks
-
-    def pad(tensor: Tensor, axis: int, size: int) -> Tensor:
-        missing = size - tensor.shape[axis]
-        return (
-            torch.nn.functional.pad(tensor, (0, 0) * (-1 - axis) + (0, missing))
-            if missing
-            else tensor
-        )
-
-    padded = []
-    for name, axes, tensor in zip(Inputs._fields, AXES, inputs, strict=True):
-        axis = token_axis(name)
-        if name in ("q_lengths", "kv_lengths"):
-            limit = q_len if name == "q_lengths" else kv_len
-            default = torch.full((), limit, device=inputs.q.device)
-            tensor = default if tensor is None else tensor.clamp(max=limit)
-        elif tensor is not None and name in PAIRWISE:
-            rows, columns = [-1, -1, *getattr(whole, name).shape][-2:]
-            tensor = pad(tensor, -2, queries) if rows == q_len else tensor
-            tensor = pad(tensor, -1, keys * ranks) if columns > 1 else tensor
-        elif tensor is not None and axis is not None:
-            tensor = pad(tensor, axis, queries if "T" in (axes or "") else keys)
-        padded.append(tensor)
-    return Inputs(*padded)
-
-
-def _from_query(first: int, inputs: Inputs[Any], scalars: Scalars) -> tuple[Inputs[Any], Scalars]:
-    """The arguments of a call whose query 0 is the whole problem's query `first`."""
-    if inputs.q_lengths is not None:
-        inputs = inputs._replace(q_lengths=inputs.q_lengths.long().clamp(min=first) - first)
-    if inputs.q_offsets is not None:
-        inputs = inputs._replace(q_offsets=inputs.q_offsets.long().clamp(max=FARTHEST) + first)
-    elif inputs.q_positions is None:
-        scalars = scalars._replace(
-            flags=scalars.flags | HAS_Q_OFFSET, q_offset=min(scalars.q_offset, FARTHEST) + first
-        )
-    return inputs, scalars
+    out = partition.join("out", results[0])
+    return [out, partition.join("lse", results[1])] if lse else [out]
 
 
 def _whole(value: Any) -> Any:
@@ -236,7 +189,7 @@ def _whole(value: Any) -> Any:
 def _common_seed(partition: Partition, seed: int | Tensor | None, device: torch.device) -> Any:
     if seed is not None:
         return seed
-    own: Any = _dropout.check_seed(None, device)
+    own: Any = dropout_words.check_seed(None, device)
     # Every rank draws, so that equal generators stay equal.
     return partition.first_ranks(own)
 
@@ -256,4 +209,6 @@ def _local_origin(
             shift = shift + index * (whole_stride - local_stride)
         local_stride *= q.shape[dim]
         whole_stride *= partition.sizes[axis]
-    return _dropout.shift_origin(origin, (shift, partition.start("H"), first_query, 0), q.device)
+    return dropout_words.shift_origin(
+        origin, (shift, partition.start("H"), first_query, 0), q.device
+    )

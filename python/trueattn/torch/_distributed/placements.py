@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from trueattn._arguments import AXES
+from trueattn._operands import axes_of, axis_from_end, may_broadcast
 
-# Axes are named by the letters of AXES, and batch axes by these.
+# Axes are named by the letters of the operand table, and batch axes by these.
 _BATCH = "abcd"
 
 
@@ -56,7 +56,7 @@ class Partition:
             raise ValueError("q's mesh does not hold this rank; expected a call on its ranks alone")
         self.coordinate = list(coordinate)
         self.batch = _BATCH[: q.ndim - 3]
-        names = self.batch + AXES.q
+        names = self.batch + axes_of("q")
         self.sizes = dict(zip(names, q.shape, strict=True))
         self.sizes["G"] = kv_heads = max(k.shape[-2], 1)
         self.splits = [_split_axis(placement, names[:-1]) for placement in q.placements]
@@ -87,8 +87,9 @@ class Partition:
     def start(self, axis: str) -> int:
         return self.span(axis, self.coordinate)[0]
 
-    def placements(self, shape: Sequence[int], axes: str) -> list[Placement]:
-        """Those that give each rank what it needs of an array with these trailing axes."""
+    def placements(self, name: str, shape: Sequence[int]) -> list[Placement]:
+        """Those that give each rank what it needs of this operand."""
+        axes = axes_of(name)
         if self.splits_kv_heads:
             axes = axes.replace("G", "H")
         if self._ring and "T" not in axes:
@@ -99,26 +100,27 @@ class Partition:
             if not axis or axis not in names:
                 return Replicate()
             dim = names.index(axis)
-            may_broadcast = axis != "T" or axes == AXES.bias
-            broadcasts = may_broadcast and shape[dim] == 1 and self.sizes[axis] != 1
+            is_single = shape[dim] == 1 and self.sizes[axis] != 1
+            broadcasts = is_single and (axis != "T" or may_broadcast(name, "T"))
             return Replicate() if broadcasts else Shard(dim)
 
         return [place(axis) for axis in self.splits]
 
-    def local(self, tensor: Tensor, axes: str) -> Tensor:
+    def local(self, name: str, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         elif torch.compiler.is_compiling():
             fix_sizes_of_static_shards(tensor)
-        placements = self.placements(tensor.shape, axes)
+        placements = self.placements(name, tensor.shape)
         # Ranks that share an array but split the work each hold a part of its gradient.
         of_gradient = [
             Partial() if axis and placement.is_replicate() else placement
             for axis, placement in zip(self.splits, placements, strict=True)
         ]
         local = tensor.redistribute(self.mesh, placements).to_local(grad_placements=of_gradient)
-        if "G" in axes and "H" in self.splits and not self.splits_kv_heads:
-            local = local.narrow(-2, self.start("H") * self.sizes["G"] // self.sizes["H"], 1)
+        if "G" in axes_of(name) and "H" in self.splits and not self.splits_kv_heads:
+            key_head = self.start("H") * self.sizes["G"] // self.sizes["H"]
+            local = local.narrow(axis_from_end(name, "G"), key_head, 1)
         return local
 
     def first_ranks(self, value: Tensor) -> Tensor:
@@ -126,11 +128,11 @@ class Partition:
         share = value * int(sum(self.coordinate) == 0)
         return DTensor.from_local(share, self.mesh, [Partial()] * self.mesh.ndim).full_tensor()
 
-    def join(self, local: Tensor, axes: str) -> DTensor:
-        names = self.batch + axes
-        shape = [self.sizes.get(name, size) for name, size in zip(names, local.shape, strict=True)]
+    def join(self, name: str, local: Tensor) -> DTensor:
+        axes = self.batch + axes_of(name)
+        shape = [self.sizes.get(axis, size) for axis, size in zip(axes, local.shape, strict=True)]
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        placements = self.placements(shape, axes)
+        placements = self.placements(name, shape)
         return DTensor.from_local(
             local, self.mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
         )

@@ -1,23 +1,22 @@
 """Runs the ring's passes over `torch.distributed`, inside operators that a compiler sees whole."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arguments import Inputs, Scalars
 from trueattn._arrays import ArrayOps, Arrays
-from trueattn._distributed import ring as schedule
-from trueattn._distributed.layout import Order, Ring, token_axis
+from trueattn._distributed import ring
+from trueattn._distributed.layout import Chunk, Order, Ring, is_split, join_dropout_words
+from trueattn._operands import ARGUMENTS, INPUTS, OUTPUTS, Inputs, Outputs, Scalars, named, pick
 from trueattn.torch import _private
-from trueattn.torch._distributed import groups as _groups
+from trueattn.torch._distributed import process_groups
 from trueattn.torch._distributed.agreement import check_ranks_agree, describe_call, share_error
-from trueattn.torch._operators import dropout as _dropout
-from trueattn.torch._operators import kernels
+from trueattn.torch._operators import dropout_words, kernels
 from trueattn.torch._operators.attention import Operators
-from trueattn.torch._operators.kernels import TRAINABLE, Tensors
+from trueattn.torch._operators.kernels import Rows
 from trueattn.torch._runtime import readable
 
 State = TypeVar("State")
@@ -27,17 +26,22 @@ ARRAY_OPS = ArrayOps(
     cast=lambda tensor, dtype: tensor.to(dtype),
     detach=lambda tensor: tensor.detach(),
     arange=lambda count, like: torch.arange(count, device=like.device),
+    pad=lambda tensor, axis, count: torch.nn.functional.pad(
+        tensor, (0, 0) * (-1 - axis) + (0, count)
+    ),
 )
 
-_OUTPUTS = ("out", "out_residue", "lse", "row_stats")
-_ROWS = ("d_out", "d_lse", "out", "row_stats", "out_residue")
-_GRADIENTS = tuple(f"d_{Inputs._fields[at]}" for at in TRAINABLE)
 # These speak of the whole sequence, so all ranks must hold the same values.
-_COMMON = tuple(name for name in Inputs._fields if token_axis(name) is None)
+_COMMON = tuple(name for name in INPUTS if not is_split(name))
+
+
+class _Settings(NamedTuple):
+    group_name: str
+    order: Order
 
 
 class _Rank:
-    """This process as a `schedule.Device`."""
+    """This process as a `ring.Device`."""
 
     ops = ARRAY_OPS
 
@@ -46,14 +50,11 @@ class _Rank:
         self.ring, self.rank = Ring(self.group.size(), order), self.group.rank()
 
     def forward(self, inputs: Arrays, scalars: Scalars) -> Arrays:
-        return _named(
-            _OUTPUTS, kernels.forward(_pick(Inputs._fields, inputs), scalars, False, True)
-        )
+        return named(OUTPUTS, kernels.forward(Inputs(*pick(INPUTS, inputs)), scalars, False, True))
 
     def backward(self, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:
-        inputs, rows = _pick(Inputs._fields, arrays), _pick(_ROWS, arrays)
-        gradients = kernels.backward(inputs, scalars, rows, [name in wanted for name in _GRADIENTS])
-        return _named([name for name in _GRADIENTS if name in wanted], gradients)
+        rows = Rows(*pick(Rows._fields, arrays))
+        return kernels.backward(Inputs(*pick(INPUTS, arrays)), scalars, rows, wanted)
 
     def send(self, arrays: list[Arrays]) -> Callable[[], list[Arrays]]:
         after, before = ((self.rank + step) % self.ring.devices for step in (1, -1))
@@ -96,29 +97,22 @@ class _Rank:
         # The dropout words are of our making: a fault in them is one in q or k, to be named so.
         if 0 < scalars.dropout < 1:
             scalars = scalars._replace(dropout=0.0)
-        self.ring.check(_named(Inputs._fields[:-2], layouts), scalars)
-
-
-def _named(names: Sequence[str], values: Sequence[Any]) -> Arrays:
-    return {name: value for name, value in zip(names, values, strict=False) if value is not None}
-
-
-def _pick(names: Sequence[str], arrays: Arrays) -> Tensors:
-    return tuple(arrays.get(name) for name in names)
+        shards = named(INPUTS, layouts)
+        self.ring.check({name: shards[name] for name in ARGUMENTS if name in shards}, scalars)
 
 
 def _check(
-    inputs: Tensors, scalars: Scalars, mapped_dims: Sequence[int | None], *settings: Any
+    inputs: Inputs[Any], scalars: Scalars, mapped_dims: Inputs[Any] | None, *settings: Any
 ) -> None:
     rank = _Rank(*settings)
     try:
         kernels.check(inputs, scalars, mapped_dims, rank.validate)
-        for name, tensor in _named(Inputs._fields, inputs).items():
+        for name, tensor in named(INPUTS, inputs).items():
             check_readable(name, tensor)
-        _groups.check_can_send(rank.group, inputs[0].device)
+        process_groups.check_can_send(rank.group, inputs.q.device)
     except Exception as error:
         if not torch.compiler.is_compiling():
-            share_error(error, [rank.group], inputs[0].device)
+            share_error(error, [rank.group], inputs.q.device)
         raise
 
 
@@ -129,9 +123,11 @@ def check_readable(name: str, tensor: Tensor) -> None:
     readable(name, tensor)
 
 
-def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *settings: Any) -> Tensors:
-    rank, arrays = _Rank(*settings), _named(Inputs._fields, inputs)
-    _check(inputs, scalars, (), *settings)
+def _forward(
+    inputs: Inputs[Any], scalars: Scalars, lse: bool, saved: bool, *settings: Any
+) -> Outputs[Any]:
+    rank, arrays = _Rank(*settings), named(INPUTS, inputs)
+    _check(inputs, scalars, None, *settings)
     device = arrays["q"].device
     description = describe_call(inputs, scalars) | {
         "order": rank.ring.order,
@@ -140,34 +136,37 @@ def _forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool, *setting
     }
     common = {name: arrays[name] for name in _COMMON if name in arrays}
     check_ranks_agree([rank.group], device, description, common)
-    with _groups.made_current(device):
-        outputs = schedule.forward(rank, arrays, scalars)
-    names = _OUTPUTS if saved else ("out", "lse")
-    return _pick(_OUTPUTS, {name: x.contiguous() for name, x in outputs.items() if name in names})
+    with process_groups.made_current(device):
+        outputs = ring.forward(rank, arrays, scalars)
+    kept = OUTPUTS if saved else ("out", "lse")
+    return Outputs(**{name: x.contiguous() for name, x in outputs.items() if name in kept})
 
 
 def _backward(
-    inputs: Tensors, scalars: Scalars, rows: Tensors, wanted: Sequence[bool], *settings: Any
-) -> list[Tensor]:
-    rank = _Rank(*settings)
-    names = [name for name, on in zip(_GRADIENTS, wanted, strict=True) if on]
-    arrays = _named(Inputs._fields, inputs) | _named(_ROWS, rows)
-    check_ranks_agree([rank.group], arrays["q"].device, {"the list of gradients": str(names)})
-    with _groups.made_current(arrays["q"].device):
-        sums = schedule.backward(rank, arrays, scalars, names)
+    inputs: Inputs[Any], scalars: Scalars, rows: Rows, wanted: Sequence[str], *settings: Any
+) -> dict[str, Tensor]:
+    rank, arrays = _Rank(*settings), named(INPUTS, inputs) | named(Rows._fields, rows)
+    check_ranks_agree([rank.group], inputs.q.device, {"the list of gradients": str(wanted)})
+    with process_groups.made_current(inputs.q.device):
+        sums = ring.backward(rank, arrays, scalars, wanted)
     # A compiler counts on the strides that the shape rule gives.
-    return [
-        torch.empty_like(arrays[name.removeprefix("d_")]).copy_(sums.pop(name)) for name in names
-    ]
+    return {
+        name: kernels.new_gradients(inputs, [name])[name].copy_(sums.pop(name)) for name in wanted
+    }
 
 
 _OPERATORS = Operators(
-    "ring_attention", ("str group_name", "str order"), _check, _forward, _backward
+    "ring_attention",
+    _Settings,
+    dict.fromkeys(_Settings._fields, "str"),
+    _check,
+    _forward,
+    _backward,
 )
 
 
 def attend(
-    tensors: Tensors,
+    inputs: Inputs[Any],
     scalars: Scalars,
     seed: Any,
     origin: Any,
@@ -175,25 +174,15 @@ def attend(
     order: Order,
 ) -> Sequence[Tensor]:
     """The output and the LSE of this rank's shards, given a checked seed and origin."""
-    ring = Ring(dist.get_world_size(group), order)
-    words: Sequence[Tensor | None] = (None, None)
     if scalars.dropout > 0:
-        words = _own_words(
-            ring, dist.get_rank(group), tensors[0], tensors[1].shape[-3], seed, origin
-        )
-    return _OPERATORS.forward(*tensors, *words, *scalars, group.group_name, order, False)
+        q, layout, rank = inputs.q, Ring(dist.get_world_size(group), order), dist.get_rank(group)
 
+        def make(queries: Chunk, keys: Chunk) -> Arrays:
+            first = dropout_words.shift_origin(origin, (0, 0, queries.first, keys.first), q.device)
+            return dropout_words.words(
+                q.narrow(-3, queries.start, queries.size), keys.size, seed, first
+            )
 
-def _own_words(
-    ring: Ring, rank: int, q: Tensor, kv_len: int, seed: Any, origin: Any
-) -> list[Tensor]:
-    """The keys' words travel with them, so each rank makes only those of its own tokens."""
-    parts = []
-    for queries, keys in zip(
-        ring.chunks(rank, q.shape[-3]), ring.chunks(rank, kv_len), strict=True
-    ):
-        first = _dropout.shift_origin(origin, (0, 0, queries.first, keys.first), q.device)
-        parts.append(
-            _dropout.words(q.narrow(-3, queries.start, queries.size), keys.size, seed, first)
-        )
-    return [torch.cat([part[side] for part in parts], -2) for side in range(2)]
+        queries, keys = layout.chunks(rank, q.shape[-3]), layout.chunks(rank, inputs.k.shape[-3])
+        inputs = inputs._replace(**join_dropout_words(ARRAY_OPS, queries, keys, make))
+    return _OPERATORS.forward(inputs, scalars, _Settings(group.group_name, order), False)

@@ -1,7 +1,7 @@
 """The activation functions."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 class _Activation(Layer[Call]):
     name = "activation"
     native = staticmethod(_native.activation)
-    options = "int kind, float alpha"
+    options: ClassVar = {"kind": "int", "alpha": "float"}
 
     def new_outputs(self, call: Call) -> list[Tensor]:
         return [torch.empty_like(call.input)]

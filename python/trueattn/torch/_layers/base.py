@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import Layout
-from trueattn.torch import _registration
 from trueattn.torch._conventions import score_dtype
-from trueattn.torch._operators.inputs import is_dtensor
 from trueattn.torch._private import example_value
-from trueattn.torch._registration import FirstOrder, Operator, needs_gradient
+from trueattn.torch._registration import FirstOrder, Operator, Schema, define, needs_gradient
 from trueattn.torch._runtime import (
     check_devices,
     context,
     is_checked_without_data,
+    is_dtensor,
     is_plain,
     layout_of,
     profiled,
@@ -60,8 +59,8 @@ class Layer(Generic[Arguments]):
     name: ClassVar[str]
     native: ClassVar[Callable[..., None]]
     tensors: ClassVar[tuple[str, ...]] = ("input",)
-    # The options in the operators' schemas.
-    options: ClassVar[str]
+    # The options' types in the operators' schemas.
+    options: ClassVar[dict[str, str]]
     # The backward pass reads this many of the tensors. Only they can have a gradient.
     trainable: ClassVar[int] = 1
     # The user's names for the C fields that errors name.
@@ -69,25 +68,25 @@ class Layer(Generic[Arguments]):
 
     def __init__(self, arguments: Callable[..., Arguments]) -> None:
         self.arguments = arguments
-        optional = "".join(f"Tensor? {name}, " for name in self.tensors[1:])
-        parameters = f"Tensor input, {optional}{self.options}"
-        # The kernels are lambdas because PyTorch sets an attribute on them, which a method refuses.
-        self._forward_operator: Operator = _registration.define(
+        optional = dict.fromkeys(self.tensors[1:], "Tensor?")
+        parameters = {"input": "Tensor", **optional, **self.options}
+        of_cotangent = {"d_result": "Tensor", "note": "Tensor?", "wanted": "bool[]"}
+        self._forward_operator = define(
             self.name,
-            parameters,
-            kernel=lambda *flat: self._forward_kernel(arguments(*flat)),
-            fake=lambda *flat: self._forward_fake(arguments(*flat)),
+            Schema([arguments], parameters),
+            kernel=self._forward_kernel,
+            fake=self._forward_fake,
             vmap=self._forward_vmap,
             autograd=self._forward_autograd,
-            formula=lambda *flat: self._checked_formula(arguments(*flat)),
+            formula=self._checked_formula,
         )
-        self._backward_operator: Operator = _registration.define(
+        self._backward_operator = define(
             f"{self.name}_backward",
-            f"{parameters}, Tensor d_result, Tensor? note, bool[] wanted",
-            kernel=lambda *flat: self._backward_kernel(*self._split(flat)),
-            fake=lambda *flat: self._backward_fake(*self._split(flat)),
+            Schema([arguments, Cotangent], parameters | of_cotangent),
+            kernel=self._backward_kernel,
+            fake=self._backward_fake,
             vmap=self._backward_vmap,
-            autograd=FirstOrder.record,
+            autograd="refuse",
         )
 
     def new_outputs(self, call: Arguments) -> list[Tensor]:
@@ -127,7 +126,7 @@ class Layer(Generic[Arguments]):
         if not is_plain(*tensors):
             if any(is_dtensor(tensor) for tensor in tensors):
                 return self.on_dtensors(call)
-            return self._forward_operator(*call)
+            return self._forward_operator(call)
         kernel = profiled(self.name, self._forward_kernel, tensors)
         if needs_gradient(*tensors) and not torch.is_inference_mode_enabled():
             return _Recorded.apply((kernel, self, call), *tensors)  # type: ignore[no-any-return]
@@ -138,15 +137,10 @@ class Layer(Generic[Arguments]):
         if is_plain(*tensors) and not torch.is_grad_enabled():
             kernel = profiled(f"{self.name}_backward", self._backward_kernel, tensors)
             return kernel(call, cotangent)  # type: ignore[no-any-return]
-        return self._backward_operator(*call, *cotangent)
+        return self._backward_operator(call, cotangent)
 
-    def _split(self, flat: Sequence[Any]) -> tuple[Arguments, Cotangent]:
-        *own, d_result, note, wanted = flat
-        return self.arguments(*own), Cotangent(d_result, note, wanted)
-
-    def _forward_autograd(self, run: Operator, *flat: Any) -> Sequence[Tensor]:
-        job = (lambda call: run(*call), self, self.arguments(*flat))
-        return _Recorded.apply(job, *flat[: len(self.tensors)])  # type: ignore[no-any-return]
+    def _forward_autograd(self, run: Operator, call: Arguments) -> Sequence[Tensor]:
+        return _Recorded.apply((run, self, call), *call[: len(self.tensors)])  # type: ignore[no-any-return]
 
     def _forward_kernel(self, call: Arguments) -> list[Tensor]:
         outputs = self.new_outputs(call)
@@ -194,20 +188,18 @@ class Layer(Generic[Arguments]):
             message = re.sub(r"\w+", lambda word: self.user_names.get(word[0], word[0]), str(error))
             raise type(error)(message) from None
 
-    def _forward_vmap(self, size: int, dims: Any, *flat: Any) -> Sequence[Tensor]:
-        mapped = _mapped_in_front(size, dims, flat)
-        whole = self.with_leading_axis(self.arguments(*mapped))
-        if whole is None:
-            return _loop(self._forward_operator, size, mapped)
-        return self._forward_operator(*whole)
+    def _forward_vmap(self, size: int, dims: Any, call: Arguments) -> Sequence[Tensor]:
+        return self._map(self._forward_operator, size, dims, call)
 
-    def _backward_vmap(self, size: int, dims: Any, *flat: Any) -> Sequence[Tensor]:
-        mapped = _mapped_in_front(size, dims, flat)
-        call, cotangent = self._split(mapped)
+    def _backward_vmap(
+        self, size: int, dims: Any, call: Arguments, cotangent: Cotangent
+    ) -> Sequence[Tensor]:
+        return self._map(self._backward_operator, size, dims, call, cotangent)
+
+    def _map(self, operator: Operator, size: int, dims: Any, *groups: Any) -> Sequence[Tensor]:
+        call, *others = [_mapped_in_front(size, *pair) for pair in zip(groups, dims, strict=True)]
         whole = self.with_leading_axis(call)
-        if whole is None:
-            return _loop(self._backward_operator, size, mapped)
-        return self._backward_operator(*whole, *cotangent)
+        return _loop(operator, size, [call, *others]) if whole is None else operator(whole, *others)
 
 
 def selected_axes(tensor: Tensor, axes: int) -> list[int]:
@@ -234,18 +226,23 @@ def _described(field: Any) -> Any:
     return [example_value(item) for item in field] if isinstance(field, (list, tuple)) else field
 
 
-def _mapped_in_front(size: int, dims: Any, flat: Sequence[Any]) -> list[Any]:
+def _mapped_in_front(size: int, group: Any, dims: Any) -> Any:
     def in_front(argument: Any, dim: int | None) -> Any:
         if not isinstance(argument, Tensor):
             return argument
         return argument.expand(size, *argument.shape) if dim is None else argument.movedim(dim, 0)
 
-    return [in_front(argument, dim) for argument, dim in zip(flat, dims, strict=True)]
+    return group._make(map(in_front, group, dims))
 
 
-def _loop(operator: Operator, size: int, mapped: Sequence[Any]) -> list[Tensor]:
+def _loop(operator: Operator, size: int, groups: Sequence[Any]) -> list[Tensor]:
     def on(pick: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
-        return operator(*[pick(item) if isinstance(item, Tensor) else item for item in mapped])
+        return operator(
+            *[
+                group._make(pick(x) if isinstance(x, Tensor) else x for x in group)
+                for group in groups
+            ]
+        )
 
     if size == 0:
         # One call on zeros gives the shapes and the errors, and ties the results into autograd.

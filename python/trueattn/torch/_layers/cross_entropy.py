@@ -42,7 +42,13 @@ class _CrossEntropy(Layer[Call]):
     name = "cross_entropy"
     native = staticmethod(_native.cross_entropy)
     tensors = ("input", "target", "weight")
-    options = "int axes, int reduction, int ignore_index, float label_smoothing, bool wide_loss"
+    options: ClassVar = {
+        "axes": "int",
+        "reduction": "int",
+        "ignore_index": "int",
+        "label_smoothing": "float",
+        "wide_loss": "bool",
+    }
     trainable = 3
     user_names: ClassVar = {
         "logits": "input",

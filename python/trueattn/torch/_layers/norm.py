@@ -43,7 +43,13 @@ class _Norm(Layer[Call]):
     name = "norm"
     native = staticmethod(_native.norm)
     tensors = ("input", "weight", "bias", "running_mean", "running_var")
-    options = "int kind, int axes, bool use_running, float eps, float momentum"
+    options: ClassVar = {
+        "kind": "int",
+        "axes": "int",
+        "use_running": "bool",
+        "eps": "float",
+        "momentum": "float",
+    }
     trainable = 3
     user_names: ClassVar = {"x": "input", "running_variance": "running_var", "epsilon": "eps"}
 

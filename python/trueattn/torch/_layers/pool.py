@@ -31,10 +31,16 @@ class Call(NamedTuple):
 class _Pool(Layer[Call]):
     name = "pool"
     native = staticmethod(_native.pool)
-    options = (
-        "int kind, int flags, SymInt[] window, SymInt[] stride, SymInt[] padding, "
-        "SymInt[] dilation, int divisor, ScalarType? index_type"
-    )
+    options: ClassVar = {
+        "kind": "int",
+        "flags": "int",
+        "window": "SymInt[]",
+        "stride": "SymInt[]",
+        "padding": "SymInt[]",
+        "dilation": "SymInt[]",
+        "divisor": "int",
+        "index_type": "ScalarType?",
+    }
     user_names: ClassVar = {"x": "input", "window": "kernel_size"}
 
     def new_outputs(self, call: Call) -> list[Tensor]:

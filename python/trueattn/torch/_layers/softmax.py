@@ -1,6 +1,6 @@
 """Softmax and its logarithm."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ class Call(NamedTuple):
 class _Softmax(Layer[Call]):
     name = "softmax"
     native = staticmethod(_native.softmax)
-    options = "int axes, int flags"
+    options: ClassVar = {"axes": "int", "flags": "int"}
 
     def new_outputs(self, call: Call) -> list[Tensor]:
         return [call.input.new_empty(call.input.shape)]

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trueattn._arguments import Inputs, Scalars
+from trueattn._operands import Inputs, Scalars, primal
 from trueattn.torch import _private
-from trueattn.torch._operators import formula as _formula
-from trueattn.torch._operators.kernels import TRAINABLE, Tensors
+from trueattn.torch._operators import formula
 from trueattn.torch._registration import FirstOrder
 
 # Is told why PyTorch's operators take over, and may forbid it by raising.
@@ -21,7 +20,7 @@ class Backward(NamedTuple):
     """A backward pass, less its tensors."""
 
     scalars: Scalars
-    wanted: Sequence[bool]
+    wanted: Sequence[str]
     run_kernel: Callable[[], Sequence[Tensor]]
     notify: Notify
 
@@ -31,7 +30,7 @@ def are_needed(d_out: Tensor) -> bool:
     return torch.is_grad_enabled() or _private.is_legacy_batched(d_out)
 
 
-def gradients(backward: Backward, d_out: Tensor, inputs: Tensors) -> Sequence[Tensor]:
+def gradients(backward: Backward, d_out: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """The wanted gradients, in a form that autograd can differentiate again."""
     if not _private.is_legacy_batched(d_out):
         return _Differentiable.apply(backward, d_out, *inputs)  # type: ignore[no-any-return]
@@ -40,17 +39,18 @@ def gradients(backward: Backward, d_out: Tensor, inputs: Tensors) -> Sequence[Te
 
 
 @torch.enable_grad()
-def _aliases(tensors: Tensors) -> Tensors:
+def _aliases(tensors: Sequence[Any]) -> tuple[Any, ...]:
     """Views, so that each gets a gradient of its own even if two tensors are the same."""
     return tuple(None if tensor is None else tensor.view_as(tensor) for tensor in tensors)
 
 
 def _by_formula(
-    backward: Backward, d_out: Tensor, inputs: Tensors, create_graph: bool
+    backward: Backward, d_out: Tensor, inputs: Sequence[Any], create_graph: bool
 ) -> Sequence[Tensor]:
-    leaves = [inputs[at] for at, on in zip(TRAINABLE, backward.wanted, strict=True) if on]
+    named: Inputs[Any] = Inputs(*inputs)
+    leaves = [getattr(named, primal(name)) for name in backward.wanted]
     with torch.enable_grad(), torch.autocast(d_out.device.type, enabled=False):
-        out, _ = _formula.attention(Inputs(*inputs), backward.scalars, fuse=False)
+        out, _ = formula.attention(named, backward.scalars, fuse=False)
         return torch.autograd.grad(out, leaves, d_out, create_graph=create_graph)
 
 
@@ -70,7 +70,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.first_order.notify(SECOND_DERIVATIVE)
         d_out, *inputs = tensors = _aliases(ctx.saved_tensors)
         _, *needed = ctx.needs_input_grad
-        first = _by_formula(ctx.first_order, d_out, tuple(inputs), create_graph=True)
+        first = _by_formula(ctx.first_order, d_out, inputs, create_graph=True)
         # A first derivative may be a constant, as v's is if nothing else is trained.
         varying = [pair for pair in zip(first, cotangents, strict=True) if pair[0].requires_grad]
         if not varying:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueattn._arguments import (
-    CAUSAL,
-    HAS_SCALE,
-    HAS_SOFTCAP,
-    HAS_WINDOW_LEFT,
-    HAS_WINDOW_RIGHT,
-    Inputs,
-    Scalars,
-)
+from trueattn._arguments import CAUSAL, HAS_SCALE, HAS_SOFTCAP, HAS_WINDOW_LEFT, HAS_WINDOW_RIGHT
+from trueattn._operands import INPUTS, REQUIRED, Inputs, Scalars, named
 from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
+
+# A new row of the operand table raises here until this file handles it.
+_KNOWN = {
+    "q", "k", "v", "bias", "mask", "q_offsets", "q_positions", "q_lengths", "kv_lengths",
+    "q_segment_ids", "kv_segment_ids", "alibi_slopes", "sinks", "q_dropout_words",
+    "kv_dropout_words",
+}  # fmt: skip
 
 
 def attention(inputs: Inputs[Any], scalars: Scalars, *, fuse: bool) -> tuple[Tensor, Tensor]:
@@ -28,6 +28,8 @@ def attention(inputs: Inputs[Any], scalars: Scalars, *, fuse: bool) -> tuple[Ten
     With `fuse` the output comes from `scaled_dot_product_attention` if that can give it, which
     exports as ONNX's Attention.
     """
+    for name in named(INPUTS, inputs).keys() - _KNOWN:
+        raise NotImplementedError(f"{name} cannot be written in PyTorch's own operators")
     q = _heads_first(inputs.q, inputs.q_lengths, inputs.q)
     k = _heads_first(inputs.k, inputs.kv_lengths, inputs.q)
     v = _heads_first(inputs.v, inputs.kv_lengths, inputs.q)
@@ -122,7 +124,7 @@ def _without_empty_rows(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_only_causal(inputs: Inputs[Any], scalars: Scalars) -> bool:
     """Whether PyTorch's `is_causal` says all that is added to the scores."""
-    has_operands = any(x is not None for x in inputs[Inputs._fields.index("bias") :])
+    has_operands = len(named(INPUTS, inputs)) > len(REQUIRED)
     has_window = scalars.flags & (HAS_WINDOW_LEFT | HAS_WINDOW_RIGHT)
     starts_align = type(scalars.q_offset) is int and scalars.q_offset == 0
     return starts_align and not (has_operands or has_window)

@@ -1,83 +1,85 @@
 """Allocates the results of the attention calls, and runs them on plain tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trueattn import _native
-from trueattn._arguments import Inputs, Scalars
+from trueattn._operands import GRADIENTS, INPUTS, Inputs, Outputs, Scalars, primal
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._private import example_value
 from trueattn.torch._runtime import check_devices, context, layout_of, readable
 
-# The fields of `Inputs`. A bare tuple is quicker to build.
-Tensors = tuple[Any, ...]
 
-# The places in `Inputs` of those that have a gradient, in the C ABI's order.
-TRAINABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "bias", "sinks"))
+class Rows(NamedTuple):
+    """What the backward pass reads beside the inputs."""
+
+    d_out: Tensor
+    d_lse: Tensor | None
+    out: Tensor
+    row_stats: Tensor
+    out_residue: Tensor | None
 
 
 def check(
-    inputs: Tensors,
+    inputs: Inputs[Any],
     scalars: Scalars,
-    mapped_dims: Sequence[int | None],
+    mapped_dims: Inputs[Any] | None = None,
     validate: Callable[[Any, Scalars], None] = _native.attention_check,
 ) -> None:
     """Validates without reading any data, leaving out any input's mapped axis.
 
     Symbolic sizes count at their example values.
     """
-    check_devices(zip(Inputs._fields, inputs, strict=True))
+    check_devices(zip(INPUTS, inputs, strict=True))
     layouts = tuple(
-        None if tensor is None else layout_of(tensor, mapped_dims[at] if mapped_dims else None)
-        for at, tensor in enumerate(inputs)
+        None if tensor is None else layout_of(tensor, dim)
+        for tensor, dim in zip(inputs, mapped_dims or [None] * len(inputs), strict=True)
     )
     scalars = Scalars(*map(example_value, scalars))
     if None not in scalars and all(x is None or None not in x.shape for x in layouts):
         validate(layouts, scalars)
 
 
-def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> Tensors:
-    """(out, out_residue, lse, row_stats), with None for those that are not needed."""
+def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> Outputs[Any]:
+    """With None for those that are not needed."""
     *batch, q_len, heads, _ = q.shape
     out = q.new_empty(*batch, q_len, heads, v.shape[-1])
     if not (lse or saved):
-        return out, None, None, None
+        return Outputs(out)
     wide = score_dtype(q)
-    return (
+    return Outputs(
         out,
-        torch.empty_like(out) if saved and q.dtype != wide else None,
-        q.new_empty(*batch, heads, q_len, dtype=wide) if lse else None,
-        q.new_empty(*batch, heads, q_len, 2, dtype=wide) if saved else None,
+        out_residue=torch.empty_like(out) if saved and q.dtype != wide else None,
+        lse=q.new_empty(*batch, heads, q_len, dtype=wide) if lse else None,
+        row_stats=q.new_empty(*batch, heads, q_len, 2, dtype=wide) if saved else None,
     )
 
 
-def forward(inputs: Tensors, scalars: Scalars, lse: bool, saved: bool) -> Tensors:
+def forward(inputs: Inputs[Any], scalars: Scalars, lse: bool, saved: bool) -> Outputs[Any]:
     """`saved` asks for what a backward pass reads."""
-    outputs = new_outputs(inputs[0], inputs[2], lse, saved)
-    _native.attention_forward(inputs, scalars, outputs, context(outputs[0]))
+    outputs = new_outputs(inputs.q, inputs.v, lse, saved)
+    _native.attention_forward(inputs, scalars, outputs, context(outputs.out))
     return outputs
 
 
-def new_gradients(inputs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
-    """One for each of `TRAINABLE` that is wanted, with its input's order of axes in memory."""
-    return [torch.empty_like(inputs[at]) for at, on in zip(TRAINABLE, wanted, strict=True) if on]
+def new_gradients(inputs: Inputs[Any], wanted: Collection[str]) -> dict[str, Tensor]:
+    """Each has its input's order of axes in memory."""
+    return {name: torch.empty_like(getattr(inputs, primal(name))) for name in wanted}
 
 
 def backward(
-    inputs: Tensors, scalars: Scalars, rows: Tensors, wanted: Sequence[bool]
-) -> list[Tensor]:
-    """`rows` is (d_out, d_lse, out, row_stats, out_residue)."""
-    d_out, d_lse, out, row_stats, residue = rows
+    inputs: Inputs[Any], scalars: Scalars, rows: Rows, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """`wanted` names the gradients: "d_q" and so on."""
+    d_out = rows.d_out
     if d_out.is_cuda and (d_out.stride(-1) != 1 or d_out.stride(-3) == 0):
         # As after `out.sum().backward()`. The GPU's fast loads need real, dense rows.
         d_out = readable("d_out", d_out).contiguous()
     gradients = new_gradients(inputs, wanted)
-    given = iter(gradients)
-    slots = (d_out, d_lse, *[next(given) if on else None for on in wanted])
-    _native.attention_backward(
-        inputs, scalars, (out, residue, None, row_stats), slots, context(out)
-    )
+    saved = Outputs(rows.out, out_residue=rows.out_residue, row_stats=rows.row_stats)
+    slots = (d_out, rows.d_lse, *map(gradients.get, GRADIENTS))
+    _native.attention_backward(inputs, scalars, saved, slots, context(rows.out))
     return gradients

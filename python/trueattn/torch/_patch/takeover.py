@@ -22,10 +22,9 @@ from trueattn.torch import _private, _sdpa
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._imports import when_imported
 from trueattn.torch._operators.fallback_gradients import Notify as Notify
-from trueattn.torch._operators.inputs import is_dtensor
 from trueattn.torch._patch.support import Reason, why_not
 from trueattn.torch._registration import needs_gradient
-from trueattn.torch._runtime import exports_to_onnx
+from trueattn.torch._runtime import exports_to_onnx, is_dtensor
 from trueattn.torch._sdpa import Call
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default

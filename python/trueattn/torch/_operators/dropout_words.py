@@ -1,14 +1,14 @@
 """Seeds, origins, and the words from which the dropout mask is drawn."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trueattn import _native
 from trueattn._arguments import origin_items, read_integer, read_seed
-from trueattn.torch import _registration
+from trueattn.torch._registration import Schema, define, mapped_first
 from trueattn.torch._runtime import cast, context, is_plain, readable, to_device
 
 _INTEGER_TYPES = (torch.int32, torch.int64, torch.uint32, torch.uint64)
@@ -66,52 +66,75 @@ def _join_origin(items: Sequence[Any], device: torch.device) -> tuple[int, ...] 
     return torch.stack(torch.broadcast_tensors(*tensors), -1)
 
 
+class _Request(NamedTuple):
+    seeds: Tensor | None
+    origins: Tensor | None
+    # An operator's integers are signed, so the seed travels in halves, the high one first.
+    seed: Sequence[int]
+    origin: Sequence[int]
+    # The batch axes, the heads, the queries and the keys.
+    sizes: Sequence[int]
+    mapped_axes: int
+    device: torch.device
+
+
 def words(
     q: Tensor, kv_len: int, seed: int | Tensor, origin: tuple[int, ...] | Tensor
-) -> Sequence[Tensor]:
-    """The queries' words and the keys'. An origin that is a tensor may have batch axes."""
+) -> dict[str, Tensor]:
+    """The two inputs that hold them. An origin that is a tensor may have batch axes."""
     seeds, number = (seed, 0) if isinstance(seed, Tensor) else (None, seed)
     origins, first = (origin, (0, 0, 0, 0)) if isinstance(origin, Tensor) else (None, origin)
     # A q without heads is left for the attention call to refuse, under its own name.
     sizes = [*q.shape[:-3], max(q.shape[-2], 1), q.shape[-3], kv_len]
     run = _kernel if is_plain(q, seeds, origins) else _operator
-    # An operator's integers are signed, so the seed travels in halves.
-    return run(seeds, origins, [number // 2**32, number % 2**32], first, sizes, 0, q.device)
+    of_queries, of_keys = run(
+        _Request(seeds, origins, [number // 2**32, number % 2**32], first, sizes, 0, q.device)
+    )
+    return {"q_dropout_words": of_queries, "kv_dropout_words": of_keys}
 
 
-def _new_words(*arguments: Any) -> list[Tensor]:
-    *_, (*leading, q_len, kv_len), _, device = arguments
+def _new_words(request: _Request) -> list[Tensor]:
+    *leading, q_len, kv_len = request.sizes
     return [
-        torch.empty(*leading, length, 2, dtype=torch.int32, device=device)
+        torch.empty(*leading, length, 2, dtype=torch.int32, device=request.device)
         for length in (q_len, kv_len)
     ]
 
 
-def _kernel(*arguments: Any) -> list[Tensor]:
-    seeds, origins, (high, low), origin, _, mapped_axes, _ = arguments
-    results = _new_words(*arguments)
+def _kernel(request: _Request) -> list[Tensor]:
+    results, (high, low) = _new_words(request), request.seed
     if not results[0].is_meta:
-        arrays, seed = (*results, seeds, origins), high << 32 | low
-        _native.dropout_words(arrays, seed, tuple(origin), mapped_axes, context(results[0]))
+        arrays, origin = (*results, request.seeds, request.origins), tuple(request.origin)
+        _native.dropout_words(
+            arrays, high << 32 | low, origin, request.mapped_axes, context(results[0])
+        )
     return results
 
 
-def _vmap(size: int, dims: Any, *arguments: Any) -> Sequence[Tensor]:
-    seeds, origins, seed, origin, sizes, mapped_axes, device = arguments
-    batch_axes = len(sizes) - 3
-    if dims[0] is not None:
-        seeds = _registration.mapped_first(seeds, dims[0], batch_axes)
-    if dims[1] is not None:
-        origins = _registration.mapped_first(origins, dims[1], batch_axes + 1)
-    return _operator(seeds, origins, seed, origin, [size, *sizes], mapped_axes + 1, device)
+def _vmap(size: int, dims: Any, request: Any) -> Sequence[Tensor]:
+    (mapped,), batch_axes = dims, len(request.sizes) - 3
+    if mapped.seeds is not None:
+        request = request._replace(seeds=mapped_first(request.seeds, mapped.seeds, batch_axes))
+    if mapped.origins is not None:
+        request = request._replace(
+            origins=mapped_first(request.origins, mapped.origins, batch_axes + 1)
+        )
+    return _operator(
+        request._replace(sizes=[size, *request.sizes], mapped_axes=request.mapped_axes + 1)
+    )
 
 
-_operator = _registration.define(
+_PARAMETERS = {
+    **dict.fromkeys(("seeds", "origins"), "Tensor?"),
+    **dict.fromkeys(("seed", "origin", "sizes"), "SymInt[]"),
+    "mapped_axes": "int",
+    "device": "Device",
+}
+_operator = define(
     "dropout_words",
-    "Tensor? seeds, Tensor? origins, SymInt[] seed, SymInt[] origin, SymInt[] sizes, "
-    "int mapped_axes, Device device",
+    Schema([_Request], _PARAMETERS),
     kernel=_kernel,
     fake=_new_words,
     vmap=_vmap,
-    autograd=None,
+    autograd="none",
 )

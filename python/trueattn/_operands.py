@@ -1,0 +1,67 @@
+"""What follows from the operand table. Arrays go by the C ABI's field names."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from trueattn._arrays import Arrays
+from trueattn._operand_table import INPUTS as INPUTS
+from trueattn._operand_table import OUTPUTS as OUTPUTS
+from trueattn._operand_table import Inputs as Inputs
+from trueattn._operand_table import Outputs as Outputs
+from trueattn._operand_table import Scalars as Scalars
+
+
+def inputs_where(column: str, *values: str) -> tuple[str, ...]:
+    return tuple(name for name, spec in INPUTS.items() if getattr(spec, column) in values)
+
+
+# Those that a caller gives, as opposed to the dropout words.
+ARGUMENTS = inputs_where("presence", "required", "optional")
+REQUIRED = inputs_where("presence", "required")
+TRAINED = inputs_where("derivative", "trained")
+REFUSED = inputs_where("derivative", "refused")
+COTANGENTS = tuple(f"d_{name}" for name, spec in OUTPUTS.items() if spec.derivative == "trained")
+GRADIENTS = tuple(f"d_{name}" for name in TRAINED)
+
+_AXES = {name: spec.axes for name, spec in INPUTS.items()}
+_AXES |= {name: spec.axes for name, spec in OUTPUTS.items()}
+
+
+def primal(name: str) -> str:
+    """The array of which this is the gradient, or else the array itself."""
+    return name.removeprefix("d_")
+
+
+def axes_of(name: str) -> str:
+    """A letter for each axis after the batch axes. T: queries, S: keys, H: heads, G: key heads."""
+    return _AXES[primal(name)].upper()
+
+
+def may_broadcast(name: str, axis: str) -> bool:
+    return axis.lower() in _AXES[primal(name)]
+
+
+def axis_from_end(name: str, axis: str) -> int:
+    """A negative index."""
+    return axes_of(name).index(axis) - len(axes_of(name))
+
+
+def named(names: Iterable[str], values: Iterable[Any]) -> Arrays:
+    """Leaves out those that are None."""
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}
+
+
+def pick(names: Iterable[str], arrays: Arrays) -> tuple[Any, ...]:
+    """The reverse of `named`."""
+    return tuple([arrays.get(name) for name in names])
+
+
+def output_shape(name: str, q: Sequence[Any], v: Sequence[Any]) -> tuple[Any, ...]:
+    """Given the shapes of q and v."""
+    sizes = {"T": q[-3], "H": q[-2], "E": v[-1], "2": 2}
+    return (*q[:-3], *[sizes[axis] for axis in axes_of(name)])
+
+
+def saved_outputs(q: Any) -> tuple[str, ...]:
+    """What the backward pass needs from the forward pass."""
+    return ("out", "out_residue", "row_stats") if q.dtype.itemsize == 2 else ("out", "row_stats")
