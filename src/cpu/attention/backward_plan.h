@@ -3,7 +3,7 @@
 
 #include "cpu/attention/gradient_sums.h"
 #include "cpu/attention/key_tile.h"
-#include "cpu/matmul/matrix.h"
+#include "cpu/attention/workspaces.h"
 #include "cpu/threads.h"
 
 namespace trueattn::cpu {

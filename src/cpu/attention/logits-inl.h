@@ -10,7 +10,7 @@
 #endif
 
 #include "cpu/attention/key_tile.h"
-#include "cpu/matmul/formats-inl.h"
+#include "cpu/attention/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {

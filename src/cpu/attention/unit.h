@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <span>
 
+#include "cpu/line.h"
 #include "formulas/attention/key_source.h"
 #include "formulas/attention/score.h"
 
@@ -16,26 +17,6 @@ struct Row {
   int head;  // Within the group.
   int query;
   KeyRange keys;
-};
-
-// A run of elements of an operand.
-struct Line {
-  char* data;
-  DType type;
-  i64 stride;
-
-  char* at(i64 index) const { return data + index * stride * size_of(type); }
-  Line from(i64 index) const { return {at(index), type, stride}; }
-
-  template <class Real>
-  Real get(i64 index = 0) const {
-    return load_real<Real>(data, type, index * stride);
-  }
-
-  template <class Real>
-  void set(i64 index, Real x) const {
-    store_real(data, type, index * stride, x);
-  }
 };
 
 // A unit's share of an operand: one line for each head and token.

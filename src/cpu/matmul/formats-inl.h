@@ -1,4 +1,4 @@
-// The two formats in which matrices enter a product, and the packing of operands into them.
+// The two formats in which matrices enter a product.
 //
 // A cell is one lane's worth of the axis that a product sums over: a float or double, or two
 // bfloat16 values in a float's bits. Cells run either along a matrix's rows or across them.
@@ -11,10 +11,10 @@
 #define TRUEATTN_CPU_MATMUL_FORMATS_INL_H_
 #endif
 
+#include <array>
 #include <cstring>
 
-#include "cpu/attention/prefetch.h"
-#include "cpu/attention/unit.h"
+#include "cpu/line.h"
 #include "cpu/matmul/matrix.h"
 #include "cpu/simd-inl.h"
 
@@ -156,32 +156,6 @@ constexpr int cells(int elements) {
   return (elements + Format::kDepth - 1) / Format::kDepth;
 }
 
-// Packs lines `first` to `first + count` of a walk into the first rows of `to`.
-template <class Format, class Walk>
-HWY_INLINE void pack_lines(const Walk& lines, int first, int count,
-                           Matrix<typename Format::Real> to) {
-  const int columns = lines.columns();
-  with_stored_type<typename Format::Real>(lines.type(), [&]<class Stored>(Stored) HWY_ATTR {
-    const Walk local = lines;  // Stores cannot alias this copy, so it stays in registers.
-    for (int i = 0; i < count; ++i) {
-      const Line line = local[first + i];
-      Format::pack_along({line.data, type_of<Stored>(), line.stride}, columns, to[i]);
-    }
-  });
-}
-
-template <class Format>
-HWY_NOINLINE void pack_rows(const Lines& lines, std::span<const Row> rows, int columns,
-                            Matrix<typename Format::Real> to) {
-  pack_lines<Format>(LineWalk(lines, rows, columns), 0, static_cast<int>(rows.size()), to);
-}
-
-template <class Format>
-HWY_NOINLINE void pack_keys(const LineWalk<KeyRun>& keys, int first, int count,
-                            Matrix<typename Format::Real> to) {
-  pack_lines<Format>(keys, first, count, to);
-}
-
 // 16 bytes from each of several rows `step` apart, as one vector.
 template <class D>
 HWY_INLINE hn::Vec<D> load_blocks(D d, const hn::TFromD<D>* from, i64 step) {
@@ -218,21 +192,6 @@ HWY_INLINE void transpose(Matrix<Real> from, int columns, Matrix<Real> to) {
       store_zipped(hn::InterleaveUpper(d, rows[0], rows[2]),
                    hn::InterleaveUpper(d, rows[1], rows[3]), 2);
     }
-  }
-}
-
-// Columns of a tile come in multiples of this: two vectors, which round to one of pairs.
-inline constexpr int kGrain = kHasPairs ? kMaxGrain : greater(16, 2 * kLanes<float>);
-
-// One column for each key, and zeros up to the grain. `staging` holds a vector's worth of keys.
-template <class Format, class Real = typename Format::Real>
-void pack_keys_transposed(const LineWalk<KeyRun>& from, int count, Matrix<Real> staging,
-                          Matrix<Real> to) {
-  for (int done = 0; done < round_up(count, kGrain); done += kLanes<Real>) {
-    const int keys = clamped(count - done, 0, kLanes<Real>);
-    pack_keys<Format>(from, done, keys, staging);
-    if (keys < kLanes<Real>) staging.from(keys).clear(kLanes<Real> - keys);
-    transpose(staging, cells<Format>(from.columns()), to.from(0, done));
   }
 }
 

@@ -9,6 +9,7 @@
 #endif
 
 #include "cpu/matmul/formats-inl.h"
+#include "cpu/matmul/prefetch_queue.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
