@@ -5,6 +5,7 @@ else()
   find_package(GTest REQUIRED)
 endif()
 add_subdirectory(core)
+add_subdirectory(released)
 # The emulator's fibers and matrix instructions are written for x86-64 with AVX2, and it makes its
 # own checks of memory.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT TRUEATTN_SANITIZE)

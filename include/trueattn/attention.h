@@ -49,7 +49,7 @@ typedef struct trueattn_attention_inputs {
 typedef struct trueattn_attention_outputs {
   size_t struct_size;
   const trueattn_tensor* out; /* (B, T, H, E), q's type. */
-  /* Like `out`: what rounding took from it. The backward pass of a 16-bit type needs it. */
+  /* (B, T, H, E): what rounding took from `out`. The backward pass of a 16-bit type needs it. */
   const trueattn_tensor* out_residue;
   const trueattn_tensor* lse; /* (B, H, T). The backward pass does not read it. */
   /* (B, H, T, 2): the row's largest logit, sink included, and the log of the sum of

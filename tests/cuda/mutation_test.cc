@@ -1,6 +1,7 @@
 // Breaks the real kernels' source in one place at a time, and expects the emulator to notice.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "support/cuda_device.h"
@@ -8,7 +9,7 @@
 namespace trueattn::testing {
 namespace {
 
-// In a file under cuda/kernels, the first `from` after `context` becomes `to`.
+// In the header whose name ends in `file`, the first `from` after `context` becomes `to`.
 struct Mutation {
   const char* name;
   const char* kernel;
@@ -20,32 +21,34 @@ struct Mutation {
 };
 
 const std::vector<Mutation> kMutations = {
-    {"BarrierAfterCopies", "portable_forward", "tiles/shared_tile.cuh", "void finish_copies",
+    {"BarrierAfterCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
      "ptx::sync_block();", "", "shared memory"},
-    {"BarrierBetweenProducts", "portable_backward", "attention/portable/backward.cuh",
+    {"BarrierBetweenProducts", "portable_backward", "portable/backward.cuh",
      "differentiate_scores(step);", "ptx::sync_block();", "", "race in"},
-    {"BarrierBeforeTheLastHandOver", "portable_backward", "attention/portable/backward.cuh",
+    {"BarrierBeforeTheLastHandOver", "portable_backward", "portable/backward.cuh",
      "previous = step;", "finish_copies();", "", "race in global memory"},
-    {"WaitForCopies", "portable_forward", "tiles/shared_tile.cuh", "void finish_copies",
+    {"WaitForCopies", "portable_forward", "shared_tile.cuh", "void finish_copies",
      "ptx::wait_for_copies<0>();", "", "has not been waited for"},
-    {"WaitForTheTurn", "portable_backward", "attention/ordered_sums.cuh", "void semaphore_wait",
-     "!= turn", "< 0", "race in global memory"},
-    {"Ticket", "portable_backward", "attention/ordered_sums.cuh", "int draw_ticket",
-     "return ticket;", "return ptx::block_count() - 1 - ptx::block_index();", "deadlock"},
-    {"ReadOfOneRowTooMany", "portable_forward", "tiles/shared_tile.cuh", "void copy(",
-     "row < from.rows", "row <= from.rows", "global access is out of bounds"},
-    {"WriteOfOneRowTooMany", "portable_backward", "attention/ordered_sums.cuh",
-     "void store_key_gradient", "key < p.kv_len ?", "key <= p.kv_len ?",
-     "global access is out of bounds"},
-    {"FenceAfterReadsOfTheBias", "hopper_forward", "attention/hopper/forward.cuh",
-     "void release_extras", "ptx::fence_async_shared();", "", "read with no proxy fence"},
-    {"FenceAfterReadsOfTheStatistics", "hopper_backward", "attention/hopper/backward.cuh",
-     "void work(", "ptx::fence_async_shared();", "", "read with no proxy fence"},
+    {"WaitForTheTurn", "portable_backward", "ordered_sums.cuh", "void semaphore_wait", "!= turn",
+     "< 0", "race in global memory"},
+    {"Ticket", "portable_backward", "ordered_sums.cuh", "int draw_ticket", "return ticket;",
+     "return ptx::block_count() - 1 - ptx::block_index();", "deadlock"},
+    {"ReadOfOneRowTooMany", "portable_forward", "shared_tile.cuh", "void copy(", "row < from.rows",
+     "row <= from.rows", "global access is out of bounds"},
+    {"WriteOfOneRowTooMany", "portable_backward", "ordered_sums.cuh", "void store_key_gradient",
+     "key < p.kv_len ?", "key <= p.kv_len ?", "global access is out of bounds"},
+    {"FenceAfterReadsOfTheBias", "hopper_forward", "hopper/forward.cuh", "void release_extras",
+     "ptx::fence_async_shared();", "", "read with no proxy fence"},
+    {"FenceAfterReadsOfTheStatistics", "hopper_backward", "hopper/backward.cuh", "void work(",
+     "ptx::fence_async_shared();", "", "read with no proxy fence"},
 };
 
 void apply(const Mutation& mutation, cuda::Program& program) {
   if (program.source.find(mutation.kernel) == std::string::npos) return;
-  std::string& text = program.headers.at(std::string("cuda/kernels/") + mutation.file);
+  const auto header = std::ranges::find_if(
+      program.headers, [&](const auto& named) { return named.first.ends_with(mutation.file); });
+  if (header == program.headers.end()) throw std::logic_error("the mutation's file is gone");
+  std::string& text = header->second;
   const size_t at = text.find(mutation.from, text.find(mutation.context));
   if (at == std::string::npos) throw std::logic_error("the mutation no longer fits the source");
   text.replace(at, std::string(mutation.from).size(), mutation.to);

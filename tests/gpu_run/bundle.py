@@ -29,6 +29,7 @@ TRACKED = [
     "src",
     "tests/gpu_run",
     "tests/python",
+    "tests/released",
     "pyproject.toml",
 ]
 BUILT = ["libtrueattn.so*", "gpu-tests/*", "tests/emulator/*.so"]

@@ -19,8 +19,10 @@ void for_each_machine(const std::function<void(const Runner&, const Runner&)>& v
   visit(with_schedule(0), with_schedule(7));
 }
 
+// Each type costs the emulator its own compiles, so it takes one of each width of sums.
 std::vector<DType> main_types() {
-  return {kAllTypes.begin(), emulated() ? kAllTypes.begin() + 1 : kAllTypes.end()};
+  if (emulated()) return {DType::kBFloat16, DType::kFloat64};
+  return {kAllTypes.begin(), kAllTypes.end()};
 }
 
 namespace {

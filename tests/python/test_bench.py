@@ -26,13 +26,46 @@ def test_the_report(tmp_path, device, capsys):
     assert verdicts["rows"]
 
 
-@pytest.mark.parametrize(
-    "arguments", [["memory", "--length=512"], ["host"], ["models", "--length=4", "--models=t5"]]
-)
-def test_other_commands_fill_their_tables(arguments, tmp_path, device):
-    main([*arguments, f"--device={device}", "--rounds=1", f"--report={tmp_path}"])
-    (table,) = json.loads((tmp_path / "report.json").read_text())["tables"]
-    assert table["rows"]
+@pytest.fixture
+def table_of(tmp_path, device):
+    def run(*arguments):
+        main([*arguments, f"--device={device}", "--rounds=1", f"--report={tmp_path}"])
+        (table,) = json.loads((tmp_path / "report.json").read_text())["tables"]
+        return table["rows"]
+
+    return run
+
+
+def test_memory_is_less_than_that_of_the_scores(table_of):
+    (row,) = table_of("memory", "--length=4096")
+    assert 0 <= row["value"] < 4096**2 * 4 / 2**20
+
+
+def test_host_times_both_sides_of_each_case(table_of):
+    rows = table_of("host")
+    assert [row["call"] for row in rows] == ["decode", "causal", "bias, dropout"]
+    assert all(row["trueattn"] > 0 and row["sdpa"] > 0 for row in rows)
+
+
+def test_models_are_compared_with_ours(table_of):
+    ours, *stock = table_of("models", "--length=4", "--models=t5")
+    assert (ours["model"], ours["attention"]) == ("t5", "trueattn")
+    assert stock
+    assert all(row["time / ours"] == pytest.approx(row["ms"] / ours["ms"]) for row in stock)
+
+
+def test_layers_are_chosen_by_name(table_of):
+    (row,) = table_of("layers", "relu")
+    assert (row["layer"], row["shape"]) == ("relu", "4096x1024")
+    assert row["speedup"] == pytest.approx(row["torch ms"] / row["ours ms"])
+
+
+def test_a_ring_holds_less_on_each_rank(table_of, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    one, two = table_of("ring", "--length=2048", "--ranks=2")
+    assert [len(row["bytes of each rank"]) for row in (one, two)] == [1, 2]
+    assert two["most MiB"] < one["most MiB"]
 
 
 @pytest.mark.parametrize(

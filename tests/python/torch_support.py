@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 import problems
 import reference
@@ -45,4 +46,7 @@ def check(attention, arguments, device="cpu", trainable=reference.TRAINABLE):
 
 
 def assert_same_bits(results, expected):
+    """Of tensors, or of their lists or dicts. 0.0 and -0.0 differ."""
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    signs = (tree_map_only(torch.Tensor, torch.signbit, x) for x in (results, expected))
+    torch.testing.assert_close(*signs)

@@ -1,0 +1,49 @@
+"""The manual's first example and its recipes run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run(page):
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    return names
+
+
+def dense(q, k, v, mask):
+    heads_first = (x.transpose(-2, -3) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask).transpose(-2, -3)
+
+
+def test_the_readme_trains_its_bias():
+    assert run("README.md")["bias"].grad.abs().sum() > 0
+
+
+def test_the_recipes_are_their_masks():
+    x = run("docs/recipes.md")
+    i, j, document = x["tokens"][:, None], x["tokens"], x["document"]
+    masks = {
+        "prefix_lm": (j <= i) | (j < x["prefix"][..., None, None]),
+        "block_causal": j // x["block"] <= i // x["block"],
+        "packed": (j <= i) & (document[:, None] == document),
+    }
+    for name, mask in masks.items():
+        torch.testing.assert_close(x[name], dense(x["q"], x["k"], x["v"], mask))
+    bias = x["pair_bias"].where(x["is_real"][:, :, None, None], -torch.inf)
+    torch.testing.assert_close(x["triangle"], dense(x["pair_q"], x["pair_k"], x["pair_v"], bias))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

@@ -1,0 +1,114 @@
+/* Fused attention. docs/attention.md gives the meaning of each argument.
+ *
+ * B stands for q's batch axes, none to four. The batch axes of other inputs broadcast to them.
+ * Outputs need no initialisation and must not overlap each other or an input. */
+#ifndef TRUEATTN_ATTENTION_H_
+#define TRUEATTN_ATTENTION_H_
+
+#include "base.h"
+
+enum {
+  TRUEATTN_CAUSAL = 1,
+  /* Each of these says that the scalar field of that name is given. */
+  TRUEATTN_HAS_SCALE = 2,
+  TRUEATTN_HAS_SOFTCAP = 4,
+  TRUEATTN_HAS_WINDOW_LEFT = 8,
+  TRUEATTN_HAS_WINDOW_RIGHT = 16,
+  TRUEATTN_HAS_Q_OFFSET = 32
+};
+
+typedef struct trueattn_attention_inputs {
+  size_t struct_size;
+  const trueattn_tensor* q;              /* (B, T, H, D) */
+  const trueattn_tensor* k;              /* (B, S, G, D) */
+  const trueattn_tensor* v;              /* (B, S, G, E) */
+  const trueattn_tensor* bias;           /* Broadcasts to (B, H, T, S); q's type or float32. */
+  const trueattn_tensor* mask;           /* Broadcasts to (B, H, T, S); bool, true is visible. */
+  const trueattn_tensor* q_offsets;      /* (B), in place of the scalar q_offset. */
+  const trueattn_tensor* q_positions;    /* (B, T), in place of any offset. */
+  const trueattn_tensor* q_lengths;      /* (B) */
+  const trueattn_tensor* kv_lengths;     /* (B) */
+  const trueattn_tensor* q_segment_ids;  /* (B, T) */
+  const trueattn_tensor* kv_segment_ids; /* (B, S) */
+  const trueattn_tensor* alibi_slopes;   /* Broadcasts to (B, H). */
+  const trueattn_tensor* sinks;          /* Broadcasts to (B, H). */
+  /* From trueattn_dropout_words, needed if dropout > 0. Their head axis broadcasts too. */
+  const trueattn_tensor* q_dropout_words;  /* (B, H, T, 2), uint32 or int32. */
+  const trueattn_tensor* kv_dropout_words; /* (B, H, S, 2) */
+  uint64_t flags;
+  int64_t q_offset;
+  int64_t window_left;
+  int64_t window_right;
+  double scale;
+  double softcap;
+  double dropout;
+} trueattn_attention_inputs;
+
+/* Written by the forward pass and read by the backward pass. `lse` and `row_stats` are float32,
+ * or float64 if q is. */
+typedef struct trueattn_attention_outputs {
+  size_t struct_size;
+  const trueattn_tensor* out; /* (B, T, H, E), q's type. */
+  /* Like `out`: what rounding took from it. The backward pass of a 16-bit type needs it. */
+  const trueattn_tensor* out_residue;
+  const trueattn_tensor* lse; /* (B, H, T). The backward pass does not read it. */
+  /* (B, H, T, 2): a shift near the row's largest logit, sink included, and the log of the sum of
+   * exp(logit - shift); (-inf, 0) for a row with no logit. The backward pass needs it. */
+  const trueattn_tensor* row_stats;
+} trueattn_attention_outputs;
+
+/* Only the gradients that are given are computed. Each has its input's type. Those of k, v, bias
+ * and sinks are summed over the axes where they have size 1 or are absent, whatever the input's
+ * shape: an input that the batch shares can still get one gradient for each entry. */
+typedef struct trueattn_attention_gradients {
+  size_t struct_size;
+  const trueattn_tensor* d_out; /* Input, like `out`. */
+  const trueattn_tensor* d_lse; /* Optional input, like `lse`. */
+  const trueattn_tensor* d_q;
+  const trueattn_tensor* d_k;
+  const trueattn_tensor* d_v;
+  const trueattn_tensor* d_bias;
+  const trueattn_tensor* d_sinks;
+} trueattn_attention_gradients;
+
+/* The workspace queries check all arguments and follow no data pointer. Their answer holds for any
+ * addresses, given the same shapes, strides, options, device and thread count. */
+TRUEATTN_API trueattn_status trueattn_attention_forward_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_context* context, size_t* bytes);
+
+TRUEATTN_API trueattn_status trueattn_attention_forward(const trueattn_attention_inputs* inputs,
+                                                        const trueattn_attention_outputs* outputs,
+                                                        const trueattn_context* context);
+
+TRUEATTN_API trueattn_status trueattn_attention_backward_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_gradients* gradients, const trueattn_context* context, size_t* bytes);
+
+TRUEATTN_API trueattn_status trueattn_attention_backward(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_gradients* gradients, const trueattn_context* context);
+
+/* Checks the inputs alone, without a back end and without following a data pointer: for fronts
+ * that trace. */
+TRUEATTN_API trueattn_status trueattn_attention_check(const trueattn_attention_inputs* inputs);
+
+typedef struct trueattn_dropout_arguments {
+  size_t struct_size;
+  const trueattn_tensor* q_words;  /* Output, (B, H, T, 2), uint32 or int32. */
+  const trueattn_tensor* kv_words; /* Output, (B, H, S, 2). */
+  /* In place of `seed`: 64-bit integers (B), or 32-bit words (B, 2), the high one first. */
+  const trueattn_tensor* seeds;
+  const trueattn_tensor* origins; /* In place of `origin`: integers (B, 4). */
+  uint64_t seed;
+  int64_t origin[4]; /* Added to the batch, head, query and key index, modulo 2^32. */
+  /* This many leading batch axes stand for separate calls, as under vmap: the batch index does not
+   * count them. */
+  int64_t mapped_axes;
+} trueattn_dropout_arguments;
+
+/* Needs no workspace. */
+TRUEATTN_API trueattn_status trueattn_dropout_words(const trueattn_dropout_arguments* arguments,
+                                                    const trueattn_context* context);
+
+#endif /* TRUEATTN_ATTENTION_H_ */
