@@ -51,7 +51,7 @@ add_subdirectory(src/layers)
 add_library(trueattn SHARED)
 add_library(trueattn::trueattn ALIAS trueattn)
 # Structs only grow, so the SOVERSION stays as it is.
-set_target_properties(trueattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(trueattn PROPERTIES SOVERSION 0)
 target_link_libraries(trueattn PRIVATE trueattn_objects)
 target_include_directories(trueattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

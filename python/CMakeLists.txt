@@ -32,9 +32,6 @@ if(NOT SKBUILD)
   return()
 endif()
 
-# A wheel holds no symbolic links, so each library is stored under its soname.
-get_target_property(soversion trueattn SOVERSION)
-set_target_properties(trueattn PROPERTIES VERSION "${soversion}")
 set_target_properties(trueattn PROPERTIES INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH OFF)
 set_target_properties(_native PROPERTIES
   INSTALL_RPATH "$ORIGIN/lib" INSTALL_RPATH_USE_LINK_PATH OFF)

@@ -32,7 +32,7 @@ TRACKED = [
     "tests/released",
     "pyproject.toml",
 ]
-BUILT = ["libtrueattn.so*", "gpu-tests/*", "tests/emulator/*.so"]
+BUILT = ["libtrueattn.so.0", "gpu-tests/*", "tests/emulator/*.so"]
 # Used only where the other machine cannot import the first name. PyTorch, JAX and pytest bring the
 # packages that follow.
 WHEELS = {"xdist": "pytest-xdist", "transformers": "transformers"}

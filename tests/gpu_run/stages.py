@@ -170,7 +170,7 @@ def julia(setup: Setup) -> Stage:
         "julia/test/runtests.jl",
         "cuda",
     ]
-    library = {"TRUEATTN_LIBRARY": str(setup.build / "libtrueattn.so")}
+    library = {"TRUEATTN_LIBRARY": str(setup.build / "libtrueattn.so.0")}
     reason = None if shutil.which("julia") else "Julia is not on the PATH"
     yield [Step("julia", words, library, skip_reason=reason)]
 

@@ -36,7 +36,7 @@ class TileBits {
     if (Settings::kMask && tile_class.has(TileClass::kCutByMask)) {
       const Operand& bits = summaries.mask_bits;
       if (!bits.present) {
-        const MaskBits bits(p, summaries, b);
+        const MaskBits words(p, summaries, b);
         for_mask_words(p, first_query, first_key, [&](u32 to, int query, int word) {
           ptx::store_shared(to, words.get(p, summaries, head, query, word));
         });
