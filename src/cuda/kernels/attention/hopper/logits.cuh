@@ -127,12 +127,13 @@ struct Corner {
   int query, key;
 };
 
-// The FragmentPlace of a fragment in the tile that starts at `origin`.
+// The FragmentPlace of a fragment in the tile that starts at `origin`. It copies the schedule,
+// since a reference to it costs the main loop registers.
 template <class Settings, class Info, class Reader>
-TRUEATTN_DEVICE auto place_of(Info info, TileBits<Settings> bits, const Reader& schedule, int head,
+TRUEATTN_DEVICE auto place_of(Info info, TileBits<Settings> bits, Reader schedule, int head,
                               Corner origin, Corner at) {
   return fragment_place<true>(
-      info, at.query, origin.key + at.key, [&schedule] { return schedule.entry(); },
+      info, at.query, origin.key + at.key, [schedule] { return schedule.entry(); },
       [=](int row) {
         return HeadAndQuery{head, origin.query + row};
       },
