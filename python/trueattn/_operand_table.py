@@ -30,7 +30,7 @@ INPUTS = {
     "kv_lengths": InputSpec("kv_lengths", "", "index", "optional", "visibility", "none", "key_count"),
     "q_segment_ids": InputSpec("q_segment_ids", "T", "index", "optional", "visibility", "none", "stays"),
     "kv_segment_ids": InputSpec("kv_segment_ids", "S", "index", "optional", "visibility", "none", "travels"),
-    "alibi_slopes": InputSpec("alibi_slopes", "h", "float", "optional", "score", "refused", "stays"),
+    "alibi_slopes": InputSpec("alibi_slopes", "h", "float", "optional", "distance", "refused", "stays"),
     "sinks": InputSpec("sinks", "h", "float", "optional", "softmax", "trained", "once"),
     "q_dropout_words": InputSpec("q_dropout_words", "hT2", "words", "dropout", "softmax", "none", "stays"),
     "kv_dropout_words": InputSpec("kv_dropout_words", "hS2", "words", "dropout", "softmax", "none", "travels"),
@@ -49,6 +49,32 @@ OUTPUTS = {
     "lse": OutputSpec("HT", "sum", "trained"),
     "row_stats": OutputSpec("HT2", "sum", "none"),
 }
+
+# The inputs and the scalars, in the order in which they were added.
+FIELDS = (
+    "q",
+    "k",
+    "v",
+    "bias",
+    "mask",
+    "q_offsets",
+    "q_positions",
+    "q_lengths",
+    "kv_lengths",
+    "q_segment_ids",
+    "kv_segment_ids",
+    "alibi_slopes",
+    "sinks",
+    "q_dropout_words",
+    "kv_dropout_words",
+    "flags",
+    "q_offset",
+    "window_left",
+    "window_right",
+    "scale",
+    "softcap",
+    "dropout",
+)
 
 
 class Inputs(NamedTuple, Generic[Array]):

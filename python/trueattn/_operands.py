@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trueattn._arrays import Arrays
+from trueattn._operand_table import FIELDS as FIELDS
 from trueattn._operand_table import INPUTS as INPUTS
 from trueattn._operand_table import OUTPUTS as OUTPUTS
 from trueattn._operand_table import Inputs as Inputs

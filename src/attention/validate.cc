@@ -158,8 +158,12 @@ void AttentionValidator::read_visibility() {
   if (has_offset && p.q_positions.present) {
     fail_value("q_offset and q_positions are both given; expected only one");
   }
-  const bool needs_positions =
-      p.window_left != kUnbounded || p.window_right != kUnbounded || p.alibi_slopes.present;
+  bool needs_positions = p.window_left != kUnbounded || p.window_right != kUnbounded;
+  for_each_input(
+      [&](const InputSpec& spec, const Operand& x) {
+        needs_positions |= x.present && spec.role == Role::kDistance;
+      },
+      p);
   if (needs_positions && p.q_len != p.kv_len && !has_offset && !p.q_positions.present) {
     fail_value("q_offset is missing, with ", p.q_len, " queries and ", p.kv_len,
                " keys; causal, window and alibi_slopes then need it: 0 aligns the first query with "

@@ -58,6 +58,12 @@ TEST_F(Policy, LoadsAnInputByItsAxesAndPaddingAsZero) {
   EXPECT_EQ(policy().load<Input::bias>({{}, 1, 0, 0}, 1), 0);
 }
 
+TEST_F(Policy, LoadsIndicesAsNumbers) {
+  std::array<i64, 3> ids{4, -5, 6};
+  p.kv_segment_ids = {ids.data(), {}, {1, 0, 0}, DType::kInt64, true, false};
+  EXPECT_EQ(policy().load<Input::kv_segment_ids>({}, 1), -5);
+}
+
 TEST(ScoreTerms, AnUnknownOneGetsItsPlaceAndASlope) {
   const ScoreTerms terms{ScoreTerms::bit(Input::sinks)};
   EXPECT_TRUE(terms.need_place() && terms.have_slope() && !terms.are_none());

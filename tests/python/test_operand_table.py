@@ -36,10 +36,11 @@ def test_the_generated_tables_are_fresh():
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        (TABLE, "kRefused,  kStays", "kRefused,  kOnce", "is stale"),
+        (TABLE, "kTrained,  kOnce", "kTrained,  kStays", "is stale"),
         (TABLE, "kRefused,  kStays", "kNone,  kStays", "alibi_slopes breaks a rule"),
         (TABLE, "kNone,     kTravels", "kNone,     kStays", "kv_segment_ids breaks a rule"),
         (TABLE, "kRefused,  kStays", "kTrained,  kStays", "differ in {'d_alibi_slopes'}"),
+        (TABLE, "kRefused,  kStays", "kRefused,  kOnce", "count once"),
         (HEADER, "double dropout;", "double dropout, *x; int y;", "differ in"),
     ],
 )
@@ -58,7 +59,7 @@ def test_the_header_documents_the_axes(name):
     above, behind = re.search(
         rf"(/\*(?:(?!/\*).)*?\*/\n)?  const trueattn_tensor\* {name};([^\n]*)", header, re.S
     ).groups()
-    assert f"({', '.join('B' + axes_of(name))})" in (behind or above)
+    assert f"({', '.join('B' + axes_of(name))})" in (behind or above or "")
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
@@ -92,14 +93,17 @@ def test_every_argument_reaches_the_validator(front_end, name):
 
 @pytest.mark.parametrize("name", [*TRAINED, *REFUSED])
 def test_every_float_argument_has_a_gradient_or_raises(name):
-    arguments = {x: torch.tensor(operand(x)) for x in {*REQUIRED, name}}
+    arguments = {x: torch.tensor(operand(x)).double() for x in {*REQUIRED, name}}
     leaf = arguments[name].requires_grad_()
-    loss = trueattn.torch.attention(**arguments).square().sum()
+
+    def attend(x):
+        return trueattn.torch.attention(**arguments | {name: x})
+
     if name in TRAINED:
-        assert torch.autograd.grad(loss, leaf)[0].abs().sum() > 0
+        assert torch.autograd.gradcheck(attend, leaf)
     else:
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
-            loss.backward()
+            attend(leaf).sum().backward()
 
 
 class Grown(NamedTuple):

@@ -64,11 +64,10 @@ def test_the_library_has_every_function_and_its_soname():
     "line", (RELEASED / "schemas.txt").read_text().splitlines(), ids=lambda line: line.split("(")[0]
 )
 def test_an_operator_only_gains_parameters_with_defaults(line):
-    then = torch._C.parse_schema(line)
-    now = getattr(torch.ops.trueattn, then.name.partition("::")[2]).default._schema
-    count = len(then.arguments)
-    assert (now.arguments[:count], now.returns) == (then.arguments, then.returns)
-    assert all(argument.has_default_value() for argument in now.arguments[count:])
+    name, then = re.fullmatch(r"trueattn::(\w+)(.*)\) -> Tensor\[\]", line).groups()
+    now = str(getattr(torch.ops.trueattn, name).default._schema)
+    added = r"(, \S+ \w+=[^,]+)*"
+    assert re.fullmatch(rf"trueattn::{name}{re.escape(then)}{added}\) -> Tensor\[\]", now)
 
 
 def test_an_exported_program_gives_its_results_and_gradients():

@@ -7,6 +7,8 @@
 namespace trueattn::cpu {
 namespace {
 
+static_assert(has_gradients_for(5), "this back end writes d_q, d_k, d_v, d_bias and d_sinks");
+
 std::string describe(int /*device_id*/) { return kInstructionSets[active_instruction_set()]; }
 
 KernelFamily run_forward(const Problem& p, const Outputs& outputs, const Context& context) {

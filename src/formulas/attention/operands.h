@@ -23,7 +23,7 @@
   ROW(kv_lengths,       "kv_lengths",       "",    kIndex,          kOptional, kVisibility, kNone,     kKeyCount) \
   ROW(q_segment_ids,    "q_segment_ids",    "T",   kIndex,          kOptional, kVisibility, kNone,     kStays) \
   ROW(kv_segment_ids,   "kv_segment_ids",   "S",   kIndex,          kOptional, kVisibility, kNone,     kTravels) \
-  ROW(alibi_slopes,     "alibi_slopes",     "h",   kFloat,          kOptional, kScore,      kRefused,  kStays) \
+  ROW(alibi_slopes,     "alibi_slopes",     "h",   kFloat,          kOptional, kDistance,   kRefused,  kStays) \
   ROW(sinks,            "sinks",            "h",   kFloat,          kOptional, kSoftmax,    kTrained,  kOnce) \
   ROW(q_dropout_words,  "q_dropout_words",  "hT2", kWords,          kDropout,  kSoftmax,    kNone,     kStays) \
   ROW(kv_dropout_words, "kv_dropout_words", "hS2", kWords,          kDropout,  kSoftmax,    kNone,     kTravels)
@@ -61,8 +61,9 @@ enum class Types { kFloat, kLikeQ, kLikeQOrFloat32, kSum, kBool, kIndex, kWords 
 // The front ends make the kDropout ones from the seed. They are read just if dropout > 0.
 enum class Presence { kRequired, kOptional, kDropout };
 
-// The stage that reads it. Kernels run the score policy whenever a kScore input is present.
-enum class Role { kMatmul, kScore, kVisibility, kSoftmax };
+// The stage that reads it. kScore and kDistance are terms of the score policy. A kDistance one
+// reads the query's position, so a call must say where its queries stand.
+enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax };
 
 // kTrained has a field d_<field> in trueattn_attention_gradients. Asking for a kRefused one raises.
 enum class Derivative { kTrained, kRefused, kNone };

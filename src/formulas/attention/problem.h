@@ -110,4 +110,9 @@ struct Gradients {
 #undef TRUEATTN_ROW
 };
 
+// For a back end to assert, so that a new gradient is never left unwritten.
+TRUEATTN_INLINE constexpr bool has_gradients_for(int inputs) {
+  return sizeof(Gradients) == (2 + inputs) * sizeof(Operand);
+}
+
 }  // namespace trueattn

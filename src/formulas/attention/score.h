@@ -5,7 +5,7 @@
 
 namespace trueattn {
 
-// Which optional terms a call's logits have: the soft cap, and the inputs whose role is kScore.
+// Which optional terms a call's logits have: the soft cap, and the inputs of the score policy.
 // Kernels know it when they are compiled, so an absent term costs nothing.
 struct ScoreTerms {
   static constexpr int kSoftcap = 1;
@@ -32,7 +32,9 @@ struct ScoreTerms {
   }
 };
 
-// Where a row of scores stands in the call. A row past the end must not be read from an operand.
+// Where a row of scores stands in the call, whose operands these indices address. A shard or a step
+// of a ring is a call of its own: there only a position less a key is what it is in the whole
+// problem.
 struct QueryPlace {
   BatchIndex batch;
   int head;
@@ -45,7 +47,8 @@ inline ScoreTerms score_terms(const Problem& p) {
   ScoreTerms terms{p.softcap != 0 ? ScoreTerms::kSoftcap : 0};
   for_each_input(
       [&](const InputSpec& spec, const Operand& operand) {
-        if (spec.role == Role::kScore && operand.present) terms.bits |= ScoreTerms::bit(spec.input);
+        const bool is_term = spec.role == Role::kScore || spec.role == Role::kDistance;
+        if (is_term && operand.present) terms.bits |= ScoreTerms::bit(spec.input);
       },
       p);
   return terms;

@@ -68,6 +68,13 @@ class ScorePolicy {
     constexpr int kHead = axis_index(Which, 'H'), kQuery = axis_index(Which, 'T'),
                   kKey = axis_index(Which, 'S');
     const Operand& operand = p_[Which];
+    constexpr Types kTypes = spec_of(Which).types;
+    static_assert(kTypes != Types::kBool && kTypes != Types::kWords, "expected floats or indices");
+    const auto element = [&](i64 index) {
+      return kTypes == Types::kIndex
+                 ? static_cast<Real>(load_integer(operand.data, operand.type, index))
+                 : load_real<Real>(operand.data, operand.type, index);
+    };
     i64 row = operand.offset(at.batch);
     if constexpr (kHead >= 0) row += at.head * operand.stride[kHead];
     if constexpr (kQuery >= 0) {
@@ -77,12 +84,10 @@ class ScorePolicy {
     if constexpr (kKey >= 0) {
       const int keys = EntryRanges(p_, at.batch).kv_len;
       return Math::for_keys(key, [&](int j) -> Real {
-        return j < keys
-                   ? load_real<Real>(operand.data, operand.type, row + j * operand.stride[kKey])
-                   : 0;
+        return j < keys ? element(row + j * operand.stride[kKey]) : 0;
       });
     } else {
-      return Math::splat(load_real<Real>(operand.data, operand.type, row));
+      return Math::splat(element(row));
     }
   }
 

@@ -66,10 +66,11 @@ enum class RowProgramId {
   kCrossEntropyBackward,
   kNormForward,
   kNormBackward,
-  kNormParameters
+  kNormParameters,
+  kCount
 };
 
-constexpr int kProgramCount = static_cast<int>(RowProgramId::kNormParameters) + 1;
+constexpr int kProgramCount = static_cast<int>(RowProgramId::kCount);
 
 // Rows of several parts that need a summary take the last three phases, one after the other.
 enum class Phase { kWhole, kSummarize, kMerge, kApply };

@@ -35,7 +35,8 @@ def _check_chunks(module: Any, mask: Tensor | None, ids: Tensor, kv_len: int) ->
         return
     message = (
         f"cu_seq_lens_q starts sequences within the chunks of {size} tokens that the model lays "
-        "over the row. Pass position_ids too, with use_cache=False and no attention_mask"
+        "over the row. Pass position_ids too, with use_cache=False and no attention_mask, as for "
+        'attn_implementation="eager"'
     )
     visible = mask.visible
     if visible is None or visible.shape[-2:] != (ids.shape[1],) * 2:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trueattn._operands import INPUTS, Inputs, Scalars
+from trueattn._operands import FIELDS, INPUTS, Inputs, Scalars
 from trueattn.torch._operators.kernels import Rows
 from trueattn.torch._registration import Schema
 
@@ -25,13 +25,14 @@ _ROWS = {
     "out_residue": "Tensor?",
 }
 
-# The table's later rows.
-ADDED_SCALARS = {
-    name: ("float" if isinstance(default, float) else "SymInt", default)
-    for name, default in Scalars._field_defaults.items()
-    if name not in SCALARS
-}
-_ADDED = {name: ("Tensor?", None) for name in INPUTS if name not in _INPUTS} | ADDED_SCALARS
+
+def _added(name: str) -> tuple[str, Any]:
+    default = Scalars._field_defaults.get(name)
+    return {type(None): "Tensor?", int: "SymInt", float: "float"}[type(default)], default
+
+
+_ADDED = {name: _added(name) for name in FIELDS if name not in _INPUTS | SCALARS}
+ADDED_SCALARS = {name: parameter for name, parameter in _ADDED.items() if name not in INPUTS}
 
 
 def forward(settings: Any, settings_types: Mapping[str, str]) -> Schema:

@@ -11,6 +11,8 @@
 namespace trueattn::cuda {
 namespace {
 
+static_assert(has_gradients_for(5), "this back end writes d_q, d_k, d_v, d_bias and d_sinks");
+
 // The most bytes of workspace that grow with T x S, a copy of the bias aside.
 i64 scratch_limit() {
   constexpr i64 kMostBytes = i64{256} << 20;
