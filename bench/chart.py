@@ -6,33 +6,39 @@ from pathlib import Path
 from bench.contenders import OURS
 from bench.targets import Race
 
-BAR_HEIGHT = 0.38
+BARS_HEIGHT = 0.76
+
+
+def _bars(races: Sequence[Race], must_repeat: bool) -> dict[int, tuple[str, float]]:
+    """The fastest peer of each race that has one, and our speed over it."""
+    bars = {}
+    for position, race in enumerate(races):
+        peers = [
+            name
+            for name, outcome in race.outcomes.items()
+            if not name.startswith(OURS) and (outcome.repeats or not must_repeat)
+        ]
+        if found := race.speedup(peers):
+            bars[position] = found
+    return bars
 
 
 def draw(races: Sequence[Race], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 1.6 + 0.42 * len(races)), layout="constrained")
+    fastest, repeating = _bars(races, False), _bars(races, True)
+    series = [("over the fastest peer", "#1f5fa8", fastest)]
+    if repeating != fastest:
+        series.append(("over the fastest peer that repeats its bits", "#9cc0e6", repeating))
+    height = BARS_HEIGHT / len(series)
+    figure = Figure(figsize=(7.5, 1.2 + 0.21 * len(series) * len(races)), layout="constrained")
     axes = figure.subplots()
-    series = (
-        ("over the fastest peer", "#1f5fa8", False, -BAR_HEIGHT / 2),
-        ("over the fastest peer that repeats its bits", "#9cc0e6", True, BAR_HEIGHT / 2),
-    )
-    for label, color, must_repeat, shift in series:
-        bars = {}
-        for position, race in enumerate(races):
-            peers = [
-                name
-                for name, outcome in race.outcomes.items()
-                if not name.startswith(OURS) and (outcome.repeats or not must_repeat)
-            ]
-            if found := race.speedup(peers):
-                bars[position + shift] = found
-        if bars:
-            ratios = [ratio for _, ratio in bars.values()]
-            drawn = axes.barh(list(bars), ratios, BAR_HEIGHT, color=color, label=label)
-            labels = [f"{ratio:.2f}x {peer}" for peer, ratio in bars.values()]
-            axes.bar_label(drawn, labels, padding=3, fontsize=8)
+    for index, (label, color, bars) in enumerate(series):
+        places = [position + (index + 0.5) * height - BARS_HEIGHT / 2 for position in bars]
+        ratios = [ratio for _, ratio in bars.values()]
+        drawn = axes.barh(places, ratios, height, color=color, label=label)
+        labels = [f"{ratio:.2f}x {peer}" for peer, ratio in bars.values()]
+        axes.bar_label(drawn, labels, padding=3, fontsize=8)
     axes.axvline(1, color="#555555", linewidth=0.8, linestyle="--")
     axes.set_yticks(range(len(races)), [race.workload.name for race in races])
     axes.invert_yaxis()
@@ -40,5 +46,6 @@ def draw(races: Sequence[Race], title: str, path: Path) -> None:
     axes.set_xlabel("the peer's time over trueattn's")
     axes.set_title(title, fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    if len(series) > 1:
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -36,12 +36,12 @@ def one_warning(words):
     assert warning.filename == __file__
 
 
-def assert_patched(call, leaves, layers):
+def assert_patched(call, leaves, layers, tolerance=1e-10):
     expected = with_gradients(call(), leaves)
     with patch(), kernel_calls() as calls:
         results = with_gradients(call(), leaves)
     assert calls == {"forward": layers, "backward": layers}
-    torch.testing.assert_close(results, expected, rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from . import checks
 
-_MOST_CPU_SECONDS, _MOST_SECONDS, _MOST_BYTES = 40, 600, 6 << 30
+_MOST_CPU_SECONDS, _MOST_SECONDS, _MOST_BYTES = 150, 600, 3 << 30
 
 
 def _work(kind, sender):
