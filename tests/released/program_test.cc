@@ -25,7 +25,8 @@ struct Guarded : Struct {
 
 template <class T = float>
 struct Array : trueattn_tensor {
-  Array(std::vector<int64_t> sizes, std::vector<T> given) : trueattn_tensor{}, sizes(std::move(sizes)), values(std::move(given)) {
+  Array(std::vector<int64_t> sizes, std::vector<T> given)
+      : trueattn_tensor{}, sizes(std::move(sizes)), values(std::move(given)) {
     data = values.data();
     device = {TRUEATTN_CPU, 0};
     ndim = static_cast<int32_t>(this->sizes.size());
@@ -40,7 +41,8 @@ struct Array : trueattn_tensor {
 template <class Query, class Call, class... Arguments>
 void run(Query query, Call call, Arguments... arguments) {
   Guarded<trueattn_context> context;
-  ASSERT_EQ(query(arguments..., &context, &context.workspace_bytes), TRUEATTN_OK) << trueattn_last_error();
+  ASSERT_EQ(query(arguments..., &context, &context.workspace_bytes), TRUEATTN_OK)
+      << trueattn_last_error();
   std::vector<char> workspace(context.workspace_bytes);
   context.workspace = workspace.data();
   ASSERT_EQ(call(arguments..., &context), TRUEATTN_OK) << trueattn_last_error();
@@ -51,7 +53,8 @@ using Floats = std::vector<float>;
 TEST(Released, AttentionRunsBothPasses) {
   const Array<> q({2, 1, 1}, {0, 0}), v({2, 1, 1}, {2, 6}), d_out({2, 1, 1}, {1, 1});
   const Array<> bias({2, 2}, Floats(4)), d_bias({2, 2}, Floats(4));
-  const Array<> out({2, 1, 1}, Floats(2)), d_v({2, 1, 1}, Floats(2)), row_stats({1, 2, 2}, Floats(4));
+  const Array<> out({2, 1, 1}, Floats(2)), d_v({2, 1, 1}, Floats(2)),
+      row_stats({1, 2, 2}, Floats(4));
   Guarded<trueattn_attention_inputs> inputs;
   inputs.q = inputs.k = &q;
   inputs.v = &v;
@@ -65,7 +68,8 @@ TEST(Released, AttentionRunsBothPasses) {
   gradients.d_v = &d_v;
   gradients.d_bias = &d_bias;
   run(trueattn_attention_forward_workspace, trueattn_attention_forward, &inputs, &outputs);
-  run(trueattn_attention_backward_workspace, trueattn_attention_backward, &inputs, &outputs, &gradients);
+  run(trueattn_attention_backward_workspace, trueattn_attention_backward, &inputs, &outputs,
+      &gradients);
   EXPECT_EQ(out.values, (Floats{2, 4}));
   EXPECT_NEAR(d_v.values[0], 1.5, 1e-6);
   EXPECT_NEAR(d_bias.values[3], 1, 1e-6);
