@@ -36,7 +36,7 @@ const std::vector<Mutation> kMutations = {
     {"ReadOfOneRowTooMany", "portable_forward", "shared_tile.cuh", "void copy(", "row < from.rows",
      "row <= from.rows", "global access is out of bounds"},
     {"WriteOfOneRowTooMany", "portable_backward", "ordered_sums.cuh", "void store_key_gradient",
-     "key < p.kv_len ?", "key <= p.kv_len ?", "global access is out of bounds"},
+     "return key <", "return key <=", "global access is out of bounds"},
     {"FenceAfterReadsOfTheBias", "hopper_forward", "hopper/forward.cuh", "void release_extras",
      "ptx::fence_async_shared();", "", "read with no proxy fence"},
     {"FenceAfterReadsOfTheStatistics", "hopper_backward", "hopper/backward.cuh", "void work(",
