@@ -47,7 +47,7 @@ def assemble(*lines):
         ([op("LDS R4, [R0]", 2), "MEMBAR.ALL.CTA", ARRIVAL], None),
         (["LDS R4, [R0]", op("LDS R5, [R0]", 1), op(ARRIVAL, waits=0b10)], None),
         ([op("LDS R4, [R0]", 1), op("LDS R5, [R0]", 2), op(ARRIVAL, waits=0b10)], "may overtake"),
-        ([op("LDS R4, [R0]", 1, file="schedule.cuh"), ARRIVAL], None),
+        ([op("LDS R4, [R0]", 1, file="tile_scheduler.cuh"), ARRIVAL], None),
         (["MOV R100, RZ", "USETMAXREG.DEALLOC.CTAPOOL 0x18", "MOV R21, RZ"], None),
         (["USETMAXREG.DEALLOC.CTAPOOL 0x18", "MOV R0, R22"], "budget of 24"),
         (["USETMAXREG.DEALLOC.CTAPOOL 0x18", "STS.128 [R0], R20"], "budget of 24"),
