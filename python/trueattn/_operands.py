@@ -1,7 +1,7 @@
 """What follows from the operand table. Arrays go by the C ABI's field names."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from trueattn._arrays import Arrays
 from trueattn._operand_table import FIELDS as FIELDS
@@ -10,6 +10,8 @@ from trueattn._operand_table import OUTPUTS as OUTPUTS
 from trueattn._operand_table import Inputs as Inputs
 from trueattn._operand_table import Outputs as Outputs
 from trueattn._operand_table import Scalars as Scalars
+
+Group = TypeVar("Group", bound=tuple[Any, ...])
 
 
 def inputs_where(column: str, *values: str) -> tuple[str, ...]:
@@ -55,6 +57,11 @@ def named(names: Iterable[str], values: Iterable[Any]) -> Arrays:
 def pick(names: Iterable[str], arrays: Arrays) -> tuple[Any, ...]:
     """The reverse of `named`."""
     return tuple([arrays.get(name) for name in names])
+
+
+def replaced(group: Group, **changes: Any) -> Group:
+    """`_replace` for traced code, whose result PyTorch 2.10 cannot carry over a graph break."""
+    return type(group)(**dict(zip(group._fields, group, strict=True)) | changes)  # type: ignore[attr-defined]
 
 
 def output_shape(name: str, q: Sequence[Any], v: Sequence[Any]) -> tuple[Any, ...]:

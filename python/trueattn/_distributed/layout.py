@@ -6,7 +6,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trueattn._arguments import HAS_Q_OFFSET, Layout, read_integer
 from trueattn._arrays import Array, ArrayOps, Arrays, narrow
-from trueattn._operands import Inputs, Scalars, axes_of, axis_from_end, inputs_where, may_broadcast
+from trueattn._operands import (
+    Inputs,
+    Scalars,
+    axes_of,
+    axis_from_end,
+    inputs_where,
+    may_broadcast,
+    replaced,
+)
 
 Order: TypeAlias = Literal["contiguous", "zigzag"]
 
@@ -156,7 +164,7 @@ def place_queries(
     else:
         indices = xp.concatenate([ops.arange(size, q) + first for first, _, size in chunks])
         placed["q_positions"] = offsets[..., None] + indices
-    return placed, scalars._replace(flags=scalars.flags & ~HAS_Q_OFFSET, q_offset=0)
+    return placed, replaced(scalars, flags=scalars.flags & ~HAS_Q_OFFSET, q_offset=0)
 
 
 def to_zigzag(ops: ArrayOps, x: Array, devices: int, axis: int) -> Array:

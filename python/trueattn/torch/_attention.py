@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from torch import Tensor
 
 from trueattn._arguments import read_flag, read_scalars
-from trueattn._operands import Inputs, Scalars
+from trueattn._operands import Inputs, Scalars, replaced
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
@@ -141,5 +141,5 @@ def _attend(
         q = inputs.q
         origin = dropout_words.check_origin(origin, q.device)
         seed = dropout_words.check_seed(seed, q.device)
-        inputs = inputs._replace(**dropout_words.words(q, inputs.k.shape[-3], seed, origin))
+        inputs = replaced(inputs, **dropout_words.words(q, inputs.k.shape[-3], seed, origin))
     return attend_locally(inputs, scalars, lse)

@@ -10,7 +10,17 @@ from torch import Tensor
 from trueattn._arrays import ArrayOps, Arrays
 from trueattn._distributed import ring
 from trueattn._distributed.layout import Chunk, Order, Ring, is_split, join_dropout_words
-from trueattn._operands import ARGUMENTS, INPUTS, OUTPUTS, Inputs, Outputs, Scalars, named, pick
+from trueattn._operands import (
+    ARGUMENTS,
+    INPUTS,
+    OUTPUTS,
+    Inputs,
+    Outputs,
+    Scalars,
+    named,
+    pick,
+    replaced,
+)
 from trueattn.torch import _private
 from trueattn.torch._distributed import process_groups
 from trueattn.torch._distributed.agreement import check_ranks_agree, describe_call, share_error
@@ -184,5 +194,5 @@ def attend(
             )
 
         queries, keys = layout.chunks(rank, q.shape[-3]), layout.chunks(rank, inputs.k.shape[-3])
-        inputs = inputs._replace(**join_dropout_words(ARRAY_OPS, queries, keys, make))
+        inputs = replaced(inputs, **join_dropout_words(ARRAY_OPS, queries, keys, make))
     return _OPERATORS.forward(inputs, scalars, _Settings(group.group_name, order), False)

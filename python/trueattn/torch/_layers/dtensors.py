@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from trueattn._operands import replaced
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._distributed.placements import fix_sizes_of_static_shards
 from trueattn.torch._layers import cross_entropy
@@ -43,10 +44,10 @@ def run_cross_entropy(layer: Layer[cross_entropy.Call], call: cross_entropy.Call
     mesh, _ = _check(layer, call)
     dense = call.target.is_floating_point()
     if not dense:
-        call = call._replace(target=_whole(call.target))
+        call = replaced(call, target=_whole(call.target))
         _check_classes(call)
-    each = call._replace(
-        input=_distributed(call.input, mesh), reduction=cross_entropy.NONE, wide_loss=True
+    each = replaced(
+        call, input=_distributed(call.input, mesh), reduction=cross_entropy.NONE, wide_loss=True
     )
     loss, _ = run(layer, each)
     if call.reduction != cross_entropy.NONE:
