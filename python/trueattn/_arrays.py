@@ -17,10 +17,19 @@ class ArrayOps(NamedTuple):
     arange: Callable[[int, Array], Array]
     # (array, axis, n): with n zeros more at the end of an axis, which is counted from the end.
     pad: Callable[[Array, int, int], Array]
+    # (array, dtype): the values that a cast to a narrower type keeps, in the array's own type.
+    round: Callable[[Array, Any], Array]
 
     def widen(self, array: Array) -> Array:
         """The array in the type that sums are kept in."""
         return array if array.dtype == self.xp.float64 else self.cast(array, self.xp.float32)
+
+    def rounded_output(self, wide: Array, dtype: Any) -> Arrays:
+        """`out` and, if that loses something, `out_residue`."""
+        if wide.dtype == dtype:
+            return {"out": wide}
+        residue = wide - self.round(wide, dtype)
+        return {"out": self.cast(wide, dtype), "out_residue": self.cast(residue, dtype)}
 
 
 def narrow(array: Array, axis: int, start: int, size: int) -> Array:

@@ -63,15 +63,10 @@ def forward(device: Device, inputs: Arrays, scalars: Scalars) -> Arrays:
         return merge(ops, parts)
 
     merged = _circle(device, blocks.own_keys, work)
-    outputs = {
-        "out": ops.cast(merged.out, inputs["q"].dtype),
+    return ops.rounded_output(merged.out, inputs["q"].dtype) | {
         "lse": merged.row_max + merged.log_sum,
         "row_stats": ops.xp.stack([merged.row_max, merged.log_sum], -1),
     }
-    if outputs["out"].dtype != merged.out.dtype:
-        residue = merged.out - ops.widen(outputs["out"])
-        outputs["out_residue"] = ops.cast(residue, inputs["q"].dtype)
-    return outputs
 
 
 def backward(device: Device, arrays: Arrays, scalars: Scalars, wanted: Collection[str]) -> Arrays:

@@ -1,6 +1,7 @@
 """The JAX front end."""
 
 from trueattn.jax._attention import attention
+from trueattn.jax._backends.choice import use_backend
 from trueattn.jax._dot_product import dot_product_attention
 from trueattn.jax._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
 
@@ -11,4 +12,5 @@ __all__ = [
     "merge_attention",
     "ring_attention",
     "to_zigzag",
+    "use_backend",
 ]

@@ -10,13 +10,14 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from trueattn import _native
-from trueattn._arguments import Layout, read_flag
+from trueattn._arguments import read_flag
 from trueattn._arrays import Arrays
 from trueattn._operands import Inputs
-from trueattn.jax._call import Call, layout_of, operand_axes, spec_of
+from trueattn.jax._backends.choice import chosen_name
+from trueattn.jax._call import Call, operand_axes, spec_of
 from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p
+from trueattn.jax._validation import validate
 
 Operand: TypeAlias = Array | NDArray[Any]
 Integer: TypeAlias = int | np.integer[Any] | Operand
@@ -85,7 +86,7 @@ def attention(
     dropout_origin: Sequence[Integer] | Operand | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """Exact fused attention on a CPU or CUDA device, with the same bits on every run.
+    """Exact fused attention on any of JAX's platforms, with the same bits on every run.
 
     It works under `jit`, `grad`, `vmap`, `remat`, `scan` and `shard_map`, and with batch, heads or
     queries sharded. B stands for none to four batch axes of `q`, those that `vmap` adds included;
@@ -136,7 +137,8 @@ def attend(
     other outputs of the C ABI to return, starting with "out".
     """
     arrays, scalars = read_arguments(arguments)
-    call = Call(scalars, (), results or results_of(arguments), shared_dropout=shared_dropout)
+    results = results or results_of(arguments)
+    call = Call(scalars, (), results, chosen_name(), shared_dropout=shared_dropout)
     return as_returned(_attend(arrays, call), call)
 
 
@@ -151,12 +153,8 @@ def results_of(arguments: Mapping[str, Any]) -> tuple[str, ...]:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _attend(arrays: Arrays, call: Call) -> Arrays:
-    _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
+    validate(arrays, call.scalars)
     return run_checked(arrays, call)
-
-
-def layouts_of(arrays: Arrays) -> dict[str, Layout]:
-    return {name: layout_of(name, x) for name, x in arrays.items() if name in Inputs._fields}
 
 
 def run_checked(arrays: Arrays, call: Call) -> Arrays:

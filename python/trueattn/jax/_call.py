@@ -7,7 +7,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -27,6 +26,8 @@ class Call:
     scalars: Scalars
     operands: tuple[str, ...]
     results: tuple[str, ...]
+    # The name that `use_backend` had set while the call was traced.
+    backend: str
     # On this many leading axes a gradient is not summed, even if its input is shared.
     separate_axes: int = 0
     # All heads use the dropout mask of the first.
@@ -43,9 +44,7 @@ def operand_axes(name: str) -> str:
     return _DROPOUT_AXES[name] if name in _DROPOUT_AXES else axes_of(name)
 
 
-def layout_of(name: str, array: Any, device: tuple[int, int] = (CPU, 0)) -> Layout:
-    if any(map(jax.export.is_symbolic_dim, array.shape)):
-        raise TypeError(f"{name} has shape {array.shape}; expected sizes that are not symbolic")
+def layout_of(array: Any, device: tuple[int, int] = (CPU, 0)) -> Layout:
     return Layout(array.dtype.name, array.shape, None, device)
 
 

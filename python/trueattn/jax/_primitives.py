@@ -21,8 +21,7 @@ from trueattn._arguments import MAX_BATCH_AXES
 from trueattn._arrays import Arrays
 from trueattn._operands import OUTPUTS, REFUSED, TRAINED, primal, saved_outputs
 from trueattn.jax import _private
-from trueattn.jax._backends.native import NativeBackend
-from trueattn.jax._backends.protocol import Backend
+from trueattn.jax._backends.choice import NATIVE_PLATFORMS, backend_for
 from trueattn.jax._call import Call, result_type
 from trueattn.jax._distributed import partitioning
 
@@ -54,10 +53,12 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     return [result_type(name, call.named(avals), call.separate_axes) for name in call.results]
 
 
-def _lower(backend: Backend, context: Any, *operands: Any, call: Call) -> Any:
+def _lower(platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
+    backend = backend_for(call.backend, platform, _private.is_exported(context))
     devices = _private.count_devices(context)
     body = functools.partial(partitioning.run, call, backend, devices, context.avals_out)
-    results = mlir.lower_fun(body, multiple_results=True)(context, *operands)
+    with _private.without_varying_axes(context) as plain:
+        results = mlir.lower_fun(body, multiple_results=True)(plain, *operands)
     return [
         lower_with_sharding_in_types(context, result, aval)
         for result, aval in zip(results, context.avals_out, strict=True)
@@ -165,9 +166,8 @@ for _primitive in (forward_p, backward_p):
     _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
     _private.set_dead_code_rule(_primitive, _drop_unused)
     _private.lower_with_devices(_primitive)
-    for _platform in ("cpu", "cuda"):
-        _rule = functools.partial(_lower, NativeBackend(_platform))
-        mlir.register_lowering(_primitive, _rule, platform=_platform)
+    for _platform in (*NATIVE_PLATFORMS, "tpu", None):
+        mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
 
 tangent_p.def_impl(_no_forward_mode)
 mlir.register_lowering(tangent_p, _no_forward_mode)

@@ -1,9 +1,11 @@
 """The names of JAX that this front end needs and that have no public or stable form."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src import dispatch, mesh
+import jax
+from jax._src import config, dispatch, mesh
 from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
@@ -29,6 +31,22 @@ def lower_with_devices(primitive: Primitive) -> None:
 def count_devices(lowering_context: Any) -> int:
     axes = lowering_context.module_context.axis_context
     return int(axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size)
+
+
+def is_exported(lowering_context: Any) -> bool:
+    return bool(lowering_context.module_context.lowering_parameters.for_export)
+
+
+@contextlib.contextmanager
+def without_varying_axes(lowering_context: Any) -> Iterator[Any]:
+    """Gives a context whose types do not say over which manual mesh axes they vary.
+
+    A lowering is never differentiated, so it has no use for that, and Pallas cannot track it.
+    """
+    alike = jax.sharding.ManualAxisType()
+    avals = [aval.update(manual_axis_type=alike) for aval in lowering_context.avals_in]
+    with config._check_vma(False):
+        yield lowering_context.replace(avals_in=avals)
 
 
 def hlo_sharding(sharding: Any, rank: int) -> Any:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from trueattn import _native
 from trueattn._arrays import Arrays, narrow
 from trueattn._distributed import layout, merge
 from trueattn._distributed.layout import Order, Ring, pad_for_ring
@@ -20,13 +19,14 @@ from trueattn.jax._attention import (
     Operand,
     Options,
     as_returned,
-    layouts_of,
     results_of,
     run_checked,
 )
+from trueattn.jax._backends.choice import chosen_name
 from trueattn.jax._call import Call, spec_of
-from trueattn.jax._distributed.local import OPS
 from trueattn.jax._inputs import read_arguments, read_array
+from trueattn.jax._ops import OPS
+from trueattn.jax._validation import validate
 
 
 @overload
@@ -93,7 +93,7 @@ def attend_in_ring(
     if isinstance(mesh, Mesh):
         arrays["q"] = _placed_on(mesh, arrays["q"])
     ring = Ring(mesh.shape[axis_name], order)
-    call = Call(scalars, (), results, ring=ring, ring_axis=axis_name)
+    call = Call(scalars, (), results, chosen_name(), ring=ring, ring_axis=axis_name)
     run = _on_shards if axis_name in mesh.manual_axes else _on_whole
     return as_returned(run(arrays, call, ring), call)
 
@@ -121,13 +121,13 @@ def _placed_on(mesh: Mesh, q: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _on_shards(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
-    ring.check(layouts_of(arrays), call.scalars)
+    validate(arrays, call.scalars, ring)
     return run_checked(arrays, call)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
-    _native.attention_check(Inputs(**layouts_of(arrays)), call.scalars)
+    validate(arrays, call.scalars)
     q_len, kv_len = arrays["q"].shape[-3], arrays["k"].shape[-3]
     for name, length in (("q", q_len), ("k", kv_len)):
         if ring.order == "zigzag" and length % (2 * ring.devices):
@@ -138,7 +138,7 @@ def _on_whole(arrays: Arrays, call: Call, ring: Ring) -> Arrays:
     if ring.devices == 1:
         return run_checked(arrays, replace(call, ring=None, ring_axis=None))
 
-    inputs = {name: arrays[name] for name in layouts_of(arrays)}
+    inputs = {name: x for name, x in arrays.items() if name in Inputs._fields}
     padded = pad_for_ring(OPS, inputs, ring.devices)
     results = run_checked(arrays | padded, call)
     return {name: narrow(x, axis_from_end(name, "T"), 0, q_len) for name, x in results.items()}

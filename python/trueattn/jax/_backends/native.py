@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from trueattn._arguments import CPU, CUDA
 from trueattn._arrays import Arrays
 from trueattn._operands import COTANGENTS, GRADIENTS, INPUTS, OUTPUTS, Scalars, pick
 from trueattn.jax._call import layout_of, reshaped
+
+_HOW_TO_EXPORT = "To export, trace inside trueattn.jax.use_backend('xla')"
 
 
 def _register_handlers() -> None:
@@ -33,6 +36,7 @@ _register_handlers()
 @dataclass(frozen=True)
 class NativeBackend:
     platform: str
+    is_exported: bool = False
 
     def forward(self, inputs: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
         return self._run("forward", inputs, scalars, results)
@@ -57,13 +61,21 @@ class NativeBackend:
         self, kernel: str, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]
     ) -> Arrays:
         avals = {name: jax.typeof(array) for name, array in arrays.items()}
+        for name, aval in avals.items():
+            if any(map(jax.export.is_symbolic_dim, aval.shape)):
+                raise TypeError(
+                    f"{name} has shape {aval.shape}; expected sizes that are not symbolic."
+                    f" {_HOW_TO_EXPORT}"
+                )
         size = self._workspace_bytes({**avals, **results}, scalars)
         workspace = reshaped(avals["q"], (size,), np.uint8)
         attributes = {
             name: np.float64(value) if isinstance(value, float) else np.int64(value)
             for name, value in scalars._asdict().items()
         }
-        made = _custom_call(kernel, arrays, {**results, "workspace": workspace}, attributes)
+        # JAX refuses to export a custom call, unless told otherwise, and quotes its scope.
+        with jax.named_scope(_HOW_TO_EXPORT) if self.is_exported else nullcontext():
+            made = _custom_call(kernel, arrays, {**results, "workspace": workspace}, attributes)
         return {name: made[name] for name in results}
 
     def _workspace_bytes(self, avals: dict[str, Any], scalars: Scalars) -> int:
@@ -80,7 +92,7 @@ class NativeBackend:
     def _workspace_bytes_on(
         device: tuple[int, int], avals: dict[str, Any], scalars: Scalars
     ) -> int:
-        layouts = {name: layout_of(name, x, device) for name, x in avals.items()}
+        layouts = {name: layout_of(x, device) for name, x in avals.items()}
         inputs, outputs = pick(INPUTS, layouts), pick(OUTPUTS, layouts)
         if "d_out" in avals:
             gradients = pick(COTANGENTS + GRADIENTS, layouts)

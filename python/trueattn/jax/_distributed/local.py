@@ -10,29 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from trueattn._arrays import ArrayOps, Arrays
+from trueattn._arrays import Arrays
 from trueattn._distributed import ring
 from trueattn._distributed.layout import Chunk, Ring, join_dropout_words, place_queries
 from trueattn._operands import Scalars, axis_from_end, saved_outputs
 from trueattn.jax._backends.protocol import Backend
 from trueattn.jax._call import Call, operand_axes, result_type
+from trueattn.jax._ops import OPS
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
-
-
-def _pad(array: Any, axis: int, count: int) -> Any:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, count)
-    return jnp.pad(array, widths)
-
-
-OPS = ArrayOps(
-    xp=jnp,
-    cast=jnp.astype,
-    detach=lax.stop_gradient,
-    arange=lambda count, _: jnp.arange(count, dtype=int),
-    pad=_pad,
-)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ State = TypeVar("State")
 ARRAY_OPS = ArrayOps(
     xp=torch,
     cast=lambda tensor, dtype: tensor.to(dtype),
+    round=lambda tensor, dtype: tensor.to(dtype).to(tensor.dtype),
     detach=lambda tensor: tensor.detach(),
     arange=lambda count, like: torch.arange(count, device=like.device),
     pad=lambda tensor, axis, count: torch.nn.functional.pad(

@@ -1,0 +1,49 @@
+"""Puts a traced call to the core's validator, which knows only sizes that are numbers."""
+
+import itertools
+from typing import Any
+
+import jax
+
+from trueattn import _native
+from trueattn._arrays import Arrays
+from trueattn._distributed.layout import Ring
+from trueattn._operands import INPUTS, Inputs, Scalars
+from trueattn.jax._call import layout_of
+
+
+def validate(arrays: Arrays, scalars: Scalars, ring: Ring | None = None) -> None:
+    """With `ring`, the arrays are one device's shards."""
+    inputs = {name: array for name, array in arrays.items() if name in INPUTS}
+    numbers = _stand_ins(inputs, ring)
+    layouts = {
+        name: layout_of(x)._replace(shape=[numbers.get(size, size) for size in x.shape])
+        for name, x in inputs.items()
+    }
+    try:
+        if ring is None:
+            _native.attention_check(Inputs(**layouts), scalars)
+        else:
+            ring.check(layouts, scalars)
+    except ValueError as error:
+        if not numbers:
+            raise
+        legend = ", ".join(f"{number} for {size}" for size, number in numbers.items())
+        raise ValueError(f"{error} (symbolic sizes are written as numbers: {legend})") from None
+
+
+def _stand_ins(inputs: Arrays, ring: Ring | None) -> dict[Any, int]:
+    """A number of its own for each symbolic size, so only sizes that are always equal pass as equal."""
+    sizes = dict.fromkeys(size for array in inputs.values() for size in array.shape)
+    symbolic = list(filter(jax.export.is_symbolic_dim, sizes))
+    for name, array in inputs.items() if symbolic else ():
+        whole = (
+            array.shape if ring is not None else array.shape[-2:] if name in ("q", "k", "v") else ()
+        )
+        if any(map(jax.export.is_symbolic_dim, whole)):
+            allowed = "none in a ring's shards" if ring else "only batch axes and lengths to be so"
+            raise TypeError(
+                f"{name} has shape {array.shape}, which is symbolic; expected {allowed}"
+            )
+    unused = (number for number in itertools.count(11) if number not in sizes)
+    return dict(zip(symbolic, unused, strict=False))
