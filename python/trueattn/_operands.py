@@ -21,6 +21,7 @@ def inputs_where(column: str, *values: str) -> tuple[str, ...]:
 # Those that a caller gives, as opposed to the dropout words.
 ARGUMENTS = inputs_where("presence", "required", "optional")
 REQUIRED = inputs_where("presence", "required")
+COUNTS = inputs_where("ring", "query_count", "key_count")
 TRAINED = inputs_where("derivative", "trained")
 REFUSED = inputs_where("derivative", "refused")
 COTANGENTS = tuple(f"d_{name}" for name, spec in OUTPUTS.items() if spec.derivative == "trained")

@@ -24,6 +24,19 @@ def pytest_addoption(parser):
         action="store_true",
         help="rehearse the tests of several GPUs as they run on two, with CPUs in their place",
     )
+    parser.addoption("--jax-backend", help="run the tests inside trueattn.jax.use_backend(NAME)")
+
+
+@pytest.fixture(autouse=True)
+def jax_backend(pytestconfig):
+    name = pytestconfig.getoption("jax_backend")
+    if name is None:
+        yield
+        return
+    import trueattn.jax
+
+    with trueattn.jax.use_backend(name):
+        yield
 
 
 def pytest_runtest_setup(item):

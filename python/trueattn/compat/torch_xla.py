@@ -1,4 +1,4 @@
-"""torch_xla's `flash_attention`, on CPU and CUDA tensors of any length."""
+"""torch_xla's `flash_attention`, on CPU, CUDA and TPU tensors of any length."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from trueattn.compat._values import read_truth
 from trueattn.torch import attention
 from trueattn.torch._conventions import heads_first, score_dtype
 from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
-from trueattn.torch._runtime import check_devices
+from trueattn.torch._runtime import check_devices, is_on_tpu
 
 __all__ = ["flash_attention"]
 
@@ -41,6 +41,10 @@ def _integer_ids(q_ids: Tensor | None, kv_ids: Tensor | None) -> list[Tensor | N
         return [q_ids, kv_ids]
     if not any(ids.is_floating_point() for ids in given):
         return [None if ids is None else ids.long() for ids in (q_ids, kv_ids)]
+    if is_on_tpu(given[0]):
+        # torchax cannot reinterpret bits, so each id becomes its rank.
+        ranked = torch.cat([ids.flatten() for ids in given]).sort()[0]
+        return [None if x is None else torch.searchsorted(ranked, x) for x in (q_ids, kv_ids)]
     # Equal floats have equal bits, once adding zero has turned -0 into 0.
     return [
         None if ids is None else (ids.double() + 0).view(torch.int64) for ids in (q_ids, kv_ids)

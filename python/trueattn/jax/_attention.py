@@ -139,7 +139,7 @@ def attend(
     arrays, scalars = read_arguments(arguments)
     results = results or results_of(arguments)
     call = Call(scalars, (), results, chosen_name(), shared_dropout=shared_dropout)
-    return as_returned(_attend(arrays, call), call)
+    return as_returned(run(arrays, call), call)
 
 
 def as_returned(results: Arrays, call: Call) -> Any:
@@ -152,12 +152,17 @@ def results_of(arguments: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _attend(arrays: Arrays, call: Call) -> Arrays:
+def run(arrays: Arrays, call: Call) -> Arrays:
     validate(arrays, call.scalars)
     return run_checked(arrays, call)
 
 
 def run_checked(arrays: Arrays, call: Call) -> Arrays:
+    return bind(forward_p, call, operands_of(arrays, call), call.results)
+
+
+def operands_of(arrays: Arrays, call: Call) -> Arrays:
+    """The inputs as the primitives take them."""
     batch = arrays["q"].shape[:-3]
     operands = {name: _settled(name, arrays[name]) for name in Inputs._fields if name in arrays}
     if "seed" in arrays:
@@ -167,7 +172,7 @@ def run_checked(arrays: Arrays, call: Call) -> Arrays:
         operands[name] = lax.expand_dims(
             array, range(len(batch) + len(operand_axes(name)) - array.ndim)
         )
-    return bind(forward_p, call, operands, call.results)
+    return operands
 
 
 def _settled(name: str, array: Array) -> Array:

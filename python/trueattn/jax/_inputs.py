@@ -14,9 +14,8 @@ from jax import lax
 
 from trueattn._arguments import is_integer, origin_items, read_integer, read_scalars, read_seed
 from trueattn._arrays import Arrays
-from trueattn._operands import ARGUMENTS, REQUIRED, Scalars, inputs_where
+from trueattn._operands import ARGUMENTS, COUNTS, REQUIRED, Scalars
 
-_COUNTS = inputs_where("ring", "query_count", "key_count")
 _INT32 = np.iinfo(np.int32)
 
 
@@ -28,7 +27,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         offset = np.asarray(offset, np.int32)
     if offset is not None and not is_integer(offset):
         offset, given["q_offsets"] = None, read_array("q_offset", offset)
-    for name in _COUNTS:
+    for name in COUNTS:
         if is_integer(given.get(name)):
             given[name] = np.int32(min(max(int(given[name]), 0), _INT32.max))
     scalars = read_scalars(

@@ -33,7 +33,7 @@ def validate(arrays: Arrays, scalars: Scalars, ring: Ring | None = None) -> None
 
 
 def _stand_ins(inputs: Arrays, ring: Ring | None) -> dict[Any, int]:
-    """A number of its own for each symbolic size, so only sizes that are always equal pass as equal."""
+    """A number of its own for each symbolic size, so that sizes that may differ do."""
     sizes = dict.fromkeys(size for array in inputs.values() for size in array.shape)
     symbolic = list(filter(jax.export.is_symbolic_dim, sizes))
     for name, array in inputs.items() if symbolic else ():

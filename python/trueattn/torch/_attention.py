@@ -11,7 +11,7 @@ from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
 from trueattn.torch._operators.inputs import read_inputs, split_offset
-from trueattn.torch._runtime import is_dtensor
+from trueattn.torch._runtime import is_dtensor, is_on_tpu
 
 
 class Options(TypedDict, total=False):
@@ -77,7 +77,7 @@ def attention(
     dropout_origin: Sequence[int | Tensor] | Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Exact fused attention on CPU or CUDA tensors, with the same bits on every run.
+    """Exact fused attention on CPU, CUDA or TPU tensors, with the same bits on every run.
 
     B stands for none to four batch axes of `q`; those of every other tensor broadcast to them.
 
@@ -137,8 +137,12 @@ def attention(
 def _attend(
     inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool
 ) -> Sequence[Tensor]:
+    q = inputs.q
+    if is_on_tpu(q):
+        from trueattn.torch._tpu.attention import attend  # It imports JAX.
+
+        return attend(inputs, scalars, seed, origin, lse)
     if scalars.dropout > 0:
-        q = inputs.q
         origin = dropout_words.check_origin(origin, q.device)
         seed = dropout_words.check_seed(seed, q.device)
         inputs = replaced(inputs, **dropout_words.words(q, inputs.k.shape[-3], seed, origin))

@@ -34,6 +34,11 @@ def is_dtensor(tensor: Tensor | None) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
+def is_on_tpu(tensor: Tensor) -> bool:
+    """Whether this is a tensor of torch-tpu, or of torchax, wherever JAX keeps that."""
+    return not (tensor.is_cpu or tensor.is_cuda) and tensor.device.type in ("tpu", "jax")
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in memory, and nothing watches or transforms the call.
 
@@ -103,7 +108,9 @@ def readable(name: str, tensor: Tensor) -> Tensor:
     """Checks a tensor's storage before PyTorch copies from it, which it would do unchecked."""
     if not torch.compiler.is_compiling():
         inner = torch.func.debug_unwrap(tensor) if _private.transforms_are_active() else tensor
-        if not (is_subclass_like(inner) or is_zero_tensor(inner) or inner.is_neg()):
+        if not (
+            is_subclass_like(inner) or is_zero_tensor(inner) or inner.is_neg() or is_on_tpu(inner)
+        ):
             _native.check_storage(name, inner)
     return tensor
 

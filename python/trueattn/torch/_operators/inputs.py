@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import MAX_BATCH_AXES, is_integer, is_symbolic, plain_number, read_integer
-from trueattn._operands import INPUTS, REQUIRED, Inputs, inputs_where, named
-from trueattn.torch._runtime import cast, is_dtensor, to_device
+from trueattn._operands import COUNTS, INPUTS, REQUIRED, Inputs, inputs_where, named
+from trueattn.torch._runtime import cast, is_dtensor, is_on_tpu, to_device
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _LOWERED = ("q", *inputs_where("types", "like_q"))
@@ -60,7 +60,11 @@ def _to_tensor(field: str, value: Any, q: Tensor) -> Tensor | None:
     takes_an_int = spec.types == "index" and not spec.axes
     if not (takes_an_int and (is_integer(value) or is_symbolic(value))):
         raise TypeError(f"{spec.keyword} is of type {type(value).__name__}; expected a tensor")
-    return torch.full((), read_integer(spec.keyword, value), dtype=torch.int64, device=q.device)
+    number, dtype = read_integer(spec.keyword, value), torch.int64
+    if field in COUNTS and is_on_tpu(q):
+        # torchax would wrap a large length around.
+        number, dtype = min(max(number, 0), 2**31 - 1), torch.int32
+    return torch.full((), number, dtype=dtype, device=q.device)
 
 
 def autocast(inputs: Inputs[Any]) -> Inputs[Any]:
@@ -68,7 +72,11 @@ def autocast(inputs: Inputs[Any]) -> Inputs[Any]:
     device_type = "cuda" if inputs.q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type) or inputs.q.device.type != device_type:
         return inputs
-    dtype, tensors = torch.get_autocast_dtype(device_type), named(INPUTS, inputs)
+    return lowered(inputs, torch.get_autocast_dtype(device_type))
+
+
+def lowered(inputs: Inputs[Any], dtype: torch.dtype) -> Inputs[Any]:
+    tensors = named(INPUTS, inputs)
     for name in _LOWERED:
         if name in tensors and tensors[name].dtype in (torch.float32, *_HALF_TYPES):
             tensors[name] = cast(name, tensors[name], dtype)

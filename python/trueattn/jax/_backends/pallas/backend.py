@@ -64,7 +64,7 @@ class PallasBackend(TiledBackend):
         )
 
     def backward_kernel(self, problem: Problem, results: Mapping[str, Stack]) -> Arrays:
-        """Each kernel is ordered for one gradient, and takes along those whose sums fit beside it."""
+        """A kernel is ordered for one gradient, and takes along those whose sums fit too."""
         if self._declines(problem):
             return XlaBackend().backward_kernel(problem, results)
         waiting = sorted(results, key=lambda name: name not in ("d_k", "d_v"))

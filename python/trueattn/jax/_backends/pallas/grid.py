@@ -105,8 +105,15 @@ class Grid:
             at = self._place([pl.program_id(axis) for axis in range(len(self.order))])
             first = {axis: at[axis] * self.tile[axis] for axis in TOKENS}
             tile = Tile(
-                problem.settings, stacks, lambda x: inputs[x][...], first, self.tile, {}, ends, tile_order
-            )  # fmt: skip
+                problem.settings,
+                stacks,
+                lambda name: inputs[name][...],
+                first,
+                self.tile,
+                begin={},
+                end=ends,
+                order=tile_order,
+            )
             kernel(
                 Step(at, tile, classes.class_at(at, tables) if tables else None, outputs, buffers)
             )
@@ -149,7 +156,7 @@ class Grid:
         return pl.BlockSpec((None, *stack.block_shape(self.tile)), index)
 
     def _parked(self, result: Stack, at: ByAxis, _: Any) -> ByAxis:
-        """Pallas writes a block back when its index changes. So it stays 0 until a sum's last round."""
+        """Pallas writes a block back when its index changes, so that waits for the last round."""
         parked = dict(at)
         for axis in self.revisited(result):
             outer = [x for x in self.summed(result) if self.order.index(x) < self.order.index(axis)]

@@ -1,4 +1,4 @@
-"""Which tiles are hidden, partial or full, as tables that a kernel prefetches into scalar memory."""
+"""Which tiles are hidden, partial or full, as tables for a kernel's scalar memory."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ class TileClasses:
         return tables[0][index >> _WORD_SHIFT] >> 2 * (index & _PER_WORD - 1) & 3
 
     def nearest_visible(self, at: ByAxis, tables: Any) -> ByAxis:
-        """Hidden tiles at either end name their neighbour's blocks, so nothing is fetched for them."""
+        """Hidden tiles at either end name their neighbour's blocks, and so fetch nothing."""
         if not tables:
             return at
         index = flat_index((*self._leading, self._outer), at, self._steps)

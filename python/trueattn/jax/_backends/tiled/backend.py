@@ -1,5 +1,6 @@
 """The part of a tiled back end that runs before and after its kernels."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -113,10 +114,18 @@ def _row_term(arrays: Arrays, problem: Problem) -> Array:
     out = OPS.widen(arrays["out"])
     if "out_residue" in arrays:
         out = out + OPS.widen(arrays["out_residue"])
-    term = jnp.swapaxes((out * OPS.widen(arrays["d_out"])).sum(-1), -1, -2)[..., None]
+    term = jnp.swapaxes(_sum_by_halves(out * OPS.widen(arrays["d_out"])), -2, -3)
     if "q_lengths" in problem.arrays:
         term = jnp.where(jnp.arange(term.shape[-2])[:, None] < problem.arrays["q_lengths"], term, 0)
     return term - as_pair(arrays["d_lse"], axes_of("lse")) if "d_lse" in arrays else term
+
+
+def _sum_by_halves(x: Array) -> Array:
+    """Sums the last axis, and keeps it. XLA orders its own sums by the whole array's shape."""
+    while (size := x.shape[-1]) > 1:
+        x = OPS.pad(x, -1, size % 2)
+        x = operator.add(*jnp.split(x, 2, -1))
+    return x
 
 
 def _sink_gradient(terms: Arrays, result: Any) -> Array:

@@ -1,4 +1,4 @@
-"""Reduces a call's options to terms that a tile can read, each of 32 bits at most unless it is a sum.
+"""Reduces a call's options to terms that a tile can read, with no 64-bit integer among them.
 
 Every term has the axes `PAIR`. As in src/formulas/attention/visibility.h, causality, window,
 positions and lengths become a range of keys for each query.
@@ -100,7 +100,7 @@ def _positions(given: Arrays, scalars: Scalars, sizes: ByAxis) -> Array:
 
 
 def _key_ranges(positions: Array, counts: Arrays, scalars: Scalars, sizes: ByAxis) -> Arrays:
-    """The bounds that can hide something. The comparisons are arranged so that nothing overflows."""
+    """The bounds that can hide something. Clamping comes first, so nothing overflows."""
     ranges, end = {}, counts.get("kv_lengths")
     keys = jnp.astype(jnp.asarray(sizes["S"]) if end is None else end, jnp.int64)
     if scalars.flags & _arguments.HAS_WINDOW_LEFT:

@@ -1,0 +1,1 @@
+"""Tensors on a TPU reach the kernels through the JAX front end."""
