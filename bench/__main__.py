@@ -27,7 +27,7 @@ def positive(text: str) -> int:
 def common_options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=device)
+    parser.add_argument("--device", choices=("cpu", "cuda", "tpu"), default=device)
     parser.add_argument(
         "--rounds", type=positive, default=5, help="interleaved rounds, of which the median counts"
     )

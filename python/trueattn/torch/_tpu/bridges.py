@@ -28,13 +28,17 @@ class Torchax:
 class TorchTpu:
     """It exports the function for a TPU, and runs that as a PyTorch operator."""
 
+    def __init__(self, q: Tensor) -> None:
+        self._device_type = q.device.type
+
     def run(self, tensors: Sequence[Any], request: str) -> list[Tensor]:
         # Otherwise the exported program would expect 32 bits of an int64 tensor.
         with jax.enable_x64(True):
             return list(_operator()(list(tensors), request))
 
     def autocast_type(self) -> torch.dtype | None:
-        return torch.get_autocast_dtype("tpu") if torch.is_autocast_enabled("tpu") else None
+        is_on = torch.is_autocast_enabled(self._device_type)
+        return torch.get_autocast_dtype(self._device_type) if is_on else None
 
 
 @functools.cache
@@ -43,4 +47,4 @@ def _operator() -> Any:
 
 
 def bridge_for(q: Tensor) -> Torchax | TorchTpu:
-    return Torchax(q) if q.device.type == "jax" else TorchTpu()
+    return Torchax(q) if q.device.type == "jax" else TorchTpu(q)

@@ -18,6 +18,8 @@ from trueattn.jax._backends.tiled.operands import TOKENS, ByAxis, Stack
 from trueattn.jax._backends.tiled.tile import Tile
 
 LANES, SUBLANES = 128, 8
+# A block of a bias or mask takes as much memory as the scores.
+MAX_BIAS_ROWS = 256
 
 
 def tile_sizes(problem: Problem) -> dict[str, int]:
@@ -26,7 +28,7 @@ def tile_sizes(problem: Problem) -> dict[str, int]:
     row_bytes = max(stacks[name].shape[-1] * stacks[name].dtype.itemsize for name in "kv")
     size = 512 if row_bytes <= 512 else 256 if row_bytes <= 1024 else 128
     has_matrix_terms = any(all(stack.matrix) for stack in stacks.values())
-    sizes = {"T": min(size, 256) if has_matrix_terms else size, "S": size}
+    sizes = {"T": min(size, MAX_BIAS_ROWS) if has_matrix_terms else size, "S": size}
     return {axis: min(sizes[axis], problem.sizes[axis]) for axis in TOKENS}
 
 
@@ -118,8 +120,7 @@ class Grid:
                 Step(at, tile, classes.class_at(at, tables) if tables else None, outputs, buffers)
             )
 
-        summed = [self.order.index(x) for stack in results.values() for x in self.summed(stack)]
-        parallel = min(summed, default=len(self.order))
+        parallel = self._count_parallel(results)
         # Mosaic has no 64-bit numbers.
         with jax.enable_x64(False):
             made = pl.pallas_call(
@@ -144,6 +145,11 @@ class Grid:
                 name=name,
             )(*classes.tables, *operands.values())
         return dict(zip(results, made, strict=True))
+
+    def _count_parallel(self, results: Mapping[str, Stack]) -> int:
+        """Cores may share the axes that come before any sum."""
+        summed = [self.order.index(x) for stack in results.values() for x in self.summed(stack)]
+        return min(summed, default=len(self.order))
 
     def _place(self, indices: Sequence[Any]) -> ByAxis:
         return dict.fromkeys(self.steps, 0) | dict(zip(self.order, indices, strict=True))

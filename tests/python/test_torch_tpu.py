@@ -1,0 +1,155 @@
+"""PyTorch's tensors on a TPU: torchax's for real, with JAX on the CPU, and torch-tpu's bridge."""
+
+import inspect
+import types
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jax_steps
+import problems
+import reference
+from trueattn.compat.torch_xla import flash_attention
+from trueattn.jax import use_backend
+from trueattn.torch import attention, scaled_dot_product_attention
+
+
+@pytest.fixture
+def torchax():
+    module = pytest.importorskip("torchax")
+    with module.default_env(), use_backend("pallas"):
+        yield module
+
+
+def on_tpu(torchax, x):
+    is_array = isinstance(x, np.ndarray)
+    return torchax.interop.torch_view(jax.numpy.asarray(x)) if is_array else x
+
+
+def leaves_of(torchax, arguments):
+    tensors = {name: on_tpu(torchax, x) for name, x in arguments.items()}
+    return tensors, {x: tensors[x].requires_grad_() for x in reference.TRAINABLE if x in tensors}
+
+
+def fetch(tensor):
+    return np.asarray(tensor.jax())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_option(torchax, dtype):
+    arguments = problems.problem(jax_steps.EVERY_OPTION, dtype=dtype, kv_len=37)
+    tensors, leaves = leaves_of(torchax, arguments)
+    out, lse = attention(**tensors, return_lse=True)
+    torch.autograd.backward(
+        (out, lse), [on_tpu(torchax, x) for x in problems.cotangents(arguments)]
+    )
+    results = {"out": out, "lse": lse} | {name: leaf.grad for name, leaf in leaves.items()}
+    jax_steps.assert_right({name: fetch(x) for name, x in results.items()}, arguments)
+
+
+def test_under_the_transformations_of_jax(torchax):
+    def through_torch(**arguments):
+        return torchax.interop.call_torch(attention, **arguments)
+
+    arguments = problems.problem(["bias", "causal", "dropout"], kv_len=30)
+    results, program = jax_steps.run(through_torch, arguments)
+    jax_steps.assert_right(results, arguments)
+    assert 'custom_call_target="trueattn' not in program
+
+
+def test_numbers_keep_all_their_bits(torchax):
+    arguments = problems.problem() | {"dropout": 0.5, "kv_lengths": 2**32 + 1}
+    tensors = {name: on_tpu(torchax, x) for name, x in arguments.items()}
+    expected = reference.Attention(**arguments, seed=2**40 + 3).out
+    for seed in (2**40 + 3, torch.tensor(2**40 + 3)):
+        np.testing.assert_allclose(fetch(attention(**tensors, seed=seed)), expected, atol=1e-5)
+
+
+def test_the_generator_seeds_dropout(torchax):
+    q = on_tpu(torchax, problems.problem()["q"])
+
+    def draw(seed):
+        torchax.default_env().manual_seed(seed)
+        return [fetch(attention(q, q, q, dropout=0.5)).tobytes() for _ in range(2)]
+
+    assert draw(1) == draw(1)
+    assert len({*draw(1), *draw(2)}) == 4
+
+
+def test_autocast(torchax):
+    q = on_tpu(torchax, problems.problem()["q"])
+    with torchax.amp.autocast("jax", torch.bfloat16):
+        assert attention(q, q, q).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("twin", ["torch_xla", "sdpa"])
+def test_the_twins_train_as_on_the_cpu(torchax, twin):
+    def train(device):
+        generator = np.random.default_rng(0)
+        shapes = [(2, 3, 21, 8)] * 3 + [(3, 21, 21)]
+        arrays = [torch.from_numpy(generator.standard_normal(x, np.float32)) for x in shapes]
+        q, k, v, bias = leaves = [x.to(device).requires_grad_() for x in arrays]
+        ids = (torch.arange(21) // 6 / 2).expand(2, 21).contiguous().to(device)
+        if twin == "sdpa":
+            out = scaled_dot_product_attention(q, k, v, bias)
+        else:
+            out = flash_attention(q, k, v, True, ids, ids, 0.3, ab=bias)
+        (out * out).sum().backward()
+        return [out, *[leaf.grad for leaf in leaves]]
+
+    for got, expected in zip(train("jax"), train("cpu"), strict=True):
+        np.testing.assert_allclose(fetch(got), expected.detach().numpy(), atol=2e-5, rtol=2e-5)
+
+
+def test_what_cannot_be_done_raises(torchax):
+    tensors, leaves = leaves_of(torchax, problems.problem(["alibi_slopes"]))
+    with pytest.raises(ValueError, match="bias is on cpu; expected q's jax"):
+        attention(**tensors, bias=torch.zeros(19, 19))
+    with pytest.raises(ValueError, match=r"bias has shape \(3, 3\)"):
+        attention(**tensors, bias=torch.zeros(3, 3, device="jax"))
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.autograd.grad(attention(**tensors).sum(), leaves["q"], create_graph=True)
+    tensors["alibi_slopes"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="alibi_slopes has no gradient"):
+        attention(**tensors).sum().backward()
+
+
+def test_the_bridge_to_torch_tpu(monkeypatch):
+    """torch-tpu needs a TPU. This stand-in exports as it does, but runs the function on the CPU."""
+    from torch_support import to_torch
+    from trueattn.torch import _attention
+    from trueattn.torch._tpu import bridges
+
+    programs = []
+
+    def jax_op(name, function):
+        assert name.count("::") == 1
+        hints = inspect.get_annotations(function, eval_str=True)
+        assert list(hints.values()) == [list[jax.Array], str, list[jax.Array]]
+
+        def operator(tensors, request):
+            arrays = [x.detach().numpy() for x in tensors]
+            jitted = jax.jit(function, static_argnums=1)
+            exported = jax.export.export(jitted, platforms=["tpu"])(arrays, request)
+            assert [x.dtype for x in exported.in_avals] == [x.dtype for x in arrays]
+            programs.append(exported.mlir_module())
+            return [torch.from_numpy(np.array(x)) for x in jitted(arrays, request)]
+
+        return operator
+
+    pallas = types.SimpleNamespace(jax_op=jax_op)
+    monkeypatch.setattr(torch, "tpu", types.SimpleNamespace(pallas=pallas), raising=False)
+    monkeypatch.setattr(bridges, "_operator", bridges._operator.__wrapped__)
+    monkeypatch.setattr(_attention, "is_on_tpu", lambda _: True)
+
+    arguments = problems.problem(jax_steps.EVERY_OPTION, kv_len=37)
+    arguments["kv_lengths"] = arguments["kv_lengths"].astype(np.int64)
+    tensors = to_torch(arguments)
+    leaves = {name: tensors[name].requires_grad_() for name in reference.TRAINABLE}
+    out, lse = attention(**tensors, return_lse=True)
+    torch.autograd.backward((out, lse), [*map(torch.from_numpy, problems.cotangents(arguments))])
+    results = {"out": out, "lse": lse} | {name: leaf.grad for name, leaf in leaves.items()}
+    jax_steps.assert_right({name: x.detach().numpy() for name, x in results.items()}, arguments)
+    assert ["tpu_custom_call" in program for program in programs] == [True, True]
