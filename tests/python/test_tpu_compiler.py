@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import topologies
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_steps
 import problems
@@ -56,10 +56,12 @@ def build(request):
     is_lowering = request.param == "lowering"
 
     def build(function, arrays, cotangents, options, chips=1, **splits):
-        # With explicit axes the lowering shows the collectives, and needs no real devices.
+        # With explicit axes the lowering shows the collectives.
         shape, names = (min(chips, 2), max(chips // 2, 1)), ("x", "y")
         if is_lowering:
-            mesh = AbstractMesh(shape, names, (AxisType.Explicit,) * 2)
+            mesh = Mesh(
+                np.reshape(jax.devices("cpu")[:chips], shape), names, (AxisType.Explicit,) * 2
+            )
         else:
             devices = topologies.get_topology_desc(request.param, platform="tpu").devices
             mesh = Mesh(np.reshape(devices[:chips], shape), names)

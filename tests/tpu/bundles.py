@@ -1,4 +1,4 @@
-"""Prints the instruction bundles of the Pallas kernels and of Splash, for a tile of 512 x 512 on v6e.
+"""Prints the instruction bundles of the Pallas kernels and Splash, for 512 x 512 scores on v6e.
 
 `scripts/test tpu` runs it, with libtpu and without a network.
 """

@@ -14,7 +14,7 @@ from trueattn.jax._call import layout_of
 
 def validate(arrays: Arrays, scalars: Scalars, ring: Ring | None = None) -> None:
     """With `ring`, the arrays are one device's shards."""
-    inputs = {name: array for name, array in arrays.items() if name in INPUTS}
+    inputs = {name: arrays[name] for name in INPUTS if name in arrays}
     numbers = _stand_ins(inputs, ring)
     layouts = {
         name: layout_of(x)._replace(shape=[numbers.get(size, size) for size in x.shape])

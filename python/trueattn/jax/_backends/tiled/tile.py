@@ -77,13 +77,15 @@ class Tile:
         return self._matmul(weights if axis == self.order[1] else weights.T, rows, 0)
 
     def _matmul(self, left: Array, right: Array, right_axis: int) -> Array:
-        # float16 has too small a range for weights and their gradients.
-        dtype = self.settings.sum_type if right.dtype == jnp.float16 else right.dtype
+        # float16 has too small a range for weights and their gradients. Pallas lowers the products
+        # with a single row by itself, and only in float32.
+        is_narrow = right.dtype == jnp.bfloat16 and (right_axis, right.shape[0]) != (1, 1)
+        dtype = right.dtype if is_narrow else self.settings.sum_type
         return lax.dot_general(
             left.astype(dtype),
             right.astype(dtype),
             (((1,), (right_axis,)), ((), ())),
-            precision=lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST,
+            precision=lax.Precision.DEFAULT if is_narrow else lax.Precision.HIGHEST,
             preferred_element_type=self.settings.sum_type,
         )
 
