@@ -35,6 +35,10 @@ def describe(device: str) -> dict[str, str]:
     if device == "cuda":
         major, minor = torch.cuda.get_device_capability()
         setting["gpu"] = f"{torch.cuda.get_device_name()}, sm_{major}{minor}"
+    if device == "tpu":
+        import jax
+
+        setting["JAX's device"] = jax.devices()[0].device_kind
     versions = []
     for package in ("trueattn", "torch", "jax", "transformers"):
         try:

@@ -60,6 +60,15 @@ def test_layers_are_chosen_by_name(table_of):
     assert row["speedup"] == pytest.approx(row["torch ms"] / row["ours ms"])
 
 
+def test_the_tpu_benchmark_agrees_with_splash(tmp_path):
+    sizes = ["--lengths=128", "--heads=1", "--rounds=1"]
+    main(["tpu", "--device=tpu", "--interpret", *sizes, f"--report={tmp_path}"])
+    (table,) = json.loads((tmp_path / "report.json").read_text())["tables"]
+    differences = [row["difference"] for row in table["rows"] if row["options"] != "bias, dropout"]
+    assert len(differences) == 4
+    assert max(differences) < 2e-2
+
+
 def test_a_ring_holds_less_on_each_rank(table_of, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

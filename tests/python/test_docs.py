@@ -25,6 +25,12 @@ def test_the_readme_trains_its_bias():
     assert run("README.md")["bias"].grad.abs().sum() > 0
 
 
+def test_the_examples_of_the_back_ends_average_their_values():
+    assert (run("docs/tpu.md")["out"] == 1).all()
+    exported = run("docs/jax.md")
+    assert (exported["out"][:, 0] == exported["q"][:, 0]).all()
+
+
 def test_the_recipes_are_their_masks():
     x = run("docs/recipes.md")
     i, j, document = x["tokens"][:, None], x["tokens"], x["document"]

@@ -95,10 +95,10 @@ def test_an_entry_has_the_same_bits_in_any_batch(backend):
     jax_steps.assert_same_bits(run(part, slice(1, None)), second, ("out", "lse", "q", "k", "v"))
 
 
+@pytest.mark.parametrize("bias", [None, np.ones((19, 19), np.float32)], ids=["plain", "bias"])
 @pytest.mark.parametrize("size", [1e4, 1e12])
-def test_huge_scores_pick_one_key_in_both_passes(backend, size):
+def test_huge_scores_pick_one_key_in_both_passes(backend, size, bias):
     q, k, v = problems.problem(dim=24, **SMALL).values()
-    bias = np.ones((19, 19), np.float32)
     out, pull_back = jax.vjp(lambda v: attention(q * size, k * size, v, bias=bias), v)
     best = np.einsum("bihd,bjd->bihj", q, k[:, :, 0]).argmax(-1)
     weights = np.eye(19, dtype=np.float32)[best]
