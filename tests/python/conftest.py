@@ -28,9 +28,9 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def jax_backend(pytestconfig):
-    name = pytestconfig.getoption("jax_backend")
-    if name is None:
+def jax_backend(request):
+    name = request.config.getoption("jax_backend")
+    if name is None or request.node.get_closest_marker("native"):
         yield
         return
     import trueattn.jax

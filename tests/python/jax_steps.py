@@ -29,6 +29,8 @@ AXES = {
     "lse": "HT",
 }
 EVERY_OPTION = tuple(option for option in problems.OPTIONS if option != "q_positions")
+# Optimising the machine code would take longer than running it.
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def separate(arguments):
@@ -62,9 +64,13 @@ def run(attention, arguments, place=lambda arrays: arrays):
     with jax.enable_x64(arguments["q"].dtype == np.float64):
         inputs = place(arrays), place(cotangents(arguments))
         lowered = jax.jit(step_of(attention, options)).lower(*inputs)
-        # Optimising the machine code would take longer than running it.
-        compiled = lowered.compile({"xla_backend_optimization_level": 0})
+        compiled = lowered.compile(QUICK_COMPILE)
         return jax.device_get(compiled(*inputs)), compiled.as_text()
+
+
+def count_passes(traced):
+    """How many forward and backward passes of trueattn a traced program holds, in any back end."""
+    return len(re.findall(r"trueattn_(?:forward|backward)\[", str(traced.jaxpr)))
 
 
 def assert_right(results, arguments):

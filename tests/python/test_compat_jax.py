@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_steps import QUICK_COMPILE, count_passes
 from trueattn.compat.flax import attention_fn
 from trueattn.jax import dot_product_attention
-
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +31,8 @@ def differentiated(function, primals):
         out, pull_back = jax.vjp(function, *primals)
         return out, pull_back(jax.tree.map(lambda x: normal(9, *x.shape, dtype=x.dtype), out))
 
-    lowered = jax.jit(run).lower(*primals)
-    calls = lowered.as_text().count("custom_call @trueattn_")
-    return lowered.compile(QUICK_COMPILE)(*primals), calls
+    traced = jax.jit(run).trace(*primals)
+    return traced.lower().compile(QUICK_COMPILE)(*primals), count_passes(traced)
 
 
 def assert_alike(ours, theirs, *primals, tolerance=2e-5):

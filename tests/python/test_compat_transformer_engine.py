@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import reference
+from jax_steps import QUICK_COMPILE, count_passes
 from trueattn.compat import transformer_engine as te
 from trueattn.compat.transformer_engine import (
     AttnBiasType,
@@ -140,9 +141,9 @@ class Case:
             out, pull_back = jax.vjp(lambda arrays: function(arrays, descriptor), arrays)
             return {"out": out, **pull_back(jnp.asarray(d_out))[0]}
 
-        lowered = jax.jit(run).lower(arrays, descriptor)
-        compiled = lowered.compile({"xla_backend_optimization_level": 0})
-        assert compiled.as_text().count('custom_call_target="trueattn_') >= 2
+        traced = jax.jit(run).trace(arrays, descriptor)
+        assert count_passes(traced) >= 2
+        compiled = traced.lower().compile(QUICK_COMPILE)
         options, factor = dict(self.arrays), 1
         if self.bias_type is AttnBiasType.PRE_SCALE_BIAS:
             options["bias"], factor = options["bias"].astype(np.float64) * SCALE, SCALE
@@ -375,7 +376,7 @@ def test_the_mesh_of_a_with_statement(make_mesh, axis_type, how):
 
     with mesh:
         if how != "eager":
-            call = jax.jit(call).lower(arrays).compile({"xla_backend_optimization_level": 0})
+            call = jax.jit(call).lower(arrays).compile(QUICK_COMPILE)
             assert "collective-permute" in call.as_text()
         out, max_logit = call(arrays)
     np.testing.assert_allclose(out, case.call(case.arrays, None), atol=2e-5)

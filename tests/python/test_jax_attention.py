@@ -181,6 +181,7 @@ def test_static_options_cannot_be_traced(name):
         jax.jit(lambda value: attention(**problems.problem(), **{name: value}))(0.5)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("function", [attention, jax.vmap(attention)], ids=["direct", "mapped"])
 def test_symbolic_sizes_are_refused(function):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 2, 8"), np.float32)

@@ -132,7 +132,8 @@ def test_vmap_over_a_sharded_axis(make_grid, kind):
         arrays, cotangents = map(sharder(mesh, **splits), (arrays, jax_steps.cotangents(arguments)))
         axes = ({"q": 0, "k": 0, "v": 0, "bias": None}, 0)
         each = jax.jit(jax.vmap(jax_steps.step_of(attention, options), axes))
-        assert collectives(each.lower(arrays, cotangents).compile().as_text()) == {}
+        each = each.lower(arrays, cotangents).compile(jax_steps.QUICK_COMPILE)
+        assert collectives(each.as_text()) == {}
         separate = jax.device_get(each(arrays, cotangents))
     jax_steps.assert_same_bits(separate, results, PER_ENTRY)
     np.testing.assert_allclose(separate["bias"].sum(0), results["bias"], atol=1e-5)

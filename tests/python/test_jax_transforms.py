@@ -157,6 +157,7 @@ def buffers(function, *arguments):
     return set(" ".join(re.findall(r'names = "(.*?)"', text)).split())
 
 
+@pytest.mark.native
 def test_only_what_is_asked_for_is_computed():
     q, bias = small()
     assert not {"row_stats", "lse"} & buffers(loss, q, bias)
@@ -165,6 +166,7 @@ def test_only_what_is_asked_for_is_computed():
     assert {"d_q", "d_k", "d_v", "d_bias"} & buffers(jax.grad(loss, 1), q, bias) == {"d_bias"}
 
 
+@pytest.mark.native
 def test_a_shared_bias_is_never_expanded():
     q = jax.ShapeDtypeStruct((64, 1, 512, 2, 8), np.float32)
     bias = jax.ShapeDtypeStruct((2, 512, 512), np.float32)

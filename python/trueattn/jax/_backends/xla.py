@@ -17,7 +17,7 @@ from trueattn._arrays import Array, Arrays
 from trueattn.jax._backends.tiled import softmax
 from trueattn.jax._backends.tiled.backend import Problem, TiledBackend
 from trueattn.jax._backends.tiled.operands import TOKENS, ByAxis, Stack
-from trueattn.jax._backends.tiled.tile import Tile
+from trueattn.jax._backends.tiled.tile import Tile, unfused
 
 State = TypeVar("State")
 
@@ -59,7 +59,7 @@ class XlaBackend(TiledBackend):
         zeros = {name: jnp.zeros(stack.shape, sum_type) for name, stack in results.items()}
         sums = walk.over_queries(lambda at, sums: walk.over_keys(at, add, sums, TOKENS), zeros)
         return {
-            name: (total * softmax.gradient_factor(problem.settings, name)).astype(
+            name: unfused(total * softmax.gradient_factor(problem.settings, name)).astype(
                 results[name].dtype
             )
             for name, total in sums.items()

@@ -115,6 +115,7 @@ class Grid:
                 begin={},
                 end=ends,
                 order=tile_order,
+                contracts=bool(interpret),
             )
             kernel(
                 Step(at, tile, classes.class_at(at, tables) if tables else None, outputs, buffers)

@@ -28,6 +28,7 @@ from trueattn.jax._backends.tiled.terms import (
     read_settings,
     read_terms,
 )
+from trueattn.jax._backends.tiled.tile import unfused
 from trueattn.jax._ops import OPS
 
 _MATRICES = {name: axes_of(name) for name in (*REQUIRED, "out")}
@@ -114,7 +115,7 @@ def _row_term(arrays: Arrays, problem: Problem) -> Array:
     out = OPS.widen(arrays["out"])
     if "out_residue" in arrays:
         out = out + OPS.widen(arrays["out_residue"])
-    term = jnp.swapaxes(_sum_by_halves(out * OPS.widen(arrays["d_out"])), -2, -3)
+    term = jnp.swapaxes(_sum_by_halves(unfused(out * OPS.widen(arrays["d_out"]))), -2, -3)
     if "q_lengths" in problem.arrays:
         term = jnp.where(jnp.arange(term.shape[-2])[:, None] < problem.arrays["q_lengths"], term, 0)
     return term - as_pair(arrays["d_lse"], axes_of("lse")) if "d_lse" in arrays else term

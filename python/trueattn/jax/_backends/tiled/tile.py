@@ -35,6 +35,8 @@ class Tile:
     order: tuple[str, str] = ("T", "S")
     # Every pair is known to be visible.
     is_full: bool = False
+    # The compiler may fuse a product into the sum that follows it, as LLVM does.
+    contracts: bool = True
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -107,7 +109,10 @@ class Tile:
 
     def hide(self, scores: Array, filler: float) -> Array:
         """Selects and never adds, so that hiding overrides a NaN."""
-        return scores if self.visible is None else jnp.where(self.visible, scores, filler)
+        if self.visible is not None:
+            return jnp.where(self.visible, scores, filler)
+        # The select of partial tiles rounds too. An unrounded logit could exceed its maximum.
+        return unfused(scores) if self.contracts else scores
 
     def drop(self, scores: Array) -> Array:
         """Zeroes what dropout drops, and leaves the rest unscaled."""
@@ -153,6 +158,11 @@ class Tile:
         indices = self.first[axis] + lax.broadcasted_iota(jnp.int32, shape, 0)
         counted = [indices < self.term(COUNTS[axis])] if COUNTS[axis] in self.stacks else []
         return _all(self._bounds(axis, indices) + counted)
+
+
+def unfused(product: Array) -> Array:
+    """Keeps a product out of a fused multiply-add, so that it is rounded whatever follows it."""
+    return jnp.where(jnp.isnan(product), np.nan, product)
 
 
 def _all(tests: list[Array]) -> Array | None:
