@@ -22,7 +22,7 @@ class Case(NamedTuple):
     # Splash has neither, and runs without.
     bias_and_dropout: bool = False
 
-    def shapes(self) -> list[tuple[int, ...]]:
+    def shapes(self) -> list[tuple[int, int, int]]:
         """Of q, k, v and any bias."""
         bias = [(self.heads, self.length, self.length)] if self.bias_and_dropout else []
         return [(self.heads, self.length, HEAD_SIZE)] * 3 + bias
@@ -48,7 +48,7 @@ def splash(case: Case, interpret: bool = False) -> Attend:
         ),
         interpret=interpret,
     )
-    return lambda q, k, v, *_: kernel(q * HEAD_SIZE**-0.5, k, v)  # type: ignore[return-value]
+    return lambda q, k, v, *_: kernel(q * HEAD_SIZE**-0.5, k, v)
 
 
 def step_of(attend: Attend) -> Callable[..., Any]:

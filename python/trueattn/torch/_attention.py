@@ -141,7 +141,7 @@ def _attend(
     if is_on_tpu(q):
         from trueattn.torch._tpu.attention import attend  # It imports JAX.
 
-        return attend(inputs, scalars, seed, origin, lse)
+        return attend(inputs, scalars, seed, origin, lse)  # type: ignore[no-any-return]
     if scalars.dropout > 0:
         origin = dropout_words.check_origin(origin, q.device)
         seed = dropout_words.check_seed(seed, q.device)

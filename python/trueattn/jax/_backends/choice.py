@@ -13,7 +13,7 @@ Name: TypeAlias = Literal["auto", "native", "pallas", "xla"]
 
 NATIVE_PLATFORMS = ("cpu", "cuda")
 # `jit` keeps programs apart by this.
-_CHOSEN = jax.make_user_context("auto")  # type: ignore[no-untyped-call]
+_CHOSEN = jax.make_user_context("auto")
 
 
 def use_backend(name: Name) -> AbstractContextManager[None]:

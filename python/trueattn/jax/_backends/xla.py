@@ -84,7 +84,7 @@ class _Walk:
         steps = {axis: count for axis, count in self._steps.items() if axis != "S"}
 
         def step(index: Array, state: State) -> State:
-            at = {"S": 0}
+            at: dict[str, Any] = {"S": 0}
             for axis in reversed(steps):
                 index, at[axis] = jnp.divmod(index, _as_index(steps[axis]))
             return body(at, state)
@@ -140,7 +140,7 @@ class _Walk:
 
     def _corner(self, stack: Stack, at: ByAxis) -> list[Array]:
         sizes = {axis: _as_index(size) for axis, size in self._sizes.items()}
-        return [_as_index(x) for x in stack.index({**at, **self._first(at)}, sizes)]
+        return [_as_index(x) for x in stack.locate({**at, **self._first(at)}, sizes)]
 
 
 def _count_tiles(length: Any) -> Any:

@@ -23,7 +23,7 @@ from trueattn.torch._tpu.passes import request_for
 _Pass = Callable[[Arrays, Sequence[str]], Sequence[Tensor]]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def attend(
     inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool
 ) -> Sequence[Tensor]:
@@ -43,7 +43,7 @@ def attend(
         return bridge.run(list(arrays.values()), request_for(arrays, scalars, results, backend))
 
     if needs_gradient(*tensors.values()):
-        return _Attention.apply(run, tuple(tensors), *tensors.values())  # type: ignore[no-any-return,no-untyped-call]
+        return _Attention.apply(run, tuple(tensors), *tensors.values())  # type: ignore[no-any-return]
     return run(tensors, ("out", "lse") if lse else ("out",))
 
 

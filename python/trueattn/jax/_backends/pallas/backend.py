@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -100,10 +101,10 @@ class PallasBackend(TiledBackend):
                 step.results[name][...] = total.astype(results[name].dtype)
 
             for name, stack in results.items():
-                pl.when(grid.is_first(step.at, grid.summed(stack)))(lambda name=name: clear(name))
+                pl.when(grid.is_first(step.at, grid.summed(stack)))(partial(clear, name))
             step.unless_hidden(add)
             for name, stack in results.items():
-                pl.when(grid.is_last(step.at, grid.summed(stack)))(lambda name=name: write(name))
+                pl.when(grid.is_last(step.at, grid.summed(stack)))(partial(write, name))
 
         # With keys in the rows, the statistics are read as they lie, and only dQ needs a transpose.
         return grid.launch(

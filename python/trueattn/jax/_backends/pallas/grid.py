@@ -158,7 +158,7 @@ class Grid:
     def _spec(self, stack: Stack, move: Callable[[ByAxis, Any], ByAxis]) -> pl.BlockSpec:
         def index(*arguments: Any) -> tuple[Any, ...]:
             indices, tables = arguments[: len(self.order)], arguments[len(self.order) :]
-            return stack.index(move(self._place(indices), tables), self.steps)
+            return stack.locate(move(self._place(indices), tables), self.steps)
 
         return pl.BlockSpec((None, *stack.block_shape(self.tile)), index)
 

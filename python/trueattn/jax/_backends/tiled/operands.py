@@ -40,7 +40,7 @@ class Stack(NamedTuple):
         )
         return rows, columns
 
-    def index(self, at: ByAxis, sizes: ByAxis) -> tuple[Any, ...]:
+    def locate(self, at: ByAxis, sizes: ByAxis) -> tuple[Any, ...]:
         return flat_index(self.leading, at, sizes), *[at[x] if x else 0 for x in self.matrix]
 
 

@@ -53,7 +53,8 @@ def as_pair(array: Array, letters: str) -> Array:
 
 def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) -> Arrays:
     """`options` holds the optional inputs."""
-    given, terms = {}, {}
+    given: Arrays = {}
+    terms: Arrays = {}
     for name, array in options.items():
         letters = axes_of(name)
         if letters.endswith("2"):
