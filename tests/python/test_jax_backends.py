@@ -119,6 +119,15 @@ def test_hidden_tiles_are_not_computed(backend):
         assert np.isfinite(attention(q, k, v, **options)[:, :512]).all()
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_mesh_of_one_device(backend, kind):
+    mesh = jax_steps.Meshes(jax.devices()[:1])(kind, data=1)
+    arguments = problems.problem(["causal", "bias"])
+    with jax.set_mesh(mesh):
+        results, _ = jax_steps.run(attention, arguments, jax_steps.sharder(mesh, B="data"))
+    jax_steps.assert_right(results, arguments)
+
+
 def test_scratch_memory_is_linear():
     def step(q, k, v, bias):
         out, pull_back = jax.vjp(

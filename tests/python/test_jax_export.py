@@ -44,6 +44,22 @@ def test_one_program_serves_every_size(dtype):
             jax_steps.assert_right(jax.device_get(results), arguments)
 
 
+def test_a_saved_program_with_arithmetic_on_its_sizes():
+    pytest.importorskip("flatbuffers")
+
+    def loss(x):
+        length, keys = x.shape[0], x[1:]
+        return attention(
+            x, keys, keys, causal=True, q_offset=length - 4, q_lengths=length - 1
+        ).sum()
+
+    with use_backend("xla"):
+        saved = export.export(jax.jit(loss))(*shaped("t, 1, 8")).serialize(vjp_order=1)
+    x = np.random.default_rng(0).standard_normal((5, 1, 8), np.float32)
+    loaded = export.deserialize(saved).call
+    np.testing.assert_allclose(jax.grad(loaded)(x), jax.grad(loss)(x), atol=1e-5)
+
+
 @pytest.mark.parametrize("shape", ["2, 5, 1, 8", "b, t, 1, 8"])
 def test_the_native_back_end_points_to_the_xla_one(shape):
     with pytest.raises((TypeError, ValueError), match=r"To export, trace inside .*use_backend"):
@@ -74,6 +90,8 @@ def test_bad_symbolic_sizes_are_named(q, k, error, words):
     [
         ("tpu", "4992, 2, 64", jnp.bfloat16, True),
         ("tpu", "4992, 2, 64", jnp.float16, False),
+        ("tpu", "512, 1, 2048", jnp.bfloat16, True),
+        ("tpu", "512, 1, 2048", jnp.float32, False),
         ("tpu", "t, 2, 64", jnp.bfloat16, False),
         ("tpu", "2000000, 1, 64", jnp.bfloat16, False),
         ("rocm", "4992, 2, 64", jnp.bfloat16, False),

@@ -7,13 +7,15 @@ import jax
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import jax_steps
 import problems
 import reference
+from trueattn.compat.flash_attn import flash_attn_varlen_func
 from trueattn.compat.torch_xla import flash_attention
 from trueattn.jax import use_backend
-from trueattn.torch import attention, scaled_dot_product_attention
+from trueattn.torch import attention, functional, scaled_dot_product_attention
 
 
 @pytest.fixture
@@ -65,17 +67,61 @@ def test_numbers_keep_all_their_bits(torchax):
     expected = reference.Attention(**arguments, seed=2**40 + 3).out
     for seed in (2**40 + 3, torch.tensor(2**40 + 3)):
         np.testing.assert_allclose(fetch(attention(**tensors, seed=seed)), expected, atol=1e-5)
+    tensors["kv_lengths"] = torch.tensor(2**32 + 1)
+    np.testing.assert_allclose(fetch(attention(**tensors, seed=seed)), expected, atol=1e-5)
 
 
 def test_the_generator_seeds_dropout(torchax):
     q = on_tpu(torchax, problems.problem()["q"])
 
     def draw(seed):
-        torchax.default_env().manual_seed(seed)
+        torch.manual_seed(seed)
         return [fetch(attention(q, q, q, dropout=0.5)).tobytes() for _ in range(2)]
 
     assert draw(1) == draw(1)
     assert len({*draw(1), *draw(2)}) == 4
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_drops_the_same_weights(torchax, is_reentrant):
+    q, v = (on_tpu(torchax, problems.problem()["q"]) for _ in range(2))
+    v.requires_grad_()
+    out = checkpoint(lambda v: attention(q, q, v, dropout=0.5), v, use_reentrant=is_reentrant)
+    out.backward(torch.ones_like(out))
+    # The output is linear in v.
+    assert (fetch(v.grad) * fetch(v)).sum() == pytest.approx(fetch(out).sum(), abs=1e-3)
+
+
+def test_dropout_under_jit_needs_a_traced_key(torchax):
+    def attend(q):
+        return torchax.interop.call_torch(lambda q: attention(q, q, q, dropout=0.5), q)
+
+    @jax.jit
+    def with_key(q, key):
+        with torchax.default_env().override_property(prng=key):
+            return attend(q)
+
+    q = jax.numpy.asarray(problems.problem()["q"])
+    outs = [np.asarray(with_key(q, jax.random.PRNGKey(seed))).tobytes() for seed in (1, 1, 2)]
+    assert outs[0] == outs[1] != outs[2]
+    with pytest.raises(ValueError, match="seed is missing, with dropout in a call that JAX traces"):
+        jax.jit(attend)(q)
+
+
+def test_packed_sequences(torchax):
+    q = torch.from_numpy(problems.problem()["q"][0])
+
+    def attend(starts):
+        x, starts = q.to("jax"), torch.tensor(starts, dtype=torch.int32).to("jax")
+        return flash_attn_varlen_func(x, x, x, starts, starts, 19, 19, causal=True)
+
+    ids = np.int32(np.arange(19) >= 3)
+    expected = reference.Attention(
+        *[q.numpy()] * 3, causal=True, q_segment_ids=ids, kv_segment_ids=ids
+    ).out
+    np.testing.assert_allclose(fetch(attend([0, 3, 19])), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="cu_seqlens_q is impossible"):
+        attend([0, 7, 3])
 
 
 def test_autocast(torchax):
@@ -111,6 +157,12 @@ def test_what_cannot_be_done_raises(torchax):
         attention(**tensors, bias=torch.zeros(3, 3, device="jax"))
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         torch.autograd.grad(attention(**tensors).sum(), leaves["q"], create_graph=True)
+    with pytest.raises(ValueError, match="q_offset is a tensor of 4294967296"):
+        attention(**tensors, q_offset=torch.tensor(2**32))
+    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+        torch.func.vmap(lambda x: attention(x, x, x))(tensors["q"].detach())
+    with pytest.raises(NotImplementedError, match="input is on a TPU"):
+        functional.softmax(tensors["q"], -1)
     tensors["alibi_slopes"].requires_grad_()
     with pytest.raises(NotImplementedError, match="alibi_slopes has no gradient"):
         attention(**tensors).sum().backward()

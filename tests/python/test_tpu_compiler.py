@@ -43,7 +43,7 @@ VARIANTS = {
     "one short tile": variant(jax_steps.EVERY_OPTION, 19, 77, dim=20, v_dim=1),
     "one query": variant(["kv_lengths", "causal", "dropout", "alibi_slopes"], 1, kv_heads=1),
     "one key": variant(["bias", "segments"], kv_len=1),
-    "widest heads": variant(["bias"], 300, 300, dtype="float32", dim=576, v_dim=576),
+    "widest heads": variant(["bias"], 300, 300, dtype="float32", dim=1024, v_dim=1024),
     "bias of keys": variant(bias=(2, 1, 1, 1024)),
     "bias of queries": variant(["q_positions", "causal"], bias=(1024, 1)),
     "bias of heads": variant(bias=(2, 1, 1), batch=(2, 1, 2, 2)),

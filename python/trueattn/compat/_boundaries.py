@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trueattn.compat._packing import lengths_of, sequence_of_each_token
 from trueattn.torch import _private
-from trueattn.torch._runtime import exports_to_onnx
+from trueattn.torch._runtime import exports_to_onnx, is_on_tpu
 
 
 def is_free_to_read(starts: Tensor) -> bool:
@@ -19,7 +19,11 @@ def require(holds: Tensor, message: str) -> None:
     """An assertion that fails when the device reaches it. ONNX has none."""
     if not torch.compiler.is_dynamo_compiling() and exports_to_onnx():
         return
-    if _private.transforms_are_active():
+    if is_on_tpu(holds):
+        # torchax has no such assertion, so this waits for the value.
+        if not holds.item():
+            raise ValueError(message)
+    elif _private.transforms_are_active():
         torch.ops.trueattn.require(holds, message)
     else:
         _private.assert_on_device(holds, message)

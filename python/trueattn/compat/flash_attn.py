@@ -1,4 +1,4 @@
-"""The six `flash_attn_*_func` calls of flash-attn 2, on CPU and CUDA tensors of any float type.
+"""The six `flash_attn_*_func` calls of flash-attn 2, on any device and with any float type.
 
 Causality, windows and ALiBi put the last query of a sequence at its last key. Results always
 repeat, whatever `deterministic` says. With `return_attn_probs` a call returns the output, the LSE

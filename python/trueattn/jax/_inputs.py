@@ -54,6 +54,8 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
 def read_array(name: str, value: object) -> Any:
     if isinstance(value, jax.Array):
         return value
+    if jax.export.is_symbolic_dim(value):
+        return jnp.asarray(value)
     if not isinstance(value, (np.ndarray, np.generic)):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a JAX or NumPy array")
     if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):

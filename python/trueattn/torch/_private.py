@@ -45,6 +45,12 @@ def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+def draw_seed_on_host() -> int:
+    """From the CPU's generator, also where torchax's mode would serve the draw."""
+    with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined, unused-ignore]
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
 def _find(path: str, fallback: Any) -> Any:
     """`torch.<path>`, in modules that are loaded already."""
     found: Any = torch

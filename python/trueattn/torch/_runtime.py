@@ -36,7 +36,11 @@ def is_dtensor(tensor: Tensor | None) -> bool:
 
 def is_on_tpu(tensor: Tensor) -> bool:
     """Whether this is a tensor of torch-tpu, or of torchax, wherever JAX keeps that."""
-    return not (tensor.is_cpu or tensor.is_cuda) and tensor.device.type in ("tpu", "jax")
+    if tensor.is_cpu or tensor.is_cuda:
+        return False
+    if not torch.compiler.is_compiling() and _private.transforms_are_active():
+        tensor = torch.func.debug_unwrap(tensor)
+    return tensor.device.type in ("tpu", "jax")
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

@@ -102,9 +102,9 @@ class _Walk:
         """Visits the tiles within the queries' ranges. On the axes `owned`, overlap is hidden."""
         queries, first, stop = self.tile(at), _as_index(0), _as_index(self._steps["S"])
         if "key_begin" in self._stacks:
-            first = queries.load("key_begin").min() // _TILE_SIZE
+            first = lax.reduce_min(queries.load("key_begin"), (0, 1)) // _TILE_SIZE
         if "key_end" in self._stacks:
-            stop = _count_tiles(queries.load("key_end").max())
+            stop = _count_tiles(lax.reduce_max(queries.load("key_end"), (0, 1)))
 
         def step(index: Array, state: State) -> State:
             here = {**at, "S": index}

@@ -32,13 +32,14 @@ def run(call: Call, backend: Backend, devices: int, result_avals: Any, *operands
             f"the ring has {call.ring.devices} devices, but the program has {devices}; expected"
             " arrays on its mesh"
         )
-    if mesh.are_all_axes_manual or devices == 1:
+    if mesh.are_all_axes_manual or (devices == 1 and mesh.empty):
         return run_shard(call, backend, Split(), operands)
     factors = _Factors(call, avals)
     # Within shard_map, XLA tells how an array is tiled but not by which mesh axes. That is clear
     # only if one is left.
     ambiguous = mesh.manual_axes and len(_free_axes(mesh)) != 1
-    if ambiguous or (mesh.explicit_axes and not mesh.auto_axes):
+    # One device needs no partitioner, but Pallas and types with a mesh need manual axes.
+    if devices == 1 or ambiguous or (mesh.explicit_axes and not mesh.auto_axes):
         return _run_by_types(factors, backend, mesh, avals, operands)
     return _run_by_partitioner(factors, backend, mesh, result_avals, operands)
 

@@ -16,6 +16,7 @@ from trueattn.torch._runtime import (
     context,
     is_checked_without_data,
     is_dtensor,
+    is_on_tpu,
     is_plain,
     layout_of,
     profiled,
@@ -126,6 +127,10 @@ class Layer(Generic[Arguments]):
         if not is_plain(*tensors):
             if any(is_dtensor(tensor) for tensor in tensors):
                 return self.on_dtensors(call)
+            if is_on_tpu(tensors[0]):
+                raise NotImplementedError(
+                    f"input is on a TPU; expected the CPU or CUDA for trueattn's {self.name}"
+                )
             return self._forward_operator(call)
         kernel = profiled(self.name, self._forward_kernel, tensors)
         if needs_gradient(*tensors) and not torch.is_inference_mode_enabled():

@@ -51,19 +51,23 @@ def _to_tensor(field: str, value: Any, q: Tensor) -> Tensor | None:
     if value is None:
         return None
     spec = INPUTS[field]
+    takes_an_int = spec.types == "index" and not spec.axes
     if isinstance(value, Tensor):
         # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
-        return (
-            to_device(spec.keyword, value, q.device) if value.ndim == 0 and value.is_cpu else value
-        )
+        if value.ndim or not value.is_cpu:
+            return value
+        if not (takes_an_int and value.dtype == torch.int64 and is_on_tpu(q)):
+            return to_device(spec.keyword, value, q.device)
+        value = value.item()
     value = plain_number(value)
-    takes_an_int = spec.types == "index" and not spec.axes
     if not (takes_an_int and (is_integer(value) or is_symbolic(value))):
         raise TypeError(f"{spec.keyword} is of type {type(value).__name__}; expected a tensor")
     number, dtype = read_integer(spec.keyword, value), torch.int64
-    if field in COUNTS and is_on_tpu(q):
-        # torchax would wrap a large length around.
-        number, dtype = min(max(number, 0), 2**31 - 1), torch.int32
+    if is_on_tpu(q):
+        # torchax would wrap a large number around.
+        number, dtype = min(max(number, 0), 2**31 - 1) if field in COUNTS else number, torch.int32
+        if abs(number) >= 2**31:
+            raise ValueError(f"{spec.keyword} is a tensor of {number}; expected an int on a TPU")
     return torch.full((), number, dtype=dtype, device=q.device)
 
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from trueattn._arguments import HAS_Q_OFFSET
 from trueattn._arrays import Arrays
 from trueattn._operands import INPUTS, REFUSED, Inputs, Scalars, named, saved_outputs
 from trueattn.jax._backends.choice import chosen_name
+from trueattn.torch import _private
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.inputs import lowered
 from trueattn.torch._registration import needs_gradient
@@ -28,6 +28,8 @@ def attend(
     inputs: Inputs[Any], scalars: Scalars, seed: Any, origin: Any, lse: bool
 ) -> Sequence[Tensor]:
     """Numbers that change from call to call become tensors, so that a new one compiles nothing."""
+    if _private.transforms_are_active():
+        raise NotImplementedError("q is on a TPU under torch.func; expected autograd there")
     bridge, backend, device = bridge_for(inputs.q), chosen_name(), inputs.q.device
     if (dtype := bridge.autocast_type()) is not None:
         inputs = lowered(inputs, dtype)
@@ -37,7 +39,9 @@ def attend(
         tensors["q_offsets"] = torch.full((), scalars.q_offset, dtype=torch.int32, device=device)
         scalars = scalars._replace(flags=scalars.flags & ~HAS_Q_OFFSET, q_offset=0)
     if 0 < scalars.dropout < 1:
-        tensors |= {"seed": _read_seed(seed, device), "origin": _read_origin(origin, device)}
+        words = bridge.traced_seed(list(tensors.values())) if seed is None else None
+        words = _read_seed(seed, device) if words is None else words
+        tensors |= {"seed": words, "origin": _read_origin(origin, device)}
 
     def run(arrays: Arrays, results: Sequence[str]) -> Sequence[Tensor]:
         return bridge.run(list(arrays.values()), request_for(arrays, scalars, results, backend))
@@ -49,14 +53,16 @@ def attend(
 
 def _words(numbers: Sequence[int], device: torch.device) -> Tensor:
     """Modulo 2^32, as int32: torchax has no wider integers unless JAX's 64-bit mode is on."""
-    words = np.array([number % 2**32 for number in numbers], np.uint32).view(np.int32)
-    return torch.tensor(words.tolist(), dtype=torch.int32, device=device)
+    words = [(number + 2**31) % 2**32 - 2**31 for number in numbers]
+    # torchax lacks `torch.tensor` while a checkpoint recomputes.
+    return torch.stack([torch.full((), word, dtype=torch.int32, device=device) for word in words])
 
 
 def _read_seed(seed: Any, device: torch.device) -> Tensor:
     """The high and the low word, or the caller's 0-d tensor."""
     if seed is None:
-        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+        # A checkpoint restores the CPU's generator, and not torchax's.
+        seed = _private.draw_seed_on_host()
     checked = dropout_words.check_seed(_on_host(seed), device)
     return checked if isinstance(checked, Tensor) else _words(divmod(checked, 2**32), device)
 

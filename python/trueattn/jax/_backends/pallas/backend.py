@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from trueattn._arrays import Arrays
-from trueattn.jax._backends.pallas.grid import LANES, SUBLANES, Grid, Step, steps_of
+from trueattn.jax._backends.pallas.grid import LANES, SUBLANES, Grid, Step, steps_of, widest_row
 from trueattn.jax._backends.pallas.tile_classes import tables_fit
 from trueattn.jax._backends.tiled import softmax
 from trueattn.jax._backends.tiled.backend import Problem, TiledBackend
@@ -21,6 +21,8 @@ from trueattn.jax._backends.xla import XlaBackend
 
 # What one backward kernel may spend on sums that it keeps across tiles.
 _MAX_SUM_BYTES = 6 * 2**20
+# With wider heads, those sums and the two buffers of each smallest block outgrow vector memory.
+_MAX_ROW_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,11 @@ def _obstacle(problem: Problem) -> Exception | None:
         return TypeError(f"q has type {q.dtype}; expected bfloat16 or float32")
     if any(map(jax.export.is_symbolic_dim, problem.sizes.values())):
         return TypeError(f"q and k have shapes {q.shape} and {k.shape}; expected no symbolic size")
+    if widest_row(problem) > _MAX_ROW_BYTES:
+        return ValueError(
+            f"q and v have head sizes {q.shape[-1]} and {problem.arrays['v'].shape[-1]}; expected"
+            f" at most {_MAX_ROW_BYTES // q.dtype.itemsize} for {q.dtype}"
+        )
     if not tables_fit(steps_of(problem)):
         return ValueError(
             f"q has {q.shape[-3]} tokens and k has {k.shape[-3]}; expected few enough tiles for"

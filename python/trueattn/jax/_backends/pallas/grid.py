@@ -22,10 +22,14 @@ LANES, SUBLANES = 128, 8
 MAX_BIAS_ROWS = 256
 
 
+def widest_row(problem: Problem) -> int:
+    """The bytes of one token's head."""
+    return max(int(problem.arrays[x].shape[-1] * problem.arrays[x].dtype.itemsize) for x in "kv")
+
+
 def tile_sizes(problem: Problem) -> dict[str, int]:
     """Sized for the 16 MiB of vector memory that v4 has. No batch size or head count has a say."""
-    stacks = problem.stacks
-    row_bytes = max(stacks[name].shape[-1] * stacks[name].dtype.itemsize for name in "kv")
+    stacks, row_bytes = problem.stacks, widest_row(problem)
     size = 512 if row_bytes <= 512 else 256 if row_bytes <= 1024 else 128
     has_matrix_terms = any(all(stack.matrix) for stack in stacks.values())
     sizes = {"T": min(size, MAX_BIAS_ROWS) if has_matrix_terms else size, "S": size}

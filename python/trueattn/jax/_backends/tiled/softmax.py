@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from trueattn._arrays import Array, Arrays
 from trueattn.jax._backends.tiled.terms import Settings
@@ -37,7 +38,7 @@ def finite_base(row_max: Array) -> Array:
 
 def fold(tile: Tile, state: Running) -> Running:
     logits, _ = tile.logits()
-    row_max = jnp.maximum(state.row_max, logits.max(1, keepdims=True))
+    row_max = jnp.maximum(state.row_max, lax.reduce_max(logits, (1,))[:, None])
     base = finite_base(row_max)
     weights, decay = jnp.exp(logits - base), jnp.exp(state.row_max - base)
     return Running(

@@ -17,7 +17,7 @@ from trueattn.jax._backends.tiled.operands import PAIR, ByAxis
 
 # The terms that hold each word of the queries' and the keys' segment ids.
 SEGMENT_WORDS = (("q_segment_low", "kv_segment_low"), ("q_segment_high", "kv_segment_high"))
-COUNTS = {"T": "q_lengths", "S": "kv_lengths"}
+LENGTH_OF = {"T": "q_lengths", "S": "kv_lengths"}
 _MAX_LENGTH = 2**30 - 1
 
 
@@ -62,7 +62,7 @@ def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) 
         else:
             given[name] = as_pair(array, letters)
 
-    for axis, name in COUNTS.items():
+    for axis, name in LENGTH_OF.items():
         if name in given:
             terms[name] = jnp.clip(given.pop(name), 0, sizes[axis]).astype(jnp.int32)
     positions = _positions(given, scalars, sizes)

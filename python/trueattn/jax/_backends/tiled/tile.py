@@ -16,7 +16,7 @@ from jax import lax
 
 from trueattn._arrays import Array
 from trueattn.jax._backends.tiled.operands import ByAxis, Stack
-from trueattn.jax._backends.tiled.terms import COUNTS, SEGMENT_WORDS, Settings
+from trueattn.jax._backends.tiled.terms import LENGTH_OF, SEGMENT_WORDS, Settings
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ class Tile:
         if not self.is_full and (real := self._is_real(axis, rows.shape)) is not None:
             # A weight of 0 does not cancel a NaN.
             rows = jnp.where(real, rows.astype(self.settings.sum_type), 0).astype(rows.dtype)
-        return self._matmul(weights if axis == self.order[1] else weights.T, rows, 0)
+        if axis != self.order[1]:
+            # XLA folds a transpose with one use into the product, which then sums in another order.
+            weights = unfused(weights.T) if self.contracts else weights.T
+        return self._matmul(weights, rows, 0)
 
     def _matmul(self, left: Array, right: Array, right_axis: int) -> Array:
         # float16 has too small a range for weights and their gradients. Pallas lowers the products
@@ -156,7 +159,7 @@ class Tile:
     def _is_real(self, axis: str, shape: tuple[Any, ...]) -> Array | None:
         """Which rows of a block are this tile's own, and no padding."""
         indices = self.first[axis] + lax.broadcasted_iota(jnp.int32, shape, 0)
-        counted = [indices < self.term(COUNTS[axis])] if COUNTS[axis] in self.stacks else []
+        counted = [indices < self.term(LENGTH_OF[axis])] if LENGTH_OF[axis] in self.stacks else []
         return _all(self._bounds(axis, indices) + counted)
 
 
