@@ -51,7 +51,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
     return arrays, scalars
 
 
-def read_array(name: str, value: object) -> Any:
+def read_array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         return value
     if jax.export.is_symbolic_dim(value):
