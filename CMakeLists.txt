@@ -43,6 +43,7 @@ target_link_libraries(trueattn_objects PUBLIC trueattn_highway OpenMP::OpenMP_CX
 # Forward and backward must round each score alike, so only the kernels may choose what is fused.
 target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
 add_subdirectory(src/cpu)
+add_subdirectory(src/cpu/linear)
 add_subdirectory(src/attention)
 add_subdirectory(src/base)
 add_subdirectory(src/cuda)

@@ -139,6 +139,20 @@ typedef struct trueattn_norm_arguments {
   double momentum;
 } trueattn_norm_arguments;
 
+/* y = x weight^T + bias, over the last axis of `x`. All tensors have one type. The bits of a row of
+ * `y` depend on no other row, and on no stride. */
+typedef struct trueattn_linear_arguments {
+  size_t struct_size;
+  const trueattn_tensor* x;        /* (..., K). Read by both passes, as is `weight`. */
+  const trueattn_tensor* weight;   /* (N, K) */
+  const trueattn_tensor* bias;     /* Optional: (N), or the shape of `y`. */
+  const trueattn_tensor* y;        /* (..., N) */
+  const trueattn_tensor* d_y;      /* Like `y`. */
+  const trueattn_tensor* d_x;      /* Like `x`. */
+  const trueattn_tensor* d_weight; /* Like `weight`. */
+  const trueattn_tensor* d_bias;   /* Like `bias`. */
+} trueattn_linear_arguments;
+
 /* The workspace queries check all arguments and follow no data pointer. Their answer holds for any
  * addresses, given the same shapes, strides, options, device and thread count. */
 
@@ -180,5 +194,12 @@ TRUEATTN_API trueattn_status trueattn_norm_workspace(const trueattn_norm_argumen
                                                      size_t* bytes);
 TRUEATTN_API trueattn_status trueattn_norm(const trueattn_norm_arguments* arguments,
                                            trueattn_pass pass, const trueattn_context* context);
+
+TRUEATTN_API trueattn_status trueattn_linear_workspace(const trueattn_linear_arguments* arguments,
+                                                       trueattn_pass pass,
+                                                       const trueattn_context* context,
+                                                       size_t* bytes);
+TRUEATTN_API trueattn_status trueattn_linear(const trueattn_linear_arguments* arguments,
+                                             trueattn_pass pass, const trueattn_context* context);
 
 #endif /* TRUEATTN_LAYERS_H_ */

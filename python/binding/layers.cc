@@ -89,6 +89,11 @@ void read_fields(Keywords& from, trueattn_norm_arguments& to) {
   TRUEATTN_READ(epsilon), TRUEATTN_READ(momentum);
 }
 
+void read_fields(Keywords& from, trueattn_linear_arguments& to) {
+  read_values_and_gradients(from, to);
+  TRUEATTN_READ(weight), TRUEATTN_READ(bias), TRUEATTN_READ(d_weight), TRUEATTN_READ(d_bias);
+}
+
 #undef TRUEATTN_READ
 
 // Without a context, only checks the arguments.
@@ -120,6 +125,7 @@ void bind_layers(nb::module_& module) {
   TRUEATTN_BIND(activation);
   TRUEATTN_BIND(pool);
   TRUEATTN_BIND(norm);
+  TRUEATTN_BIND(linear);
 #undef TRUEATTN_BIND
 }
 

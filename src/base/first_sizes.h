@@ -16,5 +16,6 @@ constexpr size_t first_size(const trueattn_cross_entropy_arguments* /*unused*/) 
 constexpr size_t first_size(const trueattn_activation_arguments* /*unused*/) { return 56; }
 constexpr size_t first_size(const trueattn_pool_arguments* /*unused*/) { return 200; }
 constexpr size_t first_size(const trueattn_norm_arguments* /*unused*/) { return 136; }
+constexpr size_t first_size(const trueattn_linear_arguments* /*unused*/) { return 72; }
 
 }  // namespace trueattn

@@ -44,6 +44,7 @@ TRUEATTN_DEFINE_LAYER(cross_entropy)
 TRUEATTN_DEFINE_LAYER(activation)
 TRUEATTN_DEFINE_LAYER(pool)
 TRUEATTN_DEFINE_LAYER(norm)
+TRUEATTN_DEFINE_LAYER(linear)
 
 trueattn_status trueattn_pool_sizes(const trueattn_pool_arguments* arguments,
                                     const int64_t* x_sizes, int64_t* y_sizes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/context.h"
+#include "formulas/layers/product.h"
 #include "formulas/layers/rows.h"
 #include "formulas/layers/windows.h"
 
@@ -17,6 +18,9 @@ struct Backend {
   Cuts (*cut_rows)(RowProblem&);
   void (*run_rows)(const RowProblem&, Phase, const Context&);
   void (*run_pool)(const PoolProblem&, const Context&);
+  // Takes the problem's scratch from the workspace.
+  void (*reserve_product)(ProductProblem&, const Context&, Workspace&);
+  void (*run_product)(const ProductProblem&, const Context&);
 };
 
 const Backend& cpu_backend();

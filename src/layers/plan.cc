@@ -36,6 +36,12 @@ Tensor LayerPlan::main(const char* name, const trueattn_tensor* tensor, Access a
   return result;
 }
 
+Tensor LayerPlan::tensor(const char* name, const trueattn_tensor* tensor, TypeList types) {
+  const Tensor result = reader_.required(name, tensor);
+  result.expect_type(types);
+  return result;
+}
+
 std::optional<Tensor> LayerPlan::tensor(const char* name, const trueattn_tensor* tensor, Need need,
                                         Access access, std::span<const i64> shape, TypeList types) {
   if (tensor == nullptr && need == Need::kOptional) return std::nullopt;
@@ -88,9 +94,15 @@ void LayerPlan::add_rows(RowProblem problem, const Tensor& main, AxisSet columns
   problem.rows = merger.merge(~columns);
   problem.columns = merger.merge(columns);
   if (problem.rows.count == 0) return;
-  const Role lead = problem.has(kX) ? kX : kY;
+  const Role lead = problem.has(kX) ? kX : problem.has(kY) ? kY : kDY;
   problem.across = distance(problem[lead].stride[0]) < distance(problem.column_strides(lead)[0]);
   cut(problem);
+  steps_.emplace_back(problem);
+}
+
+void LayerPlan::add_product(ProductProblem problem) {
+  if (problem.rows == 0 || problem.columns == 0) return;
+  backend().reserve_product(problem, context_, workspace_);
   steps_.emplace_back(problem);
 }
 

@@ -27,6 +27,8 @@ class LayerPlan {
   // The tensor that decides the call's type and device. Read it first.
   Tensor main(const char* name, const trueattn_tensor* tensor, Access access = Access::kRead);
 
+  // Any other input, whose shape the caller checks.
+  Tensor tensor(const char* name, const trueattn_tensor* tensor, TypeList types);
   // Any other, which must have this shape and one of these types.
   std::optional<Tensor> tensor(const char* name, const trueattn_tensor* tensor, Need need,
                                Access access, std::span<const i64> shape, TypeList types);
@@ -40,6 +42,7 @@ class LayerPlan {
   // The problem's arrays come from `spread`, and `columns` selects axes of `main`.
   void add_rows(RowProblem problem, const Tensor& main, AxisSet columns);
   void add_pool(const PoolProblem& problem) { steps_.emplace_back(problem); }
+  void add_product(ProductProblem problem);
 
   // Fails if a step's class index is neither a class nor ignored.
   void check_class_indices() const;
@@ -52,6 +55,7 @@ class LayerPlan {
   void cut(RowProblem& problem);
   void run(const RowProblem& problem) const;
   void run(const PoolProblem& problem) const { backend().run_pool(problem, context_); }
+  void run(const ProductProblem& problem) const { backend().run_product(problem, context_); }
 
   bool backward_;
   bool has_data_;
@@ -59,7 +63,7 @@ class LayerPlan {
   TensorReader reader_;
   Context context_{};
   Workspace workspace_;
-  std::vector<std::variant<RowProblem, PoolProblem>> steps_;
+  std::vector<std::variant<RowProblem, PoolProblem, ProductProblem>> steps_;
 };
 
 // Checks `axes` against the tensor's rank, and returns the others.
@@ -72,6 +76,7 @@ void plan_layer(const trueattn_cross_entropy_arguments& arguments, LayerPlan& pl
 void plan_layer(const trueattn_activation_arguments& arguments, LayerPlan& plan);
 void plan_layer(const trueattn_pool_arguments& arguments, LayerPlan& plan);
 void plan_layer(const trueattn_norm_arguments& arguments, LayerPlan& plan);
+void plan_layer(const trueattn_linear_arguments& arguments, LayerPlan& plan);
 
 // The geometry of one of the `rank` pooled axes, for an input of this size.
 PoolAxis read_pool_axis(const trueattn_pool_arguments& arguments, int axis, i64 size);

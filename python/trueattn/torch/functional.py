@@ -16,6 +16,7 @@ from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers import activation, norm, pool
 from trueattn.torch._layers import cross_entropy as cross_entropy_layer
+from trueattn.torch._layers import linear as linear_layer
 from trueattn.torch._layers import softmax as softmax_layer
 from trueattn.torch._runtime import cast, is_dtensor, readable
 
@@ -28,6 +29,7 @@ __all__ = [
     "elu",
     "gelu",
     "layer_norm",
+    "linear",
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
@@ -75,6 +77,41 @@ def _autocasts(input: Tensor) -> bool:
 def _autocast(name: str, input: Tensor) -> Tensor:
     widens = _autocasts(input) and f"{name} on {input.device.type}" in _WIDENED
     return cast("input", input, torch.float32) if widens else input
+
+
+def _lowered(name: str, tensor: Any, dtype: torch.dtype) -> Any:
+    """An argument of a matrix product under autocast."""
+    is_eligible = tensor is not None and tensor.is_floating_point()
+    return cast(name, tensor, dtype) if is_eligible and tensor.dtype != torch.float64 else tensor
+
+
+def _broadcast_bias(bias: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """One of the two forms that the core takes: a row, or all of the result."""
+    sizes = zip(reversed(bias.shape), reversed(shape), strict=False)
+    if bias.ndim > len(shape) or any(size != 1 and size != whole for size, whole in sizes):
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}; expected one that broadcasts to {shape}"
+        )
+    if all(size == 1 for size in bias.shape[:-1]):
+        return bias.reshape(bias.shape[-1:]).expand(shape[-1])
+    return bias.expand(shape)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias. The bits of a row of the result depend on no other row."""
+    if weight is None:
+        raise TypeError("weight is None; expected a tensor")
+    _check_tensors(input=input, weight=weight, bias=bias)
+    device = "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and input.device.type == device:
+        dtype = torch.get_autocast_dtype(device)
+        input, weight = _lowered("input", input, dtype), _lowered("weight", weight, dtype)
+        bias = _lowered("bias", bias, dtype)
+    if weight.ndim == 1:
+        return linear(input, weight[None], None if bias is None else bias[..., None]).squeeze(-1)
+    if bias is not None and weight.ndim == 2 and bias.shape != weight.shape[:1]:
+        bias = _broadcast_bias(bias, (*input.shape[:-1], weight.shape[0]))
+    return linear_layer.run(linear_layer.Call(input, weight, bias))[0]
 
 
 def _activate(input: Tensor, kind: int, inplace: bool = False, alpha: float = 1.0) -> Tensor:

@@ -1,4 +1,5 @@
 #include "cpu/layers/kernels.h"
+#include "cpu/linear/plan.h"
 
 namespace trueattn::layers {
 namespace {
@@ -33,7 +34,8 @@ Cuts cut_rows(RowProblem& p) {
 }  // namespace
 
 const Backend& cpu_backend() {
-  static constexpr Backend kBackend{cut_rows, run_rows_on_cpu, run_pool_on_cpu};
+  static constexpr Backend kBackend{cut_rows, run_rows_on_cpu, run_pool_on_cpu,
+                                    cpu::reserve_product, cpu::run_product};
   return kBackend;
 }
 

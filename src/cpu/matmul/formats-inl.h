@@ -169,6 +169,27 @@ HWY_INLINE hn::Vec<D> load_blocks(D d, const hn::TFromD<D>* from, i64 step) {
   }
 }
 
+template <class Real>
+using Blocks = std::array<Vec<Real>, 16 / sizeof(Real)>;
+
+// Transposes the square that the vectors' first 16 bytes form, and likewise each further one.
+template <class Real>
+HWY_INLINE Blocks<Real> transpose_blocks(const Blocks<Real>& rows) {
+  const Tag<Real> d;
+  if constexpr (sizeof(Real) == 8) {
+    return {hn::InterleaveLower(d, rows[0], rows[1]), hn::InterleaveUpper(d, rows[0], rows[1])};
+  } else {
+    const auto even_lower = hn::InterleaveLower(d, rows[0], rows[2]);
+    const auto odd_lower = hn::InterleaveLower(d, rows[1], rows[3]);
+    const auto even_upper = hn::InterleaveUpper(d, rows[0], rows[2]);
+    const auto odd_upper = hn::InterleaveUpper(d, rows[1], rows[3]);
+    return {hn::InterleaveLower(d, even_lower, odd_lower),
+            hn::InterleaveUpper(d, even_lower, odd_lower),
+            hn::InterleaveLower(d, even_upper, odd_upper),
+            hn::InterleaveUpper(d, even_upper, odd_upper)};
+  }
+}
+
 // Turns kLanes rows into as many columns. The loads place the 16-byte blocks, so that the shuffles
 // can stay within them, where they are cheap.
 template <class Real>
@@ -176,22 +197,13 @@ HWY_INLINE void transpose(Matrix<Real> from, int columns, Matrix<Real> to) {
   const Tag<Real> d;
   constexpr int kBlock = 16 / sizeof(Real);
   for (int column = 0; column < columns; column += kBlock) {
-    const auto load = [&](int row) HWY_ATTR {
-      return load_blocks(d, from[row] + column, kBlock * from.stride);
-    };
-    const auto store_zipped = [&](Vec<Real> a, Vec<Real> b, int row) HWY_ATTR {
-      hn::StoreU(hn::InterleaveLower(d, a, b), d, to[column + row]);
-      hn::StoreU(hn::InterleaveUpper(d, a, b), d, to[column + row + 1]);
-    };
-    if constexpr (kBlock == 2) {
-      store_zipped(load(0), load(1), 0);
-    } else {
-      const std::array rows = {load(0), load(1), load(2), load(3)};
-      store_zipped(hn::InterleaveLower(d, rows[0], rows[2]),
-                   hn::InterleaveLower(d, rows[1], rows[3]), 0);
-      store_zipped(hn::InterleaveUpper(d, rows[0], rows[2]),
-                   hn::InterleaveUpper(d, rows[1], rows[3]), 2);
-    }
+    Blocks<Real> rows{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kBlock; ++i)
+      rows[i] = load_blocks(d, from[i] + column, kBlock * from.stride);
+    const Blocks<Real> turned = transpose_blocks<Real>(rows);
+#pragma GCC unroll 4
+    for (int i = 0; i < kBlock; ++i) hn::StoreU(turned[i], d, to[column + i]);
   }
 }
 

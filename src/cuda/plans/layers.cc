@@ -75,10 +75,52 @@ void run_pool(const PoolProblem& p, const Context& context) {
       {ceil_div(launch.elements, kLayerThreads)}, 0, launch);
 }
 
+struct ProductTile {
+  int rows, columns, stages;
+};
+
+// Few rows are bound by memory, so they get more blocks, and more copies in flight.
+constexpr ProductTile kFewRowsTile{16, 64, 6};
+constexpr i64 kFewRows = 32;
+
+ProductTile many_rows_tile(DType type) { return {64, type == DType::kFloat64 ? 64 : 128, 3}; }
+
+cuda::Kernel product_kernel(const ProductProblem& p, ProductTile tile) {
+  return cuda::Kernel("cuda/kernels/layers/product.cuh", "layer_product", cuda::kProductThreads,
+                      kResidentBlocks)
+      .set({{"kType", p.type},
+            {"kRows", tile.rows},
+            {"kColumns", tile.columns},
+            {"kStages", tile.stages},
+            {"kLeftKeepsLines", p.left.keeps_lines},
+            {"kRightKeepsLines", p.right.keeps_lines}});
+}
+
+bool has_whole_pieces(const ProductProblem& p) {
+  const auto is_whole = [&](i64 elements) { return elements * size_of(p.type) % 16 == 0; };
+  const Lines& result = p.result;
+  return result.step == 1 && reinterpret_cast<uintptr_t>(result.data) % 16 == 0 &&
+         is_whole(p.columns) &&
+         std::all_of(result.stride, result.stride + result.axes.rank, is_whole);
+}
+
+void reserve_product(ProductProblem& /*p*/, const Context& /*context*/, Workspace& /*workspace*/) {}
+
+void run_product(const ProductProblem& p, const Context& context) {
+  // The few rows of a transposed tile would be narrower than a panel of shared memory.
+  const bool few = p.rows <= kFewRows && p.left.keeps_lines;
+  const ProductTile tile = few ? kFewRowsTile : many_rows_tile(p.type);
+  const i64 row_blocks = ceil_div(p.rows, tile.rows);
+  cuda::Stream(context).launch(
+      product_kernel(p, tile), {row_blocks * ceil_div(p.columns, tile.columns)},
+      tile.stages * (tile.rows + tile.columns) * cuda::kProductStepBytes,
+      cuda::ProductLaunch{p, static_cast<u32>(row_blocks), has_whole_pieces(p)});
+}
+
 }  // namespace
 
 const Backend& cuda_backend() {
-  static constexpr Backend kBackend{cut_rows, run_rows, run_pool};
+  static constexpr Backend kBackend{cut_rows, run_rows, run_pool, reserve_product, run_product};
   return kBackend;
 }
 

@@ -214,6 +214,7 @@ struct NormBackward : RowProgram<At> {
 };
 
 // The gradients of parameters that belong to columns. Rows and columns have changed places here.
+// Without x, as for a linear layer, there is only that of the bias.
 template <class At>
 struct NormParameters : RowProgram<At> {
   using RowProgram<At>::RowProgram;
@@ -224,15 +225,16 @@ struct NormParameters : RowProgram<At> {
   static constexpr bool kSummarizes = true;
 
   TRUEATTN_INLINE void load(const At& at, const Row& /*row*/) {
-    at.load(kX, x);
+    if (p.has(kX)) at.load(kX, x);
     at.load(kDY, d_y);
-    if (at.repeats_columns()) return;
+    if (!p.has(kX) || at.repeats_columns()) return;
     at.load(kStats, mean, 0);
     at.load(kStats, shift, 1);
     at.load(kStats, inverse_deviation, 2);
   }
 
   TRUEATTN_INLINE Summary summarize(const At& at, const Row& /*row*/) {
+    if (!p.has(kX)) return {{sum_of(at, [&](int i) TRUEATTN_BODY { return d_y[i]; }), V(0)}};
     return at.template sums<2>([&](int i) TRUEATTN_BODY {
       const Standardizer<V> standardize{mean[i], shift[i], inverse_deviation[i]};
       return Summary{{d_y[i], d_y[i] * standardize(x[i])}};

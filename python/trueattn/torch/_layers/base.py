@@ -41,9 +41,12 @@ class Cotangent(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """How a call splits. Each list says which axis of the input each axis of a tensor follows."""
+    """How a call splits. Each list says which axis of the input each axis of a tensor follows.
 
-    # The input's axes along which the parts do not depend on each other.
+    Axes that the input lacks are numbered after its own.
+    """
+
+    # The axes along which the parts do not depend on each other.
     independent: list[int]
     # For each of the layer's tensors.
     tensors: list[list[int]]
@@ -115,6 +118,10 @@ class Layer(Generic[Arguments]):
 
     def with_leading_axis(self, call: Arguments) -> Arguments | None:
         """The call for tensors with one more axis in front; None if vmap has to loop."""
+        return None
+
+    def with_only_input_mapped(self, call: Arguments, wanted: Sequence[bool]) -> Arguments | None:
+        """The same where the other tensors lack that axis, and these gradients are `wanted`."""
         return None
 
     def on_dtensors(self, call: Arguments) -> Sequence[Tensor]:
@@ -204,6 +211,9 @@ class Layer(Generic[Arguments]):
     def _map(self, operator: Operator, size: int, dims: Any, *groups: Any) -> Sequence[Tensor]:
         call, *others = [_mapped_in_front(size, *pair) for pair in zip(groups, dims, strict=True)]
         whole = self.with_leading_axis(call)
+        if whole is None and all(dim is None for dim in dims[0][1 : len(self.tensors)]):
+            wanted = others[0].wanted if others else ()
+            whole = self.with_only_input_mapped(groups[0]._replace(input=call.input), wanted)
         return _loop(operator, size, [call, *others]) if whole is None else operator(whole, *others)
 
 

@@ -17,17 +17,13 @@ from trueattn._operands import replaced
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._distributed.placements import fix_sizes_of_static_shards
 from trueattn.torch._layers import cross_entropy
-from trueattn.torch._layers.base import Layer, selected_axes
+from trueattn.torch._layers.base import Layer, Sharding, selected_axes
 
 
 def run(layer: Layer[Any], call: Any) -> list[Any]:
     mesh, wholes = _check(layer, call)
     sharding = layer.sharding(call)
-    # The input's axis that each dimension of the mesh splits, if any.
-    splits = [
-        part.dim if type(part) is Shard and part.dim in sharding.independent else None
-        for part in _distributed(call.input, mesh).placements
-    ]
+    splits = [_split(call, sharding, dim) for dim in range(mesh.ndim)]
     local = [
         None if tensor is None else _local(_distributed(tensor, mesh), splits, axes)
         for tensor, axes in zip(call, sharding.tensors, strict=False)
@@ -56,6 +52,18 @@ def run_cross_entropy(layer: Layer[cross_entropy.Call], call: cross_entropy.Call
             total = total / (loss.numel() if dense else _distributed(_total_weight(call), mesh))
         loss = total
     return [loss.to(cross_entropy.loss_type(call)), None]
+
+
+def _split(call: Any, sharding: Sharding, mesh_dim: int) -> int | None:
+    """The axis that a dimension of the mesh splits: the input's, or else one that it lacks."""
+    of_input = sharding.tensors[0]
+    for index, (tensor, axes) in enumerate(zip(call, sharding.tensors, strict=False)):
+        part = tensor.placements[mesh_dim] if isinstance(tensor, DTensor) else None
+        if type(part) is Shard:
+            axis = axes[part.dim]
+            if axis in sharding.independent and (index == 0 or axis not in of_input):
+                return axis
+    return None
 
 
 def _total_weight(call: cross_entropy.Call) -> Tensor:

@@ -1,6 +1,7 @@
 // How the layers' kernels spread over threads. The host and the kernels both compile this.
 #pragma once
 
+#include "formulas/layers/product.h"
 #include "formulas/layers/windows.h"
 
 namespace trueattn::cuda {
@@ -30,6 +31,16 @@ struct PoolLaunch {
   layers::PoolProblem problem;
   i64 elements;      // Of the destination.
   i64 inner_planes;  // Neighbouring threads take this many planes before the next x.
+};
+
+constexpr int kProductThreads = 128;
+// The length of one step along a product's summed axis.
+constexpr int kProductStepBytes = 128;
+
+struct ProductLaunch {
+  layers::ProductProblem problem;
+  u32 row_blocks;
+  bool stores_pieces;  // Whether the result's rows are whole, aligned pieces of 16 bytes.
 };
 
 }  // namespace trueattn::cuda

@@ -1,0 +1,2 @@
+add_vector_kernels(BF16_DOT product.cc)
+target_sources(trueattn_objects PRIVATE plan.cc)
