@@ -13,6 +13,8 @@ from bench.workloads import Workload
 CPU_SPEEDUPS = {"plain": 1.15, "masked": 3.0, "hard": 3.0, "decode": 1.5}
 CPU_SHARE_OF_PEAK = 0.65
 CPU_BFLOAT16_GAIN = 1.4
+CPU_LINEAR_SPEEDUP = 0.9
+CPU_LINEAR_ROWS = (1, 512)
 PORTABLE_SPEEDUPS = {"plain": 0.9, "hard": 1.0, "decode": 1 / 1.1}
 HOPPER_SPEEDUPS = {"plain": 1.05, "masked": 1.1, "hard": 1.2, "decode": 1.0}
 HOPPER_HARD_MEAN = 2.0
@@ -128,6 +130,12 @@ def _hard_mean(races: Sequence[Race]) -> Iterator[Row]:
     if ratios:
         mean = verdict("geometric mean speed", statistics.geometric_mean(ratios), HOPPER_HARD_MEAN)
         yield {"workload": f"{len(ratios)} hard", "type": "bfloat16", "mode": "step", **mean}
+
+
+def linear_is_met(speedup: float, rows: int, dtype: str, device: str) -> bool | None:
+    """None where the forward pass of a linear layer has no target."""
+    has_target = (device, dtype) == ("cpu", "float32") and rows in CPU_LINEAR_ROWS
+    return speedup >= CPU_LINEAR_SPEEDUP if has_target else None
 
 
 def table(races: Sequence[Race], kernels: str, has_bfloat16_dots: bool = False) -> Table:

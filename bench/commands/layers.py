@@ -1,8 +1,9 @@
-"""A step of each layer, forward and backward, against torch.nn.functional's."""
+"""A step of each layer, and the forward pass of `linear`, against torch.nn.functional's."""
 
 import argparse
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -28,6 +29,9 @@ COLUMNS = {
 
 TOKENS = (4096, 1024)
 IMAGES = (32, 64, 56, 56)
+# Input and output features: those of SmolLM2-135M, and of a larger model.
+LINEAR_WEIGHTS = [(576, 192), (576, 576), (576, 1536), (1536, 576), (576, 49152), (4096, 4096)]
+LINEAR_ROWS = (1, 4, 16, 512)
 
 
 @dataclass
@@ -47,6 +51,10 @@ def _parameters(count: int) -> Callable[[Tensor], list[Tensor]]:
 
 def _batch_state(x: Tensor) -> list[Tensor]:
     return [x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), *_parameters(2)(x)]
+
+
+def _square_weight(x: Tensor) -> list[Tensor]:
+    return [x.new_empty(x.shape[1], x.shape[1]).normal_().requires_grad_(), *_parameters(1)(x)]
 
 
 def _classes(x: Tensor) -> list[Tensor]:
@@ -87,6 +95,7 @@ LAYERS = [
     _plain("log_softmax", TOKENS, -1),
     Layer("layer_norm", TOKENS, lambda f, x, *p: f.layer_norm(x, x.shape[1:], *p), _parameters(2)),
     Layer("rms_norm", TOKENS, lambda f, x, *p: f.rms_norm(x, x.shape[1:], *p), _parameters(1)),
+    Layer("linear", (512, 576), lambda f, *tensors: f.linear(*tensors), _square_weight),
     _plain("max_pool1d", (32, 64, 2048), 2, label="max, 1 axis"),
     _plain("avg_pool1d", (32, 64, 2048), 2, label="mean, 1 axis"),
     _plain("max_pool3d", (4, 32, 32, 32, 32), 2, label="max, 3 axes"),
@@ -131,6 +140,32 @@ def _memory_table(steps: dict[str, measure.Call], device: str) -> Iterator[Table
         yield Table("Memory of cross-entropy", targets.VERDICT_COLUMNS, [row], note)
 
 
+def _compared(name: str, shape: Sequence[int], seconds: dict[str, float]) -> Row:
+    return {
+        "layer": name,
+        "shape": "x".join(map(str, shape)),
+        **{f"{side} ms": 1e3 * time for side, time in seconds.items()},
+        "speedup": seconds["torch"] / seconds["ours"],
+    }
+
+
+def _linear_table(args: argparse.Namespace) -> Table:
+    draw = functools.partial(torch.randn, dtype=getattr(torch, args.dtype), device=args.device)
+    rows = []
+    for inputs, outputs in LINEAR_WEIGHTS:
+        weight = draw(outputs, inputs)
+        for count in LINEAR_ROWS:
+            x = draw(count, inputs)
+            calls = {name: functools.partial(f.linear, x, weight) for name, f in MODULES.items()}
+            seconds = measure.interleaved_times(calls, args.device, args.rounds)
+            row = _compared("linear", (count, inputs, outputs), seconds)
+            met = targets.linear_is_met(row["speedup"], count, args.dtype, args.device)
+            rows.append(row | {"met": met})
+    columns = COLUMNS | {"ours ms": ">8.3f", "torch ms": ">8.3f"}
+    note = "A shape is rows x input features x output features."
+    return Table(f"Linear: a {args.dtype} forward pass", columns, rows, note)
+
+
 def _keep_freed_memory() -> None:
     """Otherwise chance decides whose results glibc gives back and takes again, page by page."""
     trim_threshold, mmap_threshold = -1, -3
@@ -141,24 +176,20 @@ def _keep_freed_memory() -> None:
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
     _keep_freed_memory()
+    prefixes = tuple(args.only or [""])
     rows: list[Row] = []
     memory: list[Table] = []
     for layer in LAYERS:
-        if not layer.name.startswith(tuple(args.only or [""])):
+        if not layer.name.startswith(prefixes):
             continue
         steps = _steps(layer, getattr(torch, args.dtype), args.device)
         seconds = measure.interleaved_times(steps, args.device, args.rounds)
-        speedup = seconds["torch"] / seconds["ours"]
-        rows.append(
-            {
-                "layer": layer.name,
-                "shape": "x".join(map(str, layer.shape)),
-                **{f"{name} ms": 1e3 * time for name, time in seconds.items()},
-                "speedup": speedup,
-                "met": speedup >= (CROSS_ENTROPY_SPEEDUP if layer is VOCABULARY else 1),
-            }
-        )
+        row = _compared(layer.name, layer.shape, seconds)
+        bounds = {VOCABULARY.name: CROSS_ENTROPY_SPEEDUP, "linear": targets.CPU_LINEAR_SPEEDUP}
+        rows.append(row | {"met": row["speedup"] >= bounds.get(layer.name, 1)})
         if layer is VOCABULARY:
             memory += _memory_table(steps, args.device)
     yield Table(f"Layers: a {args.dtype} step", COLUMNS, rows)
     yield from memory
+    if "linear".startswith(prefixes):
+        yield _linear_table(args)

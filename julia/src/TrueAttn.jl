@@ -14,7 +14,7 @@ using Random: rand!
 
 export attention
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
-public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh
+public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
 public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
 
 include("library.jl")
@@ -30,6 +30,7 @@ include("crossentropy.jl")
 include("activations.jl")
 include("pooling.jl")
 include("normalization.jl")
+include("linear.jl")
 
 include("multihead.jl")
 include("overrides.jl")
@@ -37,7 +38,7 @@ include("overrides.jl")
 "The functions that have a method of `forward`."
 const LAYERS = (
     attention, softmax, logsoftmax, logitcrossentropy, ACTIVATIONS..., maxpool, meanpool,
-    layernorm, rmsnorm, batchnorm,
+    layernorm, rmsnorm, batchnorm, linear,
 )
 
 end

@@ -150,3 +150,15 @@ struct NormArguments
     epsilon::Float64
     momentum::Float64
 end
+
+struct LinearArguments
+    struct_size::Csize_t
+    x::Ptr{Tensor}
+    weight::Ptr{Tensor}
+    bias::Ptr{Tensor}
+    y::Ptr{Tensor}
+    d_y::Ptr{Tensor}
+    d_x::Ptr{Tensor}
+    d_weight::Ptr{Tensor}
+    d_bias::Ptr{Tensor}
+end

@@ -89,3 +89,16 @@ end
     lost_update() = TrueAttn.batchnorm(x; running_mean=view(zeros(3), [1, 2, 3]), running_variance)
     @test contains(refusal(lost_update), "updated in place")
 end
+
+@testset "linear" begin
+    x, weight, bias = random(7, 3, 5), random(4, 7), random(4)
+    affine(x, weight, bias) = reshape(weight * reshape(x, 7, :) .+ bias, 4, 3, 5)
+    test_layer(TrueAttn.linear, affine, (x, weight, bias); types=(BFloat16,))
+
+    x, weight = random(BFloat16, 48, 20), random(BFloat16, 19, 48)
+    y = TrueAttn.linear(x, weight)
+    @test is_rounded_once(y, wide(weight) * wide(x))
+    @test same_bits(TrueAttn.linear(x[:, 7], weight), y[:, 7])
+    @test same_bits(TrueAttn.linear(transpose(permutedims(x)), permutedims(weight)'), y)
+    @test contains(refusal(() -> TrueAttn.linear(x, x)), "weight has size (48, 20)")
+end

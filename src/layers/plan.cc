@@ -12,6 +12,15 @@ constexpr i64 kMaxSummarizedParts = 256;
 
 bool is_split(const RowProblem& problem) { return problem.summarizes && problem.parts > 1; }
 
+// Lanes take whichever lie closer in memory, rows or columns.
+bool goes_across(const RowProblem& problem) {
+  const Role lead = problem.has(kX) ? kX : problem.has(kY) ? kY : kDY;
+  const i64 column_stride = problem.column_strides(lead)[0];
+  // The two ways sum in different orders, and a row that is alone has no neighbour to judge by.
+  if (problem.is_row_invariant()) return column_stride > 1 || column_stride < -1;
+  return distance(problem[lead].stride[0]) < distance(column_stride);
+}
+
 }  // namespace
 
 LayerPlan::LayerPlan(trueattn_pass pass, const trueattn_context* context, TensorReader::Data data)
@@ -94,8 +103,7 @@ void LayerPlan::add_rows(RowProblem problem, const Tensor& main, AxisSet columns
   problem.rows = merger.merge(~columns);
   problem.columns = merger.merge(columns);
   if (problem.rows.count == 0) return;
-  const Role lead = problem.has(kX) ? kX : problem.has(kY) ? kY : kDY;
-  problem.across = distance(problem[lead].stride[0]) < distance(problem.column_strides(lead)[0]);
+  problem.across = goes_across(problem);
   cut(problem);
   steps_.emplace_back(problem);
 }

@@ -8,14 +8,16 @@ target_link_libraries(trueattn_layer_cases PUBLIC trueattn_test_support)
 # One suite serves the CPU, the emulator and real GPUs.
 add_library(trueattn_layer_suite OBJECT
   activation_test.cc
+  invariance_test.cc
+  linear_test.cc
   pool_test.cc
   rows_test.cc
   support/check.cc
   support/layer_reference.cc
 )
 target_link_libraries(trueattn_layer_suite PUBLIC trueattn_layer_cases)
-set_source_files_properties(activation_test.cc cpu_test.cc gpu_test.cc pool_test.cc rows_test.cc
-                            PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(activation_test.cc cpu_test.cc gpu_test.cc invariance_test.cc
+                            linear_test.cc pool_test.cc rows_test.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(layers_cpu_test cpu_test.cc)
 target_link_libraries(layers_cpu_test PRIVATE trueattn_layer_suite GTest::gmock GTest::gtest_main)

@@ -133,6 +133,27 @@ TEST(BadInput, Norm) {
                "more than one value for each channel");
 }
 
+TEST(BadInput, Linear) {
+  const LayerCase good = linear_case(kForm, 4);
+  expect_error(with(good, "x", {DType::kFloat32, {}}),
+               "x has shape (); expected at least one axis");
+  expect_error(without(good, "weight"), "weight is missing");
+  expect_error(with(good, "weight", {DType::kFloat32, {5, 4}}),
+               "weight has shape (5, 4); expected (N, 5), since x has shape (3, 5)");
+  expect_error(with(good, "weight", {DType::kFloat32, {5}}), "weight has shape (5)");
+  expect_error(with(good, "weight", {DType::kFloat16, {4, 5}}), "weight has type float16");
+  expect_error(with(good, "bias", {DType::kFloat32, {}}), "bias has shape (); expected (4)");
+  expect_error(with(good, "bias", {DType::kFloat32, {1, 4}}), "(1, 4); expected (3, 4)");
+  expect_error(with(good, "y", {DType::kFloat32, {3, 5}}), "y has shape (3, 5); expected (3, 4)");
+  expect_error(with(good, "d_weight", {DType::kFloat32, {5, 4}}), "d_weight has shape (5, 4)");
+}
+
+// Large enough for several threads, and for several blocks along every axis.
+TEST(Linear, IsSplitAmongThreads) {
+  check(linear_case({DType::kFloat32, {270, 24}}, 790));
+  check(linear_case({DType::kBFloat16, {2, 790}}, 200));
+}
+
 TEST(BadInput, PassPointersAndWorkspace) {
   Array x = random_array(DType::kFloat32, {300000}, 1);
   Array y = x;

@@ -53,8 +53,11 @@ CALLS = {
     "rms_norm": (lambda f, x, w: f.rms_norm(x, (3,), w), ROWS, (3,)),
     "batch_norm": (lambda f, x, w, b: f.batch_norm(x, None, None, w, b, True), ROWS, (5,), (5,)),
     "batch_norm_in_evaluation": (batch_norm_in_evaluation, ROWS, (5,)),
+    "linear": (lambda f, x, w, b: f.linear(x, w, b), ROWS, (6, 3), (6,)),
+    "linear_transposed": (lambda f, x, w: f.linear(x.transpose(1, 2), w.T), ROWS, (5, 6)),
 }
 ONE_OF_EACH = ["gelu", "softmax", "cross_entropy", "max_pool2d", "avg_pool1d", "layer_norm"]
+ONE_OF_EACH += ["linear"]
 
 
 def random(*shapes, dtype=torch.float64, device="cpu"):
@@ -78,4 +81,5 @@ def network(x, weight, mean, variance, classes):
     x = ours.max_pool2d(ours.silu(x, inplace=True), 2, ceil_mode=True)
     x = ours.softmax(ours.relu(x), -1).square()
     x = ours.avg_pool2d(x, x.shape[2:]).flatten(1)
+    x = ours.linear(x, weight.expand(5, 5), weight)
     return ours.cross_entropy(ours.layer_norm(x, x.shape[1:], weight), classes)

@@ -60,6 +60,16 @@ def test_layers_are_chosen_by_name(table_of):
     assert row["speedup"] == pytest.approx(row["torch ms"] / row["ours ms"])
 
 
+def test_linear_has_a_target_at_one_row_and_at_512(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.commands.layers.LINEAR_WEIGHTS", [(16, 8)])
+    options = ["--device=cpu", "--dtype=float32", "--rounds=1", f"--report={tmp_path}"]
+    main(["layers", "linear", *options])
+    _, forward = json.loads((tmp_path / "report.json").read_text())["tables"]
+    judged = [row for row in forward["rows"] if row["met"] is not None]
+    assert [row["shape"] for row in judged] == ["1x16x8", "512x16x8"]
+    assert all(row["met"] == (row["speedup"] >= 0.9) for row in judged)
+
+
 def test_the_tpu_benchmark_agrees_with_splash(tmp_path):
     sizes = ["--lengths=128", "--heads=1", "--rounds=1"]
     main(["tpu", "--device=tpu", "--interpret", *sizes, f"--report={tmp_path}"])

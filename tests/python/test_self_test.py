@@ -49,6 +49,12 @@ def test_both_families_pass_on_a_hopper_gpu():
 
 
 @on_the_emulator
+def test_the_linear_layer_passes():
+    status, text = self_test(AMPERE, "layers/bfloat16/linear")
+    assert (status, "2 of 2 checks passed" in text) == (0, True), text
+
+
+@on_the_emulator
 def test_a_wrong_hopper_kernel_fails_and_points_to_the_portable_ones(tmp_path):
     skewed = planted(
         tmp_path,

@@ -32,6 +32,7 @@ def operands(name, device="cpu"):
         "cross_entropy": {"target": torch.arange(4, device=device), "weight": row},
         "layer_norm": {"normalized_shape": (8,), "weight": row, "bias": row.clone()},
         "batch_norm": {"running_mean": row, "running_var": row.clone(), "training": True},
+        "linear": {"weight": torch.ones(8, 8, device=device), "bias": row},
     }[name]
     return getattr(ours, name), {"input": x, **arguments}
 
@@ -41,7 +42,7 @@ def tensors_among(arguments):
 
 
 FUNCTIONS = ["attention", "gelu", "softmax", "max_pool1d", "cross_entropy", "layer_norm"]
-FUNCTIONS += ["batch_norm"]
+FUNCTIONS += ["batch_norm", "linear"]
 
 
 def shrink(tensor, keep):
@@ -131,7 +132,9 @@ def test_the_backward_pass_checks_what_was_saved_and_the_cotangent(name, device)
         tensor.untyped_storage().resize_(intact.nbytes()).copy_(intact)
 
 
-@pytest.mark.parametrize("name", ["attention", "cross_entropy", "layer_norm", "batch_norm"])
+@pytest.mark.parametrize(
+    "name", ["attention", "cross_entropy", "layer_norm", "batch_norm", "linear"]
+)
 def test_one_meta_tensor_among_real_ones_is_refused(name):
     function, arguments = operands(name)
     for operand in tensors_among(arguments):
@@ -139,7 +142,9 @@ def test_one_meta_tensor_among_real_ones_is_refused(name):
             function(**arguments | {operand: arguments[operand].to("meta")})
 
 
-@pytest.mark.parametrize("name", ["attention", "cross_entropy", "layer_norm", "batch_norm"])
+@pytest.mark.parametrize(
+    "name", ["attention", "cross_entropy", "layer_norm", "batch_norm", "linear"]
+)
 def test_fake_tensors_on_two_devices_are_refused(name):
     function, arguments = operands(name)
     operand = tensors_among(arguments)[1]

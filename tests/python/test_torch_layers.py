@@ -81,6 +81,7 @@ def test_operators_pass_pytorchs_checks():
         (operators.cross_entropy, (x, x.detach(), None, 2, 2, -100, 0.0, False)),
         (operators.pool, (x, 1, 1, [3, 3], [2, 2], [1, 1], [1, 1], 0, torch.int64)),
         (operators.norm, (x, weight, None, *running, 3, 13, False, 1e-5, 0.1)),
+        (operators.linear, (x, x[0, :, 0], weight)),
     ):
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
 
@@ -188,6 +189,12 @@ def test_cross_entropy_keeps_nothing_of_the_logits_size():
         (lambda x: ours.max_pool2d(x, (1, 1, 1)), ValueError, "kernel_size is"),
         (lambda x: ours.avg_pool3d(x, 1), ValueError, "expected 4 or 5 axes"),
         (lambda x: ours.avg_pool2d(x, 1, divisor_override=0), ValueError, "divisor_override is 0"),
+        (lambda x: ours.linear(x, None), TypeError, "weight is None"),
+        (lambda x: ours.linear(x, x[0].double()), TypeError, "weight has type float64"),
+        (lambda x: ours.linear(x, x[0].T), ValueError, r"\(N, 3\), since input has shape"),
+        (lambda x: ours.linear(x, x), ValueError, r"weight has shape \(4, 5, 3\)"),
+        (lambda x: ours.linear(x[0, 0, 0], x[0]), ValueError, r"input has shape \(\)"),
+        (lambda x: ours.linear(x, x[0], x[0, 0]), ValueError, r"bias has shape \(3,\)"),
         (lambda x: ours.layer_norm(x, (5,)), ValueError, "normalized_shape is"),
         (lambda x: ours.layer_norm(x, (3,), eps=-1), ValueError, "eps is -1"),
         (lambda x: ours.batch_norm(x, None, None), ValueError, "running_mean or running_var"),

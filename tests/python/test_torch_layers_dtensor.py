@@ -49,6 +49,11 @@ def keep_rows_in_place():
     with CommDebugMode() as traffic:
         y = ours.max_pool1d(ours.softmax(ours.gelu(ours.layer_norm(x, (4,), weight)), 2), 2)
     assert (traffic.get_total_counts(), y.placements) == (0, x.placements)
+    columns = shard(torch.ones(6, 4), [Replicate(), Shard(0)])
+    rows = shard(torch.ones(8, 4), [Shard(0), Replicate()])
+    with CommDebugMode() as traffic:
+        y = ours.linear(rows, columns)
+    assert (traffic.get_total_counts(), y.placements) == (0, (Shard(0), Shard(1)))
     parts = DTensor.from_local(torch.tensor([mesh(1).get_rank() - 1.0]), mesh(1), [Partial()])
     assert ours.relu(parts).full_tensor().tolist() == [2]
 

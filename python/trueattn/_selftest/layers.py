@@ -82,6 +82,14 @@ def _pool(kind: int, dtype: str, device: Device) -> dict[str, Layout]:
     )
 
 
+def _linear(rows: int, dtype: str, device: Device) -> dict[str, Layout]:
+    features, width = 200, 136
+    x, y, weight = (rows, features), (rows, width), (width, features)
+    inputs = {"x": x, "d_y": y, "weight": weight, "bias": (width,)}
+    outputs = {"y": y, "d_x": x, "d_weight": weight, "d_bias": (width,)}
+    return _both_passes(_native.linear, device, dtype, inputs, outputs)
+
+
 LAYERS: dict[str, Callable[[str, Device], dict[str, Layout]]] = {
     "softmax": partial(_keeping_shape, _native.softmax, (77, 333), axes=0b10),
     "cross-entropy": _cross_entropy,
@@ -90,4 +98,6 @@ LAYERS: dict[str, Callable[[str, Device], dict[str, Layout]]] = {
     "batch-norm": partial(_norm, _NORM_BATCH),
     "max-pool": partial(_pool, _POOL_MAX),
     "mean-pool": partial(_pool, _POOL_MEAN),
+    "linear": partial(_linear, 77),
+    "linear-few-rows": partial(_linear, 3),
 }

@@ -109,9 +109,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = _lowered("bias", bias, dtype)
     if weight.ndim == 1:
         return linear(input, weight[None], None if bias is None else bias[..., None]).squeeze(-1)
-    if bias is not None and weight.ndim == 2 and bias.shape != weight.shape[:1]:
+    if bias is not None and weight.ndim == 2 and bias.shape != (weight.shape[0],):
         bias = _broadcast_bias(bias, (*input.shape[:-1], weight.shape[0]))
-    return linear_layer.run(linear_layer.Call(input, weight, bias))[0]
+    return linear_layer.compute(input, weight, bias)
 
 
 def _activate(input: Tensor, kind: int, inplace: bool = False, alpha: float = 1.0) -> Tensor:

@@ -10,117 +10,135 @@
 
 #include <array>
 
-#include "cpu/linear/factors-inl.h"
+#include "cpu/linear/cells-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
 
-// Adds left times right to the sums. `left` has its cells along its rows, and `right` is dense.
-template <class Format, class Stored>
-struct FewRows {
-  using Real = typename Format::Real;
-  using Reader = CellReader<Format, Stored>;
-  using V = Vec<Real>;
-  static constexpr int kWidth = kLanes<Real>;
-  // `columns` and `depth` are multiples of these.
-  static constexpr int kColumnGrain = 2 * kWidth;
-  static constexpr int kDepthGrain = 8;
+template <class Real>
+struct FewRowsTask {
+  Matrix<Real> left;  // With its cells in order.
+  Matrix<Real> sums;
+  int rows;
+  Span columns;
+  i64 depth;
+  int block_depth;
+};
 
-  // Each line of `right` is a column. Lines are transposed in registers, so that a lane sums its
-  // terms in order.
-  HWY_NOINLINE void add_along_lines() const {
-    for (int column = 0; column < columns; column += kColumnGrain) {
-      for (int row = 0; row < rows; row += kMostRows) {
-        constexpr std::array kKernels = {&FewRows::add_lines<1>, &FewRows::add_lines<2>,
-                                         &FewRows::add_lines<3>, &FewRows::add_lines<4>};
-        (this->*kKernels[lesser(rows - row, kMostRows) - 1])(row, column);
+template <class Format, class Stored>
+class FewRows {
+  using Real = typename Format::Real;
+  using V = Vec<Real>;
+  using From = Cells<Format, Stored>;
+  static constexpr int kWidth = kLanes<Real>;
+
+ public:
+  // Adds the product to the task's sums.
+  static HWY_NOINLINE void add(const FewRowsTask<Real>& task, FactorReader& right) {
+    // Either way, each line is read from end to end.
+    const int strip = right.keeps_lines() ? kWidth : task.columns.count;
+    for (int first = 0; first < task.columns.count; first += strip) {
+      const int end = lesser(first + strip, task.columns.count);
+      for (i64 k = 0; k < task.depth; k += task.block_depth) {
+        const Span depth = Span::of(k, task.block_depth, task.depth);
+        for (int column = first; column < end;) {
+          const auto part = right.read({task.columns.first + column, end - column}, depth, kWidth);
+          const Block block{task.left.from(0, k / Format::kDepth), From::lines_of(part),
+                            task.sums.from(0, column), depth.padded()};
+          right.keeps_lines() ? add_along(block, task.rows)
+                              : add_across(block, task.rows, part.kept);
+          column += part.kept;
+        }
       }
     }
   }
-
-  // Each line of `right` is a place of the summed axis. A block's sums stay in `partial`, so that
-  // the lines are read from end to end.
-  HWY_NOINLINE void add_across_lines(Matrix<Real> partial) const {
-    for (i64 first = 0; first < depth; first += kDepthBlock) {
-      partial.clear(rows);
-      const i64 end = lesser(first + kDepthBlock, depth);
-      for (i64 k = first; k < end; k += kCellsAtOnce * Format::kDepth) add_cells(k, partial);
-      for (int row = 0; row < rows; ++row) add_scaled(partial[row], Real{1}, columns, sums[row]);
-    }
-  }
-
-  Matrix<Real> left;
-  Matrix<const Stored> right;
-  Matrix<Real> sums;
-  int rows, columns;
-  i64 depth;
 
  private:
-  static constexpr int kMostRows = 4;
-  static constexpr int kVectors = kColumnGrain / kWidth;
-  static constexpr int kCellsAtOnce = 4;
+  struct Block {
+    Matrix<Real> left;
+    Matrix<const Stored> right;
+    Matrix<Real> sums;
+    int depth;
+  };
 
-  template <int kRows>
-  HWY_NOINLINE void add_lines(int first_row, int column) const {
-    const i64 stride = right.stride;
-    const i64 left_stride = left.stride;
-    const Real* cells = left[first_row];
-    const Stored* from = right[column];
-    // The processor cannot foresee so many short runs. The next lines usually follow these.
-    const auto* ahead = reinterpret_cast<const char*>(right[column + kColumnGrain]);
-    for (i64 first = 0; first < depth; first += kDepthBlock) {
-      std::array<V, size_t{kRows} * kVectors> block{};
-#pragma GCC unroll 8
-      for (V& sum : block) sum = splat<Real>(0);
-      const Stored* end = from + lesser<i64>(kDepthBlock, depth - first);
-      for (; from < end; from += Reader::kElements, cells += Reader::kCells) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kColumnGrain * 16 / kCacheLine; ++i, ahead += kCacheLine) {
-          __builtin_prefetch(ahead, 0, 2);
-        }
-#pragma GCC unroll 2
-        for (int j = 0; j < kVectors; ++j) {
-          const auto add = [&](int cell, V vector) HWY_ATTR __attribute__((always_inline)) {
-#pragma GCC unroll 4
-            for (int i = 0; i < kRows; ++i) {
-              V& sum = block[i * kVectors + j];
-              sum = Format::multiply_add(splat(cells[i * left_stride + cell]), vector, sum);
-            }
-          };
-          Reader::along_lines(from + j * kWidth * stride, stride, add);
-        }
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        Real* to = sums[first_row + i / kVectors] + column + i % kVectors * kWidth;
-        store_as<Real>(block[i] + load_as<Real>(to), to);
-      }
+  // With 16 registers, widening takes those of a third row.
+  static constexpr int kMostRows = From::kRoundsAtOnce == 1 ? 3 : 2;
+
+  static HWY_INLINE void add_along(Block block, int rows) {
+    constexpr std::array kKernels = {add_rows_along<1>, add_rows_along<2>,
+                                     add_rows_along<kMostRows>};
+    while (rows > 0) {
+      const int count = rows == 4 ? 2 : lesser(rows, kMostRows);
+      kKernels[count - 1](block);
+      block.left = block.left.from(count);
+      block.sums = block.sums.from(count);
+      rows -= count;
     }
   }
 
-  HWY_INLINE void add_cells(i64 k, Matrix<Real> partial) const {
-    const Matrix<const Stored> from = right.from(k);
-    const Matrix<Real> cells = left.from(0, k / Format::kDepth);
-    const int row_count = rows;
-    for (int column = 0, end = columns; column < end; column += kColumnGrain) {
-      std::array<V, size_t{kCellsAtOnce} * kVectors> vectors{};
-#pragma GCC unroll 8
-      for (int i = 0; i < kCellsAtOnce * kVectors; ++i) {
-        vectors[i] = Reader::across_lines(
-            from[i / kVectors * Format::kDepth] + column + i % kVectors * kWidth, from.stride);
+  // One vector of columns, each of which is a line. A vector of sums holds all chains of a few.
+  template <int kRows>
+  static HWY_NOINLINE void add_rows_along(const Block& block) {
+    std::array<Blocks<Real>, kRows> sums;
+#pragma GCC unroll 12
+    for (int i = 0; i < kRows * kChains<Real>; ++i) sums[i % kRows][i / kRows] = splat<Real>(0);
+    Matrix<Real> left = block.left;
+    Matrix<const Stored> right = block.right;
+    for (const Stored* end = right.data + block.depth; right.data < end;) {
+      std::array<std::array<V, From::kRoundsAtOnce>, kRows> rounds;
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows * From::kRoundsAtOnce; ++i) {
+        rounds[i % kRows][i / kRows] =
+            hn::LoadDup128(Tag<Real>(), left[i % kRows] + i / kRows * kChains<Real>);
       }
-      for (int row = 0; row < row_count; ++row) {
-        Real* to = partial[row] + column;
-        V first = load_as<Real>(to);
-        V second = load_as<Real>(to + kWidth);
 #pragma GCC unroll 4
-        for (int cell = 0; cell < kCellsAtOnce; ++cell) {
-          const V factor = splat(cells[row][cell]);
-          first = Format::multiply_add(factor, vectors[2 * cell], first);
-          second = Format::multiply_add(factor, vectors[2 * cell + 1], second);
+      for (int j = 0; j < kChains<Real>; ++j) {
+        const auto loaded = From::along(right.from(j));
+#pragma GCC unroll 6
+        for (int i = 0; i < kRows * From::kRoundsAtOnce; ++i) {
+          V& sum = sums[i % kRows][j];
+          sum = Format::multiply_add(rounds[i % kRows][i / kRows], loaded[i / kRows], sum);
         }
-        store_as<Real>(first, to);
-        store_as<Real>(second, to + kWidth);
+      }
+      left.data += From::kRoundsAtOnce * kChains<Real>;
+      right.data += From::kRoundsAtOnce * From::kRound;
+    }
+#pragma GCC unroll 3
+    for (int row = 0; row < kRows; ++row) {
+      V total = load_as<Real>(block.sums[row]);
+#pragma GCC unroll 4
+      for (const V chain : transpose_blocks<Real>(sums[row])) total = total + chain;
+      store_as<Real>(total, block.sums[row]);
+    }
+  }
+
+  // Each line is a place of the summed axis, so a chain's sums wait in memory for its next lines.
+  static HWY_NOINLINE void add_across(const Block block, int rows, int columns) {
+    constexpr int kAtOnce = lesser(4, kDepthGrain / From::kRound);
+    alignas(kCacheLine) std::array<Real, kFewRowsBytes / sizeof(Real)> memory;
+    const Matrix<Real> partial{memory.data(), columns};
+    for (int chain = 0; chain < kChains<Real>; ++chain) {
+      partial.clear(rows);
+      for (int k = chain * Format::kDepth; k < block.depth; k += kAtOnce * From::kRound) {
+        const Matrix<Real> left = block.left.from(0, k / Format::kDepth);
+        for (int column = 0; column < columns; column += kWidth) {
+          std::array<V, kAtOnce> right;
+#pragma GCC unroll 4
+          for (int i = 0; i < kAtOnce; ++i) {
+            right[i] = From::across(block.right.from(k + i * From::kRound, column));
+          }
+          for (int row = 0; row < rows; ++row) {
+            V sum = load_as<Real>(partial[row] + column);
+#pragma GCC unroll 4
+            for (int i = 0; i < kAtOnce; ++i) {
+              sum = Format::multiply_add(splat(left[row][i * kChains<Real>]), right[i], sum);
+            }
+            store_as<Real>(sum, partial[row] + column);
+          }
+        }
+      }
+      for (int row = 0; row < rows; ++row) {
+        add_scaled(partial[row], Real{1}, columns, block.sums[row]);
       }
     }
   }

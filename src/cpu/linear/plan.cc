@@ -5,9 +5,12 @@
 namespace trueattn::cpu {
 namespace {
 
-// A block's packed rows and its sums stay in the second cache.
+// Up to here, packing the right factor would cost more than it gains.
+constexpr int kFewRows = 12;
+constexpr int kFewRowsAcrossLines = 8;
+// A chain of a block's packed rows stays in the second cache.
 constexpr int kBlockRowBytes = 1056;
-constexpr int kBlockColumns = 384;
+constexpr int kBlockColumns = 768;
 constexpr int kRowGrain = 6;
 // Reading an element of the right factor takes about as long as this many rows' arithmetic.
 constexpr double kRowsPerRead = 2;
@@ -20,7 +23,8 @@ int block_size(i64 total, i64 blocks, int grain) {
 template <class Real>
 void* take_scratch(const ProductProblem& p, const ProductPlan& plan, Workspace& workspace) {
   if (plan.has_few_rows) {
-    return reads_left_in_place(p) ? nullptr : workspace.take<Real>(p.rows * p.depth);
+    return reads_left_in_place(p) ? nullptr
+                                  : workspace.take<Real>(p.rows * round_up(p.depth, kDepthGrain));
   }
   return workspace.take<char>(BlockBuffers<Real>::bytes(p, plan) * plan.threads);
 }
@@ -28,11 +32,15 @@ void* take_scratch(const ProductProblem& p, const ProductPlan& plan, Workspace& 
 }  // namespace
 
 ProductPlan::ProductPlan(const ProductProblem& p, const Context& context)
-    : has_few_rows(p.rows <= kFewRows) {
+    : has_few_rows(p.rows <= (p.right.keeps_lines ? kFewRows : kFewRowsAcrossLines)) {
   const int real_bytes = size_of(sum_type(p.type));
+  const i64 depth = greater<i64>(p.depth, 1);
+  const int most_depth = p.type == DType::kFloat64 ? kMostDepth<double> : kMostDepth<float>;
+  block_depth = block_size(depth, ceil_div(depth, most_depth), kDepthGrain);
+
   const i64 panels = ceil_div(p.columns, kPanelColumns);
   const double operations = (static_cast<double>(p.rows) + kRowsPerRead) * 2 *
-                            static_cast<double>(p.columns) * static_cast<double>(p.depth + 1);
+                            static_cast<double>(p.columns) * static_cast<double>(depth);
   threads = thread_count(context, panels * ceil_div(p.rows, kFewRows), operations);
 
   const i64 most_columns = has_few_rows ? kFewRowsBytes / real_bytes / p.rows : kBlockColumns;

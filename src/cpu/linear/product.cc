@@ -14,10 +14,33 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/linear/few_rows-inl.h"
+#include "cpu/matmul/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
 namespace {
+
+// The kernels that depend on how the elements are stored.
+template <class Real>
+struct TypedKernels {
+  void (*pack_across)(FactorReader&, Span, Span, Matrix<Real>);
+  void (*add_few_rows)(const FewRowsTask<Real>&, FactorReader&);
+};
+
+template <class Format, class Real = typename Format::Real>
+TypedKernels<Real> kernels_for(DType type) {
+  const auto of = []<class Stored>(Stored) {
+    return TypedKernels<Real>{Cells<Format, Stored>::pack_across, FewRows<Format, Stored>::add};
+  };
+  if constexpr (Format::kDepth == 2) {
+    return of(hwy::bfloat16_t{});
+  } else if constexpr (sizeof(Real) == 8) {
+    return of(double{});
+  } else {
+    if (type == DType::kFloat32) return of(float{});
+    return type == DType::kFloat16 ? of(hwy::float16_t{}) : of(hwy::bfloat16_t{});
+  }
+}
 
 template <class Format>
 class Product {
@@ -26,97 +49,90 @@ class Product {
 
  public:
   Product(const ProductProblem& p, const Context& context)
-      : p_(p), plan_(p, context), left_(p.left, p.type), right_(p.right, p.type) {}
+      : p_(p), plan_(p, context), kernels_(kernels_for<Format>(p.type)) {}
 
   void run() const {
     const Matrix<Real> few_rows = plan_.has_few_rows ? whole_left() : Matrix<Real>{};
     parallel_for(plan_.threads, Subnormals::kKeep, plan_.tasks(), [&](i64 task, int worker) {
       const Span rows =
-          span_of(task % plan_.row_blocks * plan_.block_rows, plan_.block_rows, p_.rows);
+          Span::of(task % plan_.row_blocks * plan_.block_rows, plan_.block_rows, p_.rows);
       const Span columns =
-          span_of(task / plan_.row_blocks * plan_.block_columns, plan_.block_columns, p_.columns);
+          Span::of(task / plan_.row_blocks * plan_.block_columns, plan_.block_columns, p_.columns);
       plan_.has_few_rows ? run_few_rows(few_rows, rows, columns) : run_block(rows, columns, worker);
     });
   }
 
  private:
-  Matrix<Real> whole_left() const {
+  Span depth_from(i64 k) const { return Span::of(k, plan_.block_depth, p_.depth); }
+
+  HWY_NOINLINE Matrix<Real> whole_left() const {
     if (reads_left_in_place(p_)) return {static_cast<Real*>(p_.left.data), p_.left.stride[0]};
-    // Converting float16 must not depend on the caller's mode.
-    const FloatingPointMode mode(false);
-    const Matrix<Real> packed{static_cast<Real*>(p_.scratch), p_.depth};
+    const FloatingPointMode keep_subnormals(false);
+    const Matrix<Real> packed{static_cast<Real*>(p_.scratch), round_up(p_.depth, kDepthGrain)};
+    FactorReader left(p_.left, p_.type);
     for (i64 row = 0; row < p_.rows; ++row) {
-      for (i64 k = 0; k < p_.depth; k += kDepthBlock) {
-        left_.pack_along(row, span_of(k, kDepthBlock, p_.depth), packed[row] + k / Format::kDepth);
+      for (i64 k = 0; k < p_.depth; k += plan_.block_depth) {
+        pack_in_order<Format>(left, row, depth_from(k), packed[row] + k / Format::kDepth);
       }
     }
     return packed;
   }
 
   HWY_NOINLINE void run_few_rows(Matrix<Real> left, Span rows, Span columns) const {
-    alignas(kCacheLine) std::array<Real, kFewRowsBytes / sizeof(Real)> sums_memory;
-    alignas(kCacheLine) std::array<Real, kFewRowsBytes / sizeof(Real)> scratch;
-    static_assert(scratch.size() >= size_t{kDepthBlock} * kWidth);
-    const Matrix<Real> sums{sums_memory.data(), round_up(columns.count, kWidth)};
+    alignas(kCacheLine) std::array<Real, kFewRowsBytes / sizeof(Real)> memory;
+    const Matrix<Real> sums{memory.data(), round_up(columns.count, kWidth)};
+    FactorReader right(p_.right, p_.type);
     start_sums(rows, columns, sums);
-
-    int columns_done = 0;
-    i64 depth_done = 0;
-    with_elements<Format>(p_.type, [&]<class Stored>(Stored) HWY_ATTR {
-      using Kernel = FewRows<Format, Stored>;
-      if (!is_dense(p_.right)) return;
-      columns_done = columns.count - columns.count % Kernel::kColumnGrain;
-      depth_done = p_.depth - (p_.depth % Kernel::kDepthGrain == 0 ? 0 : p_.depth % kDepthBlock);
-      const Matrix<const Stored> all{static_cast<const Stored*>(p_.right.data), p_.right.stride[0]};
-      const auto right =
-          p_.right.keeps_lines ? all.from(columns.first) : all.from(0, columns.first);
-      const Kernel kernel{left, right, sums, rows.count, columns_done, depth_done};
-      p_.right.keeps_lines ? kernel.add_along_lines()
-                           : kernel.add_across_lines({scratch.data(), sums.stride});
-    });
-
-    // What is left is packed, one vector wide.
-    const Matrix<Real> panel{scratch.data(), kWidth};
-    for (int column = 0; column < columns.count; column += kWidth) {
-      const Span kept = span_of(columns.first + column, kWidth, p_.columns);
-      for (i64 k = column < columns_done ? depth_done : 0; k < p_.depth; k += kDepthBlock) {
-        const Span depth = span_of(k, kDepthBlock, p_.depth);
-        right_.pack_across(kept, depth, panel);
-        matmul<Format>(left.from(0, k / Format::kDepth), panel, sums.from(0, column),
-                       {rows.count, kept.count, depth.count}, Result::kAdd);
-      }
-    }
+    kernels_.add_few_rows({left, sums, rows.count, columns, p_.depth, plan_.block_depth}, right);
     store_sums(rows, columns, sums);
   }
 
   HWY_NOINLINE void run_block(Span rows, Span columns, int worker) const {
     const auto buffers = BlockBuffers<Real>::of_worker(p_, plan_, worker);
-    const i64 end = columns.first + columns.count;
+    FactorReader right(p_.right, p_.type);
     PrefetchQueue queue;
     start_sums(rows, columns, buffers.sums);
-    for (i64 k = 0; k < p_.depth; k += kDepthBlock) {
-      const Span depth = span_of(k, kDepthBlock, p_.depth);
+    for (Span depth = depth_from(0); depth.count > 0; depth = depth_from(depth.end())) {
       pack_left(rows, depth, buffers.left);
-      for (int column = 0; column < columns.count; column += kPanelColumns) {
-        const Span panel = span_of(columns.first + column, kPanelColumns, end);
-        right_.pack_across(panel, depth, buffers.right);
-        const bool is_last = panel.first + panel.count == end;
+      const auto panel_from = [&](i64 first) {
+        return Span::of(first, kPanelColumns, columns.end());
+      };
+      for (Span panel = panel_from(columns.first); panel.count > 0;
+           panel = panel_from(panel.end())) {
+        kernels_.pack_across(right, panel, depth, buffers.right);
         queue.clear();
-        right_.enqueue(
-            span_of(is_last ? columns.first : panel.first + panel.count, kPanelColumns, end),
-            is_last ? span_of(k + kDepthBlock, kDepthBlock, p_.depth) : depth, queue);
-        const auto multiply =
-            p_.left.keeps_lines ? matmul<Format> : matmul<Format, Left::kTransposed>;
-        multiply(buffers.left, buffers.right, buffers.sums.from(0, column),
-                 {rows.count, panel.count, depth.count}, Result::kAdd, queue.unless_empty());
+        if (panel.end() < columns.end()) {
+          right.enqueue(panel_from(panel.end()), depth, queue);
+        } else {
+          right.enqueue(panel_from(columns.first), depth_from(depth.end()), queue);
+        }
+        add_chains(buffers, panel.first - columns.first,
+                   {rows.count, panel.count, depth.padded() / kChains<Real>}, queue);
       }
     }
     store_sums(rows, columns, buffers.sums);
   }
 
-  void pack_left(Span rows, Span depth, Matrix<Real> to) const {
-    if (!p_.left.keeps_lines) return left_.pack_across(rows, depth, to);
-    for (int row = 0; row < rows.count; ++row) left_.pack_along(rows.first + row, depth, to[row]);
+  HWY_NOINLINE void pack_left(Span rows, Span depth, Matrix<Real> to) const {
+    FactorReader left(p_.left, p_.type);
+    if (!left.keeps_lines()) return kernels_.pack_across(left, rows, depth, to);
+    alignas(kCacheLine) std::array<Real, kMostDepth<Real>> in_order;
+    for (int row = 0; row < rows.count; ++row) {
+      pack_in_order<Format>(left, rows.first + row, depth, in_order.data());
+      sort_into_chains(in_order.data(), cells<Format>(depth.padded()) / kChains<Real>, to[row]);
+    }
+  }
+
+  void add_chains(const BlockBuffers<Real>& buffers, i64 column, ProductShape of_chain,
+                  PrefetchQueue& queue) const {
+    const bool as_stored = p_.left.keeps_lines;
+    const auto multiply = as_stored ? matmul<Format> : matmul<Format, Left::kTransposed>;
+    for (int chain = 0; chain < kChains<Real>; ++chain) {
+      const int cell = chain * cells<Format>(of_chain.depth);
+      multiply(as_stored ? buffers.left.from(0, cell) : buffers.left.from(cell),
+               buffers.right.from(cell), buffers.sums.from(0, column), of_chain, Result::kAdd,
+               queue.unless_empty());
+    }
   }
 
   HWY_NOINLINE void start_sums(Span rows, Span columns, Matrix<Real> sums) const {
@@ -130,7 +146,7 @@ class Product {
   }
 
   HWY_NOINLINE void store_sums(Span rows, Span columns, Matrix<Real> sums) const {
-    // Which of two NaNs an instruction passes on depends on the kernel.
+    // The kernels may differ in which of two NaNs they pass on, so there is only one.
     const auto not_a_number = splat(std::numeric_limits<Real>::quiet_NaN());
     for (int row = 0; row < rows.count; ++row) {
       for (int column = 0; column < columns.count; column += kWidth) {
@@ -144,7 +160,7 @@ class Product {
 
   const ProductProblem& p_;
   ProductPlan plan_;
-  FactorPacker<Format> left_, right_;
+  TypedKernels<Real> kernels_;
 };
 
 void run_product(const ProductProblem& p, const Context& context) {

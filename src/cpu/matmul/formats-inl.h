@@ -156,16 +156,16 @@ constexpr int cells(int elements) {
   return (elements + Format::kDepth - 1) / Format::kDepth;
 }
 
-// 16 bytes from each of several rows `step` apart, as one vector.
-template <class D>
+// kBytes from each of several rows `step` apart, as one vector.
+template <int kBytes = 16, class D>
 HWY_INLINE hn::Vec<D> load_blocks(D d, const hn::TFromD<D>* from, i64 step) {
-  constexpr int kBlocks = HWY_MAX_LANES_D(D) * sizeof(hn::TFromD<D>) / 16;
+  constexpr int kBlocks = HWY_MAX_LANES_D(D) * sizeof(hn::TFromD<D>) / kBytes;
   if constexpr (kBlocks == 1) {
     return hn::LoadU(d, from);
   } else {
     const hn::Half<D> half;
-    return hn::Combine(d, load_blocks(half, from + kBlocks / 2 * step, step),
-                       load_blocks(half, from, step));
+    return hn::Combine(d, load_blocks<kBytes>(half, from + kBlocks / 2 * step, step),
+                       load_blocks<kBytes>(half, from, step));
   }
 }
 

@@ -22,7 +22,8 @@ int power_of_two_for(i64 count, i64 most) {
 
 // Across rows, a warp's loads are coalesced only if it takes as many neighbouring rows as it can.
 int team_size(const RowProblem& p) {
-  const int block_rows = p.across ? power_of_two_for(p.rows.count, kWarpRows) : 1;
+  const i64 rows = p.is_row_invariant() ? kWarpRows : p.rows.count;
+  const int block_rows = p.across ? power_of_two_for(rows, kWarpRows) : 1;
   return power_of_two_for(ceil_div(p.columns.count, cuda::tile_slots(p.type)),
                           kLayerThreads / block_rows);
 }
@@ -111,10 +112,14 @@ void run_product(const ProductProblem& p, const Context& context) {
   const bool few = p.rows <= kFewRows && p.left.keeps_lines;
   const ProductTile tile = few ? kFewRowsTile : many_rows_tile(p.type);
   const i64 row_blocks = ceil_div(p.rows, tile.rows);
-  cuda::Stream(context).launch(
-      product_kernel(p, tile), {row_blocks * ceil_div(p.columns, tile.columns)},
-      tile.stages * (tile.rows + tile.columns) * cuda::kProductStepBytes,
-      cuda::ProductLaunch{p, static_cast<u32>(row_blocks), has_whole_pieces(p)});
+  const cuda::Stream stream(context);
+  if (p.left.keeps_lines) {
+    stream.prepare<cuda::ProductLaunch>(
+        product_kernel(p, few ? many_rows_tile(p.type) : kFewRowsTile));
+  }
+  stream.launch(product_kernel(p, tile), {row_blocks * ceil_div(p.columns, tile.columns)},
+                tile.stages * (tile.rows + tile.columns) * cuda::kProductStepBytes,
+                cuda::ProductLaunch{p, static_cast<u32>(row_blocks), has_whole_pieces(p)});
 }
 
 }  // namespace

@@ -32,7 +32,8 @@ struct Targets {
     }
     if (p.has(kWeight)) {
       at.load(kWeight, weights);
-      at.each([&](int i) TRUEATTN_BODY { values[i] = values[i] * weights[i]; });
+      // Another row's class may be why the chunk is loaded, so a 0 stays 0 whatever its weight.
+      at.each([&](int i) TRUEATTN_BODY { values[i] = weighed(values[i], weights[i]); });
     }
   }
 

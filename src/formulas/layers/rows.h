@@ -125,6 +125,13 @@ struct RowProblem {
   TRUEATTN_INLINE const Array& operator[](Role role) const { return arrays[role]; }
   TRUEATTN_INLINE bool has(Role role) const { return arrays[role].present; }
 
+  // Whether a row's bits must not depend on the other rows, so that no cut may count them.
+  TRUEATTN_INLINE bool is_row_invariant() const {
+    return program == RowProgramId::kSoftmaxForward ||
+           program == RowProgramId::kCrossEntropyForward ||
+           (program == RowProgramId::kNormForward && norm.kind != Norm::kBatch);
+  }
+
   TRUEATTN_INLINE const i64* column_strides(Role role) const {
     return arrays[role].stride + rows.rank;
   }

@@ -50,6 +50,12 @@ auto prepare(trueattn_norm_arguments& a, const Lookup& find) {
   return std::pair(&trueattn_norm_workspace, &trueattn_norm);
 }
 
+auto prepare(trueattn_linear_arguments& a, const Lookup& find) {
+  bind_values(a, find);
+  TRUEATTN_BIND(weight), TRUEATTN_BIND(bias), TRUEATTN_BIND(d_weight), TRUEATTN_BIND(d_bias);
+  return std::pair(&trueattn_linear_workspace, &trueattn_linear);
+}
+
 #undef TRUEATTN_BIND
 
 // Supplies exactly the workspace that is asked for, poisoned and misaligned.
@@ -163,6 +169,25 @@ LayerCase norm_case(const Form& form, uint64_t axes, int64_t kind, DType paramet
           arrays};
 }
 
+LayerCase linear_case(const Form& form, int64_t outputs, Layout weight_layout) {
+  Shape result_shape = form.shape;
+  result_shape.back() = outputs;
+  const Shape weight_shape{outputs, form.shape.back()};
+  Arrays arrays = values_and_gradients(form, result_shape, 1);
+  arrays["weight"] = random_array(form.type, weight_shape, 3, weight_layout);
+  arrays["bias"] = random_array(form.type, {outputs}, 4, weight_layout);
+  arrays["d_weight"] = Array(form.type, weight_shape, weight_layout);
+  arrays["d_bias"] = Array(form.type, {outputs}, weight_layout);
+  return {trueattn_linear_arguments{}, arrays};
+}
+
+LayerCase forward_only(LayerCase layer) {
+  for (const char* name : {"d_x", "d_logits", "d_targets", "d_weight", "d_bias"}) {
+    layer.arrays.erase(name);
+  }
+  return layer;
+}
+
 std::vector<LayerCase> cases_of_every_kernel() {
   std::vector<LayerCase> cases;
   for (const DType type : kAllTypes) {
@@ -170,7 +195,7 @@ std::vector<LayerCase> cases_of_every_kernel() {
     cases.insert(cases.end(),
                  {activation_case(form, TRUEATTN_GELU), softmax_case(form, 2, 0),
                   cross_entropy_case(form, 2, DType::kInt64, TRUEATTN_REDUCE_MEAN),
-                  norm_case(form, 2, TRUEATTN_NORM_LAYER, type),
+                  norm_case(form, 2, TRUEATTN_NORM_LAYER, type), linear_case(form, 8),
                   pool_case(form, {.kind = TRUEATTN_POOL_MAX, .rank = 1, .window = {2}})});
   }
   return cases;

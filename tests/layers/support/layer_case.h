@@ -12,9 +12,9 @@ namespace trueattn::testing {
 inline constexpr std::array kAllTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32,
                                          DType::kFloat64};
 
-using LayerOptions =
-    std::variant<trueattn_softmax_arguments, trueattn_cross_entropy_arguments,
-                 trueattn_activation_arguments, trueattn_pool_arguments, trueattn_norm_arguments>;
+using LayerOptions = std::variant<trueattn_softmax_arguments, trueattn_cross_entropy_arguments,
+                                  trueattn_activation_arguments, trueattn_pool_arguments,
+                                  trueattn_norm_arguments, trueattn_linear_arguments>;
 
 struct LayerCase {
   LayerOptions options;  // Its size and tensors are filled in by `run`.
@@ -41,6 +41,10 @@ LayerCase cross_entropy_case(const Form& form, uint64_t axes, DType target_type,
 LayerCase activation_case(const Form& form, int64_t kind);
 LayerCase pool_case(const Form& form, trueattn_pool_arguments options);
 LayerCase norm_case(const Form& form, uint64_t axes, int64_t kind, DType parameter_type);
+LayerCase linear_case(const Form& form, int64_t outputs, Layout weight_layout = Layout::kDense);
+
+// The same case with no gradient to compute.
+LayerCase forward_only(LayerCase layer);
 
 // One small case of each layer in each type.
 std::vector<LayerCase> cases_of_every_kernel();

@@ -347,6 +347,40 @@ Expected reference(const trueattn_norm_arguments& a, const Arrays& arrays) {
   return expected;
 }
 
+std::vector<Exact> exact_values(const std::vector<Sum>& sums) {
+  std::vector<Exact> values(sums.size());
+  std::ranges::transform(sums, values.begin(), [](const Sum& sum) { return sum.over(1); });
+  return values;
+}
+
+Expected reference(const trueattn_linear_arguments& /*a*/, const Arrays& arrays) {
+  const auto outputs = static_cast<size_t>(arrays.at("weight").shape[0]);
+  const auto inputs = static_cast<size_t>(arrays.at("weight").shape[1]);
+  const Values x = arrays.at("x").values();
+  const Values weight = arrays.at("weight").values();
+  const Values bias = values_or(arrays, "bias", outputs, 0);
+  const Values d_y = arrays.at("d_y").values();
+  std::vector<Sum> y(d_y.size());
+  std::vector<Sum> d_x(x.size());
+  std::vector<Sum> d_weight(weight.size());
+  std::vector<Sum> d_bias(bias.size());
+  for (size_t i = 0; i < y.size(); ++i) {
+    y[i].add(bias[i % bias.size()]);
+    d_bias[i % bias.size()].add(d_y[i]);
+    for (size_t k = 0; k < inputs; ++k) {
+      const size_t in_x = i / outputs * inputs + k;
+      const size_t in_weight = i % outputs * inputs + k;
+      y[i].add(x[in_x] * weight[in_weight]);
+      d_x[in_x].add(d_y[i] * weight[in_weight]);
+      d_weight[in_weight].add(d_y[i] * x[in_x]);
+    }
+  }
+  return {{"y", exact_values(y)},
+          {"d_x", exact_values(d_x)},
+          {"d_weight", exact_values(d_weight)},
+          {"d_bias", exact_values(d_bias)}};
+}
+
 }  // namespace
 
 Expected reference(const LayerCase& layer) {

@@ -10,6 +10,9 @@ from trueattn import _native
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers.base import Cotangent, Fields, Layer, Sharding
 from trueattn.torch._operators import flops
+from trueattn.torch._private import is_profiling
+from trueattn.torch._registration import needs_gradient
+from trueattn.torch._runtime import context, is_plain
 
 
 class Call(NamedTuple):
@@ -17,6 +20,13 @@ class Call(NamedTuple):
     weight: Tensor
     # One for each output feature, or of the result's shape.
     bias: Tensor | None
+
+
+def _new_result(input: Tensor, weight: Tensor) -> Tensor:
+    """The core refuses arguments with too few axes, so their result may have any shape."""
+    sizes = [*input.shape] or [0]
+    sizes[-1] = weight.shape[0] if weight.ndim else 0
+    return input.new_empty(*sizes)
 
 
 class _Linear(Layer[Call]):
@@ -27,7 +37,7 @@ class _Linear(Layer[Call]):
     trainable = 3
 
     def new_outputs(self, call: Call) -> list[Tensor]:
-        return [call.input.new_empty((*call.input.shape[:-1], *call.weight.shape[:1]))]
+        return [_new_result(call.input, call.weight)]
 
     def input_fields(self, call: Call) -> Fields:
         return {"x": call.input, "weight": call.weight, "bias": call.bias}
@@ -57,3 +67,15 @@ class _Linear(Layer[Call]):
 
 run = _Linear(Call)
 flops.count_linear()
+
+
+def compute(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Generation makes many products so small that `run` would take as long as they do."""
+    if not is_plain(input, weight, bias) or needs_gradient(input, weight, bias) or is_profiling():
+        return run(Call(input, weight, bias))[0]
+    y = _new_result(input, weight)
+    try:
+        _native.linear(False, context(y), x=input, weight=weight, bias=bias, y=y)
+    except (TypeError, ValueError) as error:
+        raise run.in_users_names(error) from None
+    return y
