@@ -1,7 +1,11 @@
 /* Fused attention. docs/attention.md gives the meaning of each argument.
  *
  * B stands for q's batch axes, none to four. The batch axes of other inputs broadcast to them.
- * Outputs need no initialisation and must not overlap each other or an input. */
+ * Outputs need no initialisation and must not overlap each other or an input.
+ *
+ * With `q_starts` a call is packed: the tokens of N sequences lie one after another. Tensors with a
+ * whole axis T, or S with `kv_starts`, then hold all tokens there. The others gain an axis N after
+ * B, and a bias or mask is indexed within each sequence. B has at most three axes. */
 #ifndef TRUEATTN_ATTENTION_H_
 #define TRUEATTN_ATTENTION_H_
 
@@ -14,7 +18,13 @@ enum {
   TRUEATTN_HAS_SOFTCAP = 4,
   TRUEATTN_HAS_WINDOW_LEFT = 8,
   TRUEATTN_HAS_WINDOW_RIGHT = 16,
-  TRUEATTN_HAS_Q_OFFSET = 32
+  TRUEATTN_HAS_Q_OFFSET = 32,
+  /* A query's output and LSE have the same bits in any batch, chunk or layout. The CPU's always do.
+   */
+  TRUEATTN_ROW_INVARIANT = 64,
+  /* Bad starts, a page out of range and a bias that is too short for a sequence give NaN on a GPU,
+   * and an error on the CPU. With this they give NaN there too. */
+  TRUEATTN_NAN_FOR_BAD_INDICES = 128
 };
 
 typedef struct trueattn_attention_inputs {
@@ -42,6 +52,10 @@ typedef struct trueattn_attention_inputs {
   double scale;
   double softcap;
   double dropout;
+  const trueattn_tensor* q_starts;  /* (B, N + 1), cumulative counts of tokens. */
+  const trueattn_tensor* kv_starts; /* (B, N + 1); NULL if the keys are paged. */
+  /* (B, P). k and v are then (B, pages, page size, G, D or E), and S is P times the page size. */
+  const trueattn_tensor* page_table;
 } trueattn_attention_inputs;
 
 /* Written by the forward pass and read by the backward pass. `lse` and `row_stats` are float32,
@@ -59,7 +73,8 @@ typedef struct trueattn_attention_outputs {
 
 /* Only the gradients that are given are computed. Each has its input's type. Those of k, v, bias
  * and sinks are summed over the axes where they have size 1 or are absent, whatever the input's
- * shape: an input that the batch shares can still get one gradient for each entry. */
+ * shape: an input that the batch shares can still get one gradient for each entry. Packed keys
+ * and values have a gradient for each entry of B, and paged ones have none. */
 typedef struct trueattn_attention_gradients {
   size_t struct_size;
   const trueattn_tensor* d_out; /* Input, like `out`. */
@@ -93,6 +108,11 @@ TRUEATTN_API trueattn_status trueattn_attention_backward(
  * that trace. */
 TRUEATTN_API trueattn_status trueattn_attention_check(const trueattn_attention_inputs* inputs);
 
+/* Also checks the values of the starts, the lengths and the page table, which must be on the CPU.
+ * It follows no other data pointer. */
+TRUEATTN_API trueattn_status
+trueattn_attention_check_indices(const trueattn_attention_inputs* inputs);
+
 typedef struct trueattn_dropout_arguments {
   size_t struct_size;
   const trueattn_tensor* q_words;  /* Output, (B, H, T, 2), uint32 or int32. */
@@ -105,6 +125,10 @@ typedef struct trueattn_dropout_arguments {
   /* This many leading batch axes stand for separate calls, as under vmap: the batch index does not
    * count them. */
   int64_t mapped_axes;
+  /* Those of a packed call. Its sequences count as batch entries, so `seeds` and `origins` gain N.
+   */
+  const trueattn_tensor* q_starts;
+  const trueattn_tensor* kv_starts;
 } trueattn_dropout_arguments;
 
 /* Needs no workspace. */

@@ -16,6 +16,9 @@ const INPUTS = (;
     sinks=(; types=:float, presence=:optional, derivative=:trained),
     q_dropout_words=(; types=:words, presence=:dropout, derivative=:none),
     kv_dropout_words=(; types=:words, presence=:dropout, derivative=:none),
+    q_starts=(; types=:index, presence=:optional, derivative=:none),
+    kv_starts=(; types=:index, presence=:optional, derivative=:none),
+    page_table=(; types=:index, presence=:optional, derivative=:none),
 )
 
 struct AttentionInputs
@@ -42,6 +45,9 @@ struct AttentionInputs
     scale::Float64
     softcap::Float64
     dropout::Float64
+    q_starts::Ptr{Tensor}
+    kv_starts::Ptr{Tensor}
+    page_table::Ptr{Tensor}
 end
 
 struct AttentionOutputs

@@ -136,6 +136,12 @@ void check(const nb::tuple& arrays, const nb::tuple& scalars) {
   raise_on_failure(trueattn_attention_check(&inputs));
 }
 
+void check_indices(const nb::tuple& arrays, const nb::tuple& scalars) {
+  Tensors tensors;
+  const trueattn_attention_inputs inputs = read_inputs(arrays, scalars, tensors);
+  raise_on_failure(trueattn_attention_check_indices(&inputs));
+}
+
 void dropout_words(const nb::tuple& arrays, uint64_t seed, const nb::tuple& origin,
                    int64_t mapped_axes, const nb::tuple& context) {
   Tensors tensors;
@@ -145,6 +151,8 @@ void dropout_words(const nb::tuple& arrays, uint64_t seed, const nb::tuple& orig
   arguments.kv_words = tensors.add_new("kv_words", array.next());
   arguments.seeds = tensors.add("seed", array.next());
   arguments.origins = tensors.add("dropout_origin", array.next());
+  arguments.q_starts = tensors.add("q_starts", array.next());
+  arguments.kv_starts = tensors.add("kv_starts", array.next());
   Items first(origin);
   for (int64_t& index : arguments.origin) index = nb::cast<int64_t>(first.next());
   arguments.seed = seed;
@@ -160,6 +168,7 @@ void bind_attention(nb::module_& module) {
   module.def("check_storage",
              [](const char* name, nb::handle tensor) { Tensors().add(name, tensor); });
   module.def("attention_check", check);
+  module.def("attention_check_indices", check_indices);
   module.def("attention_forward", [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple context) {
     run(Forward(inputs, scalars, outputs), context);
   });

@@ -12,6 +12,7 @@ from trueattn._operands import Scalars
 
 CPU, CUDA = 1, 2
 CAUSAL, HAS_SCALE, HAS_SOFTCAP, HAS_WINDOW_LEFT, HAS_WINDOW_RIGHT, HAS_Q_OFFSET = 1, 2, 4, 8, 16, 32
+ROW_INVARIANT, NAN_FOR_BAD_INDICES = 64, 128
 PREPARE_ONLY = 1
 MAX_BATCH_AXES = 4
 
@@ -99,9 +100,12 @@ def read_scalars(
     scale: object,
     softcap: object,
     dropout: object,
+    row_invariant: object = False,
 ) -> Scalars:
     """Pass None for a `q_offset` that is an array: it goes in `Inputs.q_offsets`."""
     flags = CAUSAL if read_flag("causal", causal) else 0
+    if row_invariant is not False and read_flag("row_invariant", row_invariant):
+        flags |= ROW_INVARIANT
     offset, left, right, factor, cap = 0, 0, 0, 0.0, 0.0
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:

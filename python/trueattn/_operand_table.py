@@ -34,6 +34,9 @@ INPUTS = {
     "sinks": InputSpec("sinks", "h", "float", "optional", "softmax", "trained", "once"),
     "q_dropout_words": InputSpec("q_dropout_words", "hT2", "words", "dropout", "softmax", "none", "stays"),
     "kv_dropout_words": InputSpec("kv_dropout_words", "hS2", "words", "dropout", "softmax", "none", "travels"),
+    "q_starts": InputSpec("q_starts", "M", "index", "optional", "layout", "none", "never"),
+    "kv_starts": InputSpec("kv_starts", "M", "index", "optional", "layout", "none", "never"),
+    "page_table": InputSpec("page_table", "P", "index", "optional", "layout", "none", "never"),
 }
 
 
@@ -74,6 +77,9 @@ FIELDS = (
     "scale",
     "softcap",
     "dropout",
+    "q_starts",
+    "kv_starts",
+    "page_table",
 )
 
 
@@ -93,6 +99,9 @@ class Inputs(NamedTuple, Generic[Array]):
     sinks: Array | None = None
     q_dropout_words: Array | None = None
     kv_dropout_words: Array | None = None
+    q_starts: Array | None = None
+    kv_starts: Array | None = None
+    page_table: Array | None = None
 
 
 class Outputs(NamedTuple, Generic[Array]):

@@ -1,7 +1,7 @@
 """What follows from the operand table. Arrays go by the C ABI's field names."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from trueattn._arrays import Arrays
 from trueattn._operand_table import FIELDS as FIELDS
@@ -21,6 +21,7 @@ def inputs_where(column: str, *values: str) -> tuple[str, ...]:
 # Those that a caller gives, as opposed to the dropout words.
 ARGUMENTS = inputs_where("presence", "required", "optional")
 REQUIRED = inputs_where("presence", "required")
+LAYOUT = inputs_where("role", "layout")
 COUNTS = inputs_where("ring", "query_count", "key_count")
 TRAINED = inputs_where("derivative", "trained")
 REFUSED = inputs_where("derivative", "refused")
@@ -36,9 +37,56 @@ def primal(name: str) -> str:
     return name.removeprefix("d_")
 
 
-def axes_of(name: str) -> str:
-    """A letter for each axis after the batch axes. T: queries, S: keys, H: heads, G: key heads."""
-    return _AXES[primal(name)].upper()
+class Form(NamedTuple):
+    """How a call's tokens are laid out."""
+
+    packed: bool = False
+    paged: bool = False
+
+    @property
+    def packs_keys(self) -> bool:
+        return self.packed and not self.paged
+
+
+PADDED = Form()
+
+
+def form_of(given: Container[str]) -> Form:
+    return Form("q_starts" in given, "page_table" in given)
+
+
+def form_of_inputs(inputs: Inputs[Any]) -> Form:
+    return Form(inputs.q_starts is not None, inputs.page_table is not None)
+
+
+def refuse_gradients(wanted: Iterable[str], form: Form, remedy: str = "detach it") -> None:
+    for name in wanted:
+        if name in REFUSED:
+            raise NotImplementedError(f"{name} has no gradient; {remedy}, or train a bias")
+        if form.paged and name in ("k", "v"):
+            raise NotImplementedError(f"{name} is paged, so it has no gradient; {remedy}")
+
+
+def is_packed(name: str, form: Form) -> bool:
+    """Whether the array holds the tokens of all sequences on one axis."""
+    axes = _AXES[primal(name)]
+    return (form.packed and "T" in axes) or (form.packs_keys and "S" in axes)
+
+
+def axes_of(name: str, form: Form = PADDED) -> str:
+    """A letter for each axis after q's batch axes.
+
+    T: queries, S: keys, H: heads, G: key heads, N: sequences, Y and Z: pages and their slots.
+    """
+    axes = _AXES[primal(name)].upper()
+    if form.paged and primal(name) in ("k", "v"):
+        return axes.replace("S", "YZ")
+    return "N" + axes if form.packed and axes != "M" and not is_packed(name, form) else axes
+
+
+def key_count(k: Sequence[Any], page_table: Any) -> Any:
+    """S, given k's shape."""
+    return k[-3] if page_table is None else k[-3] * page_table.shape[-1]
 
 
 def may_broadcast(name: str, axis: str) -> bool:

@@ -1,1 +1,1 @@
-target_sources(trueattn_objects PRIVATE api.cc extents.cc operand_reader.cc validate.cc)
+target_sources(trueattn_objects PRIVATE api.cc extents.cc indices.cc operand_reader.cc validate.cc)

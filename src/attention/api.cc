@@ -1,5 +1,6 @@
 // The C functions of attention: validate, then hand over to the device's back end.
 #include "attention/backend.h"
+#include "attention/indices.h"
 #include "attention/validate.h"
 #include "base/error.h"
 #include "cuda/plans/attention/backend.h"
@@ -37,6 +38,14 @@ trueattn_status trueattn_describe_device(trueattn_device device, const char** de
 
 trueattn_status trueattn_attention_check(const trueattn_attention_inputs* inputs) {
   return guarded([&] { const AttentionValidator call(inputs, Data::kIgnored); });
+}
+
+trueattn_status trueattn_attention_check_indices(const trueattn_attention_inputs* inputs) {
+  return guarded([&] {
+    const AttentionValidator call(inputs, Data::kIfGiven);
+    if (call.device().type != TRUEATTN_CPU) fail_value("q is on a GPU; expected the CPU");
+    check_indices(call.problem());
+  });
 }
 
 trueattn_status trueattn_attention_forward_workspace(const trueattn_attention_inputs* inputs,

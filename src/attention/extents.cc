@@ -4,6 +4,14 @@
 
 namespace trueattn {
 
+void set_packing(Operand& x, const Problem& p, std::string_view axes) {
+  x.packing = packing_of(p, axes);
+  if (x.packing == Packing::kNone) return;
+  const char axis = x.packing == Packing::kQueries ? 'T' : 'S';
+  // A stride of 0 would say that the sequences share a single token.
+  x.batch_stride[kMaxBatchAxes - 1] = axis_size(p, axis) > 1 ? x.stride[axes.find(axis)] : 1;
+}
+
 Extents Extents::stored_by(const Operand& x) const {
   Extents own = *this;
   for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
@@ -33,6 +41,13 @@ Operand take_array(Workspace& workspace, DType type, int element_bytes, const Ex
   for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis) {
     array.batch_stride[axis] = next_stride(padded.batch.size[axis]);
   }
+  return array;
+}
+
+Operand take_operand(Workspace& workspace, const Problem& p, std::string_view axes, DType type,
+                     int element_bytes) {
+  Operand array = take_array(workspace, type, element_bytes, extents_of(p, axes));
+  set_packing(array, p, axes);
   return array;
 }
 

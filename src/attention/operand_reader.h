@@ -14,15 +14,20 @@ enum class Batch { kWhole, kBroadcasts };
 class OperandReader {
  public:
   // Reads `sizes` each time that it is used. Sets its batch to the axes of `leader` before the last
-  // three, which `axes` names.
-  OperandReader(TensorReader& tensors, Problem& sizes, const Tensor& leader, std::string_view axes);
+  // three, which `axes` names, and to the sequences of `q_starts` if that is given.
+  OperandReader(TensorReader& tensors, Problem& sizes, const Tensor& leader, std::string_view axes,
+                const trueattn_tensor* q_starts);
 
+  // Without the sequences.
   int batch_rank() const { return batch_rank_; }
 
   // `axes` are as in the operand table.
   Operand view(const Tensor& tensor, TypeList types, std::string_view axes, Batch batch) const;
 
-  // The same, and absent for a null tensor.
+  // For paged keys or values, whose pages lie `page_stride` apart.
+  Operand view_pages(const Tensor& tensor, TypeList types, char head_size, i64& page_stride) const;
+
+  // The same as `view`, and absent for a null tensor.
   Operand read(const char* name, const trueattn_tensor* tensor, Access access, TypeList types,
                std::string_view axes, Batch batch) const {
     return tensor == nullptr ? Operand{}
@@ -30,6 +35,10 @@ class OperandReader {
   }
 
  private:
+  bool has_sequence_axis(std::string_view axes) const;
+  // Returns the strides of `axes`.
+  std::array<i64, 4> match(const Tensor& tensor, std::string_view axes, Batch batch,
+                           Operand& result) const;
   [[noreturn]] void fail_shape(const Tensor& tensor, std::string_view axes, Batch batch) const;
 
   TensorReader& tensors_;

@@ -1,8 +1,10 @@
 #include "attention/validate.h"
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
+#include "attention/extents.h"
 #include "base/floating_point_mode.h"
 
 namespace trueattn {
@@ -11,7 +13,8 @@ namespace {
 constexpr TypeList kWordTypes = {DType::kUInt32, DType::kInt32};
 constexpr uint64_t kKnownFlags = TRUEATTN_CAUSAL | TRUEATTN_HAS_SCALE | TRUEATTN_HAS_SOFTCAP |
                                  TRUEATTN_HAS_WINDOW_LEFT | TRUEATTN_HAS_WINDOW_RIGHT |
-                                 TRUEATTN_HAS_Q_OFFSET;
+                                 TRUEATTN_HAS_Q_OFFSET | TRUEATTN_ROW_INVARIANT |
+                                 TRUEATTN_NAN_FOR_BAD_INDICES;
 
 // The public structs must have no field that the table lacks, which would be ignored. Each is 8
 // bytes.
@@ -44,11 +47,13 @@ AttentionValidator::AttentionValidator(const trueattn_attention_inputs* inputs,
     : inputs_(read_struct("inputs", inputs)),
       tensors_(data),
       q_(tensors_.required("q", inputs_.q)),
-      operands_(tensors_, problem_, q_, "THD") {
+      operands_(tensors_, problem_, q_, "THD", inputs_.q_starts) {
   const FloatingPointMode mode;  // The default scale must not depend on the caller's rounding.
   if (has(~kKnownFlags)) {
     fail_value("flags is ", inputs_.flags, "; expected only bits of ", kKnownFlags);
   }
+  problem_.row_invariant = has(TRUEATTN_ROW_INVARIANT);
+  problem_.nan_for_bad_indices = has(TRUEATTN_NAN_FOR_BAD_INDICES);
   read_sizes();
   read_operands();
   read_scale();
@@ -60,21 +65,74 @@ void AttentionValidator::read_sizes() {
   Problem& p = problem_;
   const Tensor k = tensors_.required("k", inputs_.k);
   const Tensor v = tensors_.required("v", inputs_.v);
-  p.q_len = checked_extent(q_, 3, "length", 0, kMaxLength);
+  p.q_len = p.q_tokens = checked_extent(q_, 3, "length", 0, kMaxLength);
   p.heads = checked_extent(q_, 2, "head count", 1, kMaxLength);
   p.dim = checked_extent(q_, 1, "head size", 1, kMaxHeadSize);
-  p.kv_len = checked_extent(k, 3, "length", 0, kMaxLength);
+  if (inputs_.page_table != nullptr) {
+    read_pages(k);
+  } else {
+    p.kv_tokens = checked_extent(k, 3, "length", 0, kMaxLength);
+  }
+  p.kv_len = p.kv_tokens;
+  if (p.packs_keys() != (inputs_.kv_starts != nullptr)) {
+    fail_value(p.packs_keys() ? "kv_starts is missing; expected it, or page_table, with q_starts"
+               : p.packed
+                   ? "kv_starts and page_table are both given; expected kv_lengths with pages"
+                   : "q_starts is missing; expected it with kv_starts");
+  }
+  if (p.packed) read_longest_lengths();
   p.kv_heads = checked_extent(k, 2, "head count", 1, kMaxLength);
   p.v_dim = checked_extent(v, 1, "head size", 1, kMaxHeadSize);
   if (p.heads % p.kv_heads != 0) {
     fail_value("k has ", p.kv_heads, " heads; expected a divisor of q's ", p.heads);
   }
   // Broadcast tensors can describe more work than any count of tiles or bytes could hold.
-  const double rows = static_cast<double>(p.batch.count()) * p.heads;
-  if (rows * p.q_len * p.kv_len > 0x1p60 || rows * greater(p.q_len, p.kv_len) > 0x1p48) {
-    fail_value("q has shape ", shape_text(q_.shape()), " and k has ", p.kv_len,
+  const auto rows = [&](std::string_view axis) {
+    const Extents extents = extents_of(p, axis);
+    return static_cast<double>(extents.batch.count()) * p.heads *
+           static_cast<double>(extents.size[0]);
+  };
+  const double entries = p.packed ? static_cast<double>(p.batch.packs().count()) * p.heads *
+                                        static_cast<double>(p.batch.sequences())
+                                  : 0;
+  if (rows("T") * p.kv_tokens > 0x1p60 || std::max({rows("T"), rows("S"), entries}) > 0x1p48) {
+    fail_value("q has shape ", shape_text(q_.shape()), " and k has ", p.kv_tokens,
                " keys; expected at most 2^60 scores, and 2^48 tokens over all heads");
   }
+}
+
+void AttentionValidator::read_pages(const Tensor& k) {
+  const Tensor table = tensors_.required("page_table", inputs_.page_table);
+  if (k.rank < 4 || table.rank < 1) {
+    fail_value("k has shape ", shape_text(k.shape()), " and page_table ", shape_text(table.shape()),
+               "; expected (pages, page size, G, D) and (B, P)");
+  }
+  Pages& pages = problem_.pages;
+  const i64 per_entry = table.size[table.rank - 1];
+  pages.size = checked_extent(k, 3, "page size", 1, kMaxLength);
+  pages.count = checked_extent(k, 4, "page count", per_entry > 0 ? 1 : 0, kMaxLength);
+  if (per_entry > kMaxLength / pages.size) {
+    fail_value("page_table has ", per_entry, " pages of ", pages.size,
+               " keys for each entry; expected at most ", kMaxLength, " keys");
+  }
+  pages.per_entry = static_cast<int>(per_entry);
+  problem_.kv_tokens = pages.per_entry * pages.size;
+}
+
+// A bias or a mask has the shape that it would have in the padded batch, and so tells T and S.
+void AttentionValidator::read_longest_lengths() {
+  for_each_input(
+      [&](const InputSpec& spec, const trueattn_tensor* given) {
+        if (given == nullptr || !std::string_view(spec.axes).ends_with("ts")) return;
+        const Tensor tensor = tensors_.required(spec.keyword, given);
+        const auto read = [&](int from_end, int& length) {
+          if (tensor.rank < from_end || tensor.size[tensor.rank - from_end] == 1) return;
+          length = static_cast<int>(lesser<i64>(tensor.size[tensor.rank - from_end], kMaxLength));
+        };
+        read(2, problem_.q_len);
+        read(1, problem_.kv_len);
+      },
+      inputs_);
 }
 
 Operand AttentionValidator::read(const char* name, const trueattn_tensor* tensor, Access access,
@@ -109,6 +167,13 @@ void AttentionValidator::read_operands() {
         if (spec.presence == Presence::kRequired && tensor == nullptr)
           tensors_.required(spec.keyword, tensor);
         if (spec.presence == Presence::kDropout && !drops) return;
+        if (problem_.paged() && spec.types == Types::kLikeQ && spec.axes[0] == 'S') {
+          Pages& pages = problem_.pages;
+          operand =
+              operands_.view_pages(tensors_.required(spec.keyword, tensor), {q_.type}, spec.axes[2],
+                                   spec.input == Input::k ? pages.k_stride : pages.v_stride);
+          return;
+        }
         operand = read(spec.keyword, tensor, Access::kRead, spec.types, spec.axes, batch_of(spec));
       },
       inputs_, problem_);
@@ -164,7 +229,9 @@ void AttentionValidator::read_visibility() {
         needs_positions |= x.present && spec.role == Role::kDistance;
       },
       p);
-  if (needs_positions && p.q_len != p.kv_len && !has_offset && !p.q_positions.present) {
+  const bool has_positions = has_offset || p.q_positions.present;
+  p.aligns_ends = p.packed && !has_positions;
+  if (needs_positions && !has_positions && !p.packed && p.q_len != p.kv_len) {
     fail_value("q_offset is missing, with ", p.q_len, " queries and ", p.kv_len,
                " keys; causal, window and alibi_slopes then need it: 0 aligns the first query with "
                "the first key, ",
@@ -230,8 +297,13 @@ Gradients AttentionValidator::gradients(const trueattn_attention_gradients* grad
         if (tensor != nullptr && !input.present) {
           fail_value(spec.keyword, " is missing; expected it with ", spec.gradient);
         }
+        if (tensor != nullptr && problem_.paged() && spec.axes[0] == 'S') {
+          fail_value(spec.keyword, " is paged, so it has no gradient; expected it to be detached");
+        }
+        // Packs may have different starts, so no order of turns would suit a gradient that they
+        // share.
         operand = operands_.read(spec.gradient, tensor, Access::kWrite, {input.type}, spec.axes,
-                                 batch_of(spec));
+                                 input.packing == Packing::kNone ? batch_of(spec) : Batch::kWhole);
       },
       given, result);
   expect_present("d_out", result.d_out, "in the backward pass");
@@ -244,14 +316,25 @@ DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments,
   const Tensor q_words = tensors.required("q_words", given.q_words, Access::kWrite);
   const Tensor kv_words = tensors.required("kv_words", given.kv_words, Access::kWrite);
   Problem sizes{};
-  const OperandReader operands(tensors, sizes, q_words, "HT2");
+  const OperandReader operands(tensors, sizes, q_words, "HT2", given.q_starts);
+  if (given.kv_starts != nullptr && !sizes.packed)
+    fail_value("q_starts is missing; expected it with kv_starts");
+  if (given.kv_starts == nullptr) sizes.pages.size = 1;  // Keys that are not packed.
   DropoutProblem p{};
   p.batch = sizes.batch;
   p.heads = sizes.heads = checked_extent(q_words, 3, "head count", 1, kMaxLength);
-  p.q_len = sizes.q_len = checked_extent(q_words, 2, "length", 0, kMaxLength);
-  p.kv_len = sizes.kv_len = checked_extent(kv_words, 2, "length", 0, kMaxLength);
-  p.q_words = operands.view(q_words, kWordTypes, "HT2", Batch::kWhole);
-  p.kv_words = operands.view(kv_words, kWordTypes, "HS2", Batch::kWhole);
+  sizes.q_tokens = checked_extent(q_words, 2, "length", 0, kMaxLength);
+  sizes.kv_tokens = checked_extent(kv_words, 2, "length", 0, kMaxLength);
+  const auto side = [&](const Tensor& words, const char* axes, const char* name,
+                        const trueattn_tensor* starts, int origin_axis) {
+    const Extents extents = extents_of(sizes, axes);
+    return TokenWords{
+        operands.view(words, kWordTypes, axes, Batch::kWhole),
+        operands.read(name, starts, Access::kRead, kIndexTypes, "M", Batch::kBroadcasts),
+        extents.batch, static_cast<int>(extents.size[1]), origin_axis};
+  };
+  p.queries = side(q_words, "HT2", "q_starts", given.q_starts, 2);
+  p.keys = side(kv_words, "HS2", "kv_starts", given.kv_starts, 3);
 
   const TypeList integers = {DType::kInt32, DType::kInt64, DType::kUInt32, DType::kUInt64};
   if (const auto seeds = tensors.optional("seed", given.seeds)) {
@@ -263,12 +346,13 @@ DropoutProblem validate_dropout(const trueattn_dropout_arguments* arguments,
   p.seed = given.seed;
   for (int axis = 0; axis < 4; ++axis) p.origin[axis] = given.origin[axis];
 
-  if (given.mapped_axes < 0 || given.mapped_axes > operands.batch_rank()) {
-    fail_value("mapped_axes is ", given.mapped_axes, "; expected 0 to ", operands.batch_rank());
+  const int batch_axes = operands.batch_rank() + (sizes.packed ? 1 : 0);
+  if (given.mapped_axes < 0 || given.mapped_axes > batch_axes) {
+    fail_value("mapped_axes is ", given.mapped_axes, "; expected 0 to ", batch_axes);
   }
   p.entries_per_call = 1;
-  for (i64 axis = given.mapped_axes; axis < operands.batch_rank(); ++axis) {
-    p.entries_per_call *= q_words.size[axis];
+  for (i64 axis = kMaxBatchAxes - batch_axes + given.mapped_axes; axis < kMaxBatchAxes; ++axis) {
+    p.entries_per_call *= p.batch.size[axis];
   }
   return p;
 }

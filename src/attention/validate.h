@@ -22,6 +22,8 @@ class AttentionValidator {
 
  private:
   void read_sizes();
+  void read_pages(const Tensor& k);
+  void read_longest_lengths();
   void read_operands();
   void read_scale();
   void read_visibility();

@@ -171,7 +171,8 @@ Tensor TensorReader::required(const char* name, const trueattn_tensor* tensor, A
     return result;
   }
   if (access == Access::kWrite) expect_no_overlap(result);
-  if (data_ == Data::kNeeded) result.data = read_data(*tensor, result);
+  if (data_ == Data::kNeeded || (data_ == Data::kIfGiven && tensor->data != nullptr))
+    result.data = read_data(*tensor, result);
   return result;
 }
 

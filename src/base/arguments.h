@@ -57,7 +57,7 @@ enum class Access { kRead, kWrite };
 class TensorReader {
  public:
   // Workspace queries and checks follow no data pointer, so they need none.
-  enum class Data { kNeeded, kIgnored };
+  enum class Data { kNeeded, kIgnored, kIfGiven };
 
   explicit TensorReader(Data data) : data_(data) {}
 

@@ -4,8 +4,12 @@ add_vector_kernels(BF16_DOT attention/backward.cc attention/forward.cc matmul/ma
 add_vector_kernels(attention/passes.cc)
 target_sources(trueattn_objects PRIVATE
   attention/backend.cc
+  attention/backward_schedule.cc
+  attention/entries.cc
+  attention/forward_schedule.cc
   attention/gradient_sums.cc
   attention/key_tile.cc
+  attention/segments.cc
   dispatch.cc
   huge_pages.cc
   layers/backend.cc

@@ -4,6 +4,8 @@ add_library(trueattn_test_support STATIC
   support/compare.cc
   support/reference.cc
   support/run.cc
+  support/sequence_traps.cc
+  support/sequences.cc
   support/traps.cc
 )
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)

@@ -65,6 +65,17 @@ TEST(CpuAttention, TakesTheWidestHeads) {
   }
 }
 
+TEST(CpuAttention, SumsAMillionEqualValuesWithinRounding) {
+  Case problem = plain_case(DType::kFloat32, {{1}, 1, 1, 1, 1, 1, 1});
+  problem.gradients.clear();
+  problem.arrays["v"].set({0, 0, 0, 0}, 0.7);
+  for (const char* name : {"k", "v"}) {
+    problem.arrays[name].shape[1] = 1 << 20;
+    problem.arrays[name].strides[1] = 0;
+  }
+  EXPECT_NEAR(run(problem).at("out").get({0, 0, 0, 0}), 0.7, 3e-6);
+}
+
 TEST(CpuAttention, CountsItsPassesAndOnlyChecksWhenAskedToPrepare) {
   const auto passes = [] {
     uint64_t calls = 0;

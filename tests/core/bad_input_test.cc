@@ -46,7 +46,7 @@ TEST(BadInput, MalformedStructs) {
   expect_spoiled("context.struct_size", [](Call& c) { c.context.struct_size = 1; });
   expect_spoiled("threads is -1", [](Call& c) { c.context.threads = -1; });
   expect_spoiled("context.flags is 2", [](Call& c) { c.context.flags = 2; });
-  expect_spoiled("flags is 64", [](Call& c) { c.inputs.flags = 64; });
+  expect_spoiled("flags is 256", [](Call& c) { c.inputs.flags = 256; });
   expect_spoiled("k is missing", [](Call& c) { c.inputs.k = nullptr; });
   expect_spoiled("out is missing", [](Call& c) { c.outputs.out = nullptr; });
   expect_spoiled("row_stats is missing", [](Call& c) { c.outputs.row_stats = nullptr; });

@@ -26,6 +26,7 @@ struct Math {
 class Policy : public ::testing::Test {
  protected:
   Policy() {
+    p.batch = {{1, 1, 1, 1}};
     p.q_len = p.heads = 2;
     p.kv_len = 3;
     p.scale = 0.5;
@@ -41,27 +42,27 @@ class Policy : public ::testing::Test {
 TEST_F(Policy, CapsThenAddsTheBiasAndAlibi) {
   p.softcap = 4;
   p.alibi_slopes = {values.data(), {}, {1, 0, 0}, DType::kFloat32, true, false};
-  const auto query = policy().query({{}, 1, 0, 9}, policy().head({}, 1));
+  const auto query = policy().query({p.entry(0), 1, 0, 9}, policy().head(p.entry(0), 1));
   const auto logit = policy().logit(6, 100, query, 2);
   EXPECT_DOUBLE_EQ(logit.value, 4 * std::tanh(0.75) + 100 - 2 * 7);
   EXPECT_DOUBLE_EQ(logit.slope, 1 / std::pow(std::cosh(0.75), 2));
 }
 
 TEST_F(Policy, LoadsAnInputByItsAxesAndPaddingAsZero) {
-  EXPECT_EQ(policy().load<Input::bias>({{}, 1, 1, 0}, 2), 12);
-  EXPECT_EQ(policy().load<Input::bias>({{}, 1, 2, 0}, 0), 0);
-  EXPECT_EQ(policy().load<Input::bias>({{}, 0, 0, 0}, 3), 0);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 1, 1, 0}, 2), 12);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 1, 2, 0}, 0), 0);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 0, 0, 0}, 3), 0);
   int length = 1;
   p.q_lengths = p.kv_lengths = {&length, {}, {}, DType::kInt32, true, false};
-  EXPECT_EQ(policy().load<Input::bias>({{}, 1, 0, 0}, 0), 7);
-  EXPECT_EQ(policy().load<Input::bias>({{}, 1, 1, 0}, 0), 0);
-  EXPECT_EQ(policy().load<Input::bias>({{}, 1, 0, 0}, 1), 0);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 1, 0, 0}, 0), 7);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 1, 1, 0}, 0), 0);
+  EXPECT_EQ(policy().load<Input::bias>({p.entry(0), 1, 0, 0}, 1), 0);
 }
 
 TEST_F(Policy, LoadsIndicesAsNumbers) {
   std::array<i64, 3> ids{4, -5, 6};
   p.kv_segment_ids = {ids.data(), {}, {1, 0, 0}, DType::kInt64, true, false};
-  EXPECT_EQ(policy().load<Input::kv_segment_ids>({}, 1), -5);
+  EXPECT_EQ(policy().load<Input::kv_segment_ids>({p.entry(0), 0, 0, 0}, 1), -5);
 }
 
 TEST(ScoreTerms, AnUnknownOneGetsItsPlaceAndASlope) {

@@ -142,6 +142,15 @@ TEST(Ptx, ConvertsAndApproximates) {
   EXPECT_EQ(out, std::vector<u32>({0x3f823f80, 0xd8107c00, 131, 0, 266, 8}));
 }
 
+TEST(Ptx, OneThreadWinsASwapAndTheLargestValueStays) {
+  const auto out = run_body(R"(
+      int* cells = reinterpret_cast<int*>(out);
+      raise_to(cells, t * 37 % 64 + block_index());
+      if (compare_and_swap(cells + 1, 0, 5) == 0) fetch_add(cells + 2, 1);)",
+                            {}, 3, {3, 64, 4});
+  EXPECT_EQ(out, std::vector<u32>({65, 5, 1}));
+}
+
 TEST(Ptx, BlocksTakeTurnsByTicket) {
   for (u64 schedule = 0; schedule < 8; ++schedule) {
     emulator::controls().schedule = emulator::Schedule::numbered(schedule);

@@ -14,14 +14,33 @@ import torch
 
 import trueattn.jax
 import trueattn.torch
-from trueattn._operands import ARGUMENTS, INPUTS, OUTPUTS, REFUSED, REQUIRED, TRAINED, axes_of
+from trueattn._operands import (
+    ARGUMENTS,
+    INPUTS,
+    LAYOUT,
+    OUTPUTS,
+    REFUSED,
+    REQUIRED,
+    TRAINED,
+    axes_of,
+)
 from trueattn.torch._registration import Schema, define
 
 ROOT = Path(__file__).parents[2]
 TABLE, HEADER = "src/formulas/attention/operands.h", "include/trueattn/attention.h"
 FRONT_ENDS = {"torch": (trueattn.torch, torch.tensor), "jax": (trueattn.jax, np.asarray)}
 SIZES = {"T": 3, "S": 3, "H": 2, "G": 2, "D": 4, "E": 4}
-OTHER_KEYWORDS = {"causal", "window", "scale", "softcap", "dropout", "seed", "dropout_origin"}
+OTHER_KEYWORDS = {
+    "causal",
+    "window",
+    "scale",
+    "softcap",
+    "dropout",
+    "seed",
+    "dropout_origin",
+    "row_invariant",
+}
+STARTS = {"q_starts", "kv_starts"}
 
 
 def check_tables(root):
@@ -59,13 +78,13 @@ def test_the_header_documents_the_axes(name):
     above, behind = re.search(
         rf"(/\*(?:(?!/\*).)*?\*/\n)?  const trueattn_tensor\* {name};([^\n]*)", header, re.S
     ).groups()
-    assert f"({', '.join('B' + axes_of(name))})" in (behind or above or "")
+    assert f"({', '.join('B' + axes_of(name))})".replace("M", "N + 1") in (behind or above or "")
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_the_signatures_and_docs_name_every_argument(front_end):
     function = FRONT_ENDS[front_end][0].attention
-    keywords = {INPUTS[name].keyword for name in ARGUMENTS} | OTHER_KEYWORDS
+    keywords = {INPUTS[name].keyword for name in ARGUMENTS} - STARTS | OTHER_KEYWORDS
     assert inspect.signature(function).parameters.keys() == keywords | {"return_lse"}
     assert inspect.getmodule(function).Options.__annotations__.keys() == keywords - set(REQUIRED)
     manual, julia = (
@@ -83,7 +102,7 @@ def operand(name):
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
-@pytest.mark.parametrize("name", [name for name in ARGUMENTS if name not in REQUIRED])
+@pytest.mark.parametrize("name", [name for name in ARGUMENTS if name not in REQUIRED + LAYOUT])
 def test_every_argument_reaches_the_validator(front_end, name):
     (module, convert), keyword = FRONT_ENDS[front_end], INPUTS[name].keyword
     q, too_many = convert(operand("q")), convert(np.concatenate([operand(name)] * 5))

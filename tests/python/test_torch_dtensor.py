@@ -1,15 +1,19 @@
 """Attention on DTensors against one device. Each test has a part that all ranks run."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+import layouts
 import problems
+import reference
 from ranks import meshes, own_device
 from torch_support import assert_same_bits, check, differentiate, to_torch
-from trueattn.torch import attention, from_zigzag, ring_attention, to_zigzag
+from trueattn.torch import attention, from_zigzag, packed_attention, ring_attention, to_zigzag
 
 BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
 EVERYTHING = tuple(option for option in problems.OPTIONS if option != "q_positions")
@@ -77,6 +81,23 @@ def test_any_sharding_with_every_option(on_ranks, placements, sizes):
 @pytest.mark.parametrize("options", [("causal",), ("q_positions", "window", "dropout")])
 def test_sharded_queries_keep_their_positions(on_ranks, options):
     on_ranks(match_one_device, [TOKENS], options, {"q_len": 30, "kv_len": 30})
+
+
+def match_when_packed(placements, page_size):
+    arguments = layouts.problem(EVERYTHING, batch=(2, 3), kv_len=24)
+    convert = functools.partial(to_torch, device=own_device())
+    trainable = ("q", "bias", "sinks") if page_size else reference.TRAINABLE
+    for mesh in meshes(len(placements)):
+        function = layouts.packed(
+            sharded(packed_attention, mesh, placements), arguments, torch, convert, page_size
+        )
+        check(function, arguments, own_device(), trainable)
+
+
+@pytest.mark.parametrize("page_size", [None, 6])
+@pytest.mark.parametrize("placements", [[BATCH, HEADS], [TOKENS]], ids=str)
+def test_packed_sequences(on_ranks, placements, page_size):
+    on_ranks(match_when_packed, placements, page_size)
 
 
 def see_all_keys_from_the_largest_offset():

@@ -77,6 +77,8 @@ trueattn_status dropout_words(const Call& call) {
   arguments.kv_words = call.tensor("kv_dropout_words");
   arguments.seeds = call.tensor("seeds");
   arguments.origins = call.tensor("origins");
+  arguments.q_starts = call.tensor("q_starts");
+  arguments.kv_starts = call.tensor("kv_starts");
   arguments.mapped_axes = call.attribute<int64_t>("mapped_axes");
   const trueattn_context context = call.context();
   return trueattn_dropout_words(&arguments, &context);

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from trueattn._arguments import HAS_Q_OFFSET, Layout, read_integer
+from trueattn._arguments import HAS_Q_OFFSET, ROW_INVARIANT, Layout, read_integer
 from trueattn._arrays import Array, ArrayOps, Arrays, narrow
 from trueattn._operands import (
     Inputs,
@@ -42,6 +42,15 @@ class Ring:
     def __post_init__(self) -> None:
         if not isinstance(self.order, str) or self.order not in ("contiguous", "zigzag"):
             raise ValueError(f"order is {self.order!r}; expected 'contiguous' or 'zigzag'")
+
+    @staticmethod
+    def check_options(page_table: Any, scalars: Scalars) -> None:
+        if page_table is not None:
+            raise ValueError("page_table is given; expected a ring's keys as shards, not in pages")
+        if scalars.flags & ROW_INVARIANT:
+            raise ValueError(
+                "row_invariant is True; expected False, as a ring's order changes bits"
+            )
 
     def chunks(self, rank: Any, shard_length: int) -> list[Chunk]:
         """The chunks of a rank's shard, in rising order."""

@@ -82,7 +82,7 @@ class Problem:
             f"{side}_dropout_words": device.empty("int32", (_BATCH, self.heads, length, 2))
             for side, length in (("q", self.q_len), ("kv", self.kv_len))
         }
-        _native.dropout_words((*words.values(), None, None), 7, (0, 0, 0, 0), 0, device.context)
+        _native.dropout_words((*words.values(), *[None] * 4), 7, (0, 0, 0, 0), 0, device.context)
         return words
 
 

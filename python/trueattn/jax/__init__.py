@@ -1,6 +1,6 @@
 """The JAX front end."""
 
-from trueattn.jax._attention import attention
+from trueattn.jax._attention import attention, packed_attention
 from trueattn.jax._backends.choice import use_backend
 from trueattn.jax._dot_product import dot_product_attention
 from trueattn.jax._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
@@ -10,6 +10,7 @@ __all__ = [
     "dot_product_attention",
     "from_zigzag",
     "merge_attention",
+    "packed_attention",
     "ring_attention",
     "to_zigzag",
     "use_backend",

@@ -1,4 +1,4 @@
-"""The public attention call."""
+"""The public attention calls."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from trueattn._arguments import read_flag
 from trueattn._arrays import Arrays
-from trueattn._operands import Inputs
+from trueattn._operands import Inputs, form_of
 from trueattn.jax._backends.choice import chosen_name
 from trueattn.jax._call import Call, operand_axes, spec_of
 from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p
-from trueattn.jax._validation import validate
+from trueattn.jax._validation import check_indices, validate
 
 Operand: TypeAlias = Array | NDArray[Any]
 Integer: TypeAlias = int | np.integer[Any] | Operand
@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
     dropout: float
     seed: Integer | None
     dropout_origin: Sequence[Integer] | Operand | None
+    page_table: Operand | None
+    row_invariant: bool
 
 
 @overload
@@ -85,6 +87,8 @@ def attention(
     seed: Integer | None = None,
     dropout_origin: Sequence[Integer] | Operand | None = None,
     return_lse: bool = False,
+    page_table: Operand | None = None,
+    row_invariant: bool = False,
 ) -> Any:
     """Exact fused attention on any of JAX's platforms, with the same bits on every run.
 
@@ -116,6 +120,10 @@ def attention(
         dropout_origin: The (batch, head, query, key) at which this call starts within a larger
             one, so that both drop the same weights.
         return_lse: Also return the log of each row's denominator. It is differentiable.
+        page_table: (B, P). `k` and `v` are then (pages, page size, G, D or E), key j of an entry is
+            `k[page_table[b, j // size], j % size]`, and they have no gradient.
+        row_invariant: A query's results have the same bits in the whole pass, in a chunk or alone,
+            padded on the right, packed or paged. It needs the native back end. Static.
 
     Returns:
         The output, (B, T, H, E) in q's type; a row that sees no key is 0. With `return_lse`, also
@@ -128,6 +136,80 @@ def attention(
     return attend(locals())
 
 
+@overload
+def packed_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    q_starts: Operand,
+    kv_starts: Operand | None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def packed_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    q_starts: Operand,
+    kv_starts: Operand | None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+@overload
+def packed_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    q_starts: Operand,
+    kv_starts: Operand | None,
+    *,
+    return_lse: bool,
+    **options: Unpack[Options],
+) -> Array | tuple[Array, Array]: ...
+def packed_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    q_starts: Operand,
+    kv_starts: Operand | None,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """`attention` on N sequences whose tokens lie one after another, in time linear in N.
+
+    The result is that of the batch which padding each sequence would give, dropout included.
+
+    Args:
+        q: (tokens, H, D). Up to three batch axes may lead, here and in every other array.
+        k: (key tokens, G, D), or pages as in `attention`.
+        v: (key tokens, G, E), or pages.
+        q_starts: N + 1 cumulative counts. Tokens outside the sequences are padding.
+        kv_starts: The same for the keys. With `page_table`, (N, P), pass None and `kv_lengths`.
+        return_lse: Also return the LSE, (H, tokens).
+        options: Those of `attention`, with N for B. `q_positions` and segment ids are packed like
+            their tokens, and `bias` and `mask` are indexed within each sequence. By default
+            `q_offset` is each sequence's keys less its queries.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. Bad starts, a page out of range and a bias that
+            is too short raise if those arrays are on the host and not traced, and else give NaN.
+    """
+    check_keywords("packed_attention", options)
+    if q_starts is None:
+        raise TypeError("q_starts is None; expected an array of N + 1 cumulative counts")
+    arrays = {"q": q, "k": k, "v": v, "q_starts": q_starts, "kv_starts": kv_starts}
+    return attend({**arrays, "return_lse": return_lse, **options})
+
+
+def check_keywords(function: str, options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+
+
 def attend(
     arguments: Mapping[str, Any], shared_dropout: bool = False, results: tuple[str, ...] = ()
 ) -> Any:
@@ -137,6 +219,7 @@ def attend(
     other outputs of the C ABI to return, starting with "out".
     """
     arrays, scalars = read_arguments(arguments)
+    check_indices(arrays, scalars)
     results = results or results_of(arguments)
     call = Call(scalars, (), results, chosen_name(), shared_dropout=shared_dropout)
     return as_returned(run(arrays, call), call)
@@ -163,14 +246,17 @@ def run_checked(arrays: Arrays, call: Call) -> Arrays:
 
 def operands_of(arrays: Arrays, call: Call) -> Arrays:
     """The inputs as the primitives take them."""
-    batch = arrays["q"].shape[:-3]
+    batch, form = arrays["q"].shape[:-3], form_of(arrays)
     operands = {name: _settled(name, arrays[name]) for name in Inputs._fields if name in arrays}
     if "seed" in arrays:
         operands["seeds"] = seed_words(arrays["seed"])
-        operands["origins"] = entry_origins(arrays["origin"], () if call.shared_dropout else batch)
+        entries = (*batch, arrays["q_starts"].shape[-1] - 1) if form.packed else batch
+        operands["origins"] = entry_origins(
+            arrays["origin"], () if call.shared_dropout else entries
+        )
     for name, array in operands.items():
         operands[name] = lax.expand_dims(
-            array, range(len(batch) + len(operand_axes(name)) - array.ndim)
+            array, range(len(batch) + len(operand_axes(name, form)) - array.ndim)
         )
     return operands
 

@@ -12,7 +12,17 @@ from jax.sharding import PartitionSpec
 
 from trueattn._arguments import CPU, Layout
 from trueattn._distributed.layout import Ring
-from trueattn._operands import OUTPUTS, TRAINED, Scalars, axes_of, output_shape, primal
+from trueattn._operands import (
+    OUTPUTS,
+    PADDED,
+    TRAINED,
+    Form,
+    Scalars,
+    axes_of,
+    form_of,
+    output_shape,
+    primal,
+)
 
 # The primitives take these in place of the dropout words, which each device makes for itself.
 _DROPOUT_AXES = {
@@ -35,13 +45,17 @@ class Call:
     ring: Ring | None = None
     ring_axis: Hashable = None
 
+    @property
+    def form(self) -> Form:
+        return form_of(self.operands)
+
     def named(self, operands: Any) -> dict[str, Any]:
         return dict(zip(self.operands, operands, strict=True))
 
 
-def operand_axes(name: str) -> str:
+def operand_axes(name: str, form: Form = PADDED) -> str:
     """`axes_of`, for all operands of the primitives."""
-    return _DROPOUT_AXES[name] if name in _DROPOUT_AXES else axes_of(name)
+    return "N" * form.packed + _DROPOUT_AXES[name] if name in _DROPOUT_AXES else axes_of(name, form)
 
 
 def layout_of(array: Any, device: tuple[int, int] = (CPU, 0)) -> Layout:

@@ -37,6 +37,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         _read_static("scale", given.get("scale")),
         _read_static("softcap", given.get("softcap")),
         _read_static("dropout", arguments.get("dropout", 0.0)),
+        arguments.get("row_invariant", False),
     )
     names = [name for name in ARGUMENTS if name in given or name in REQUIRED]
     arrays = {name: read_array(name, given.get(name)) for name in names}

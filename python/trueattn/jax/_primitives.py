@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from trueattn._arguments import MAX_BATCH_AXES
 from trueattn._arrays import Arrays
-from trueattn._operands import OUTPUTS, REFUSED, TRAINED, primal, saved_outputs
+from trueattn._operands import OUTPUTS, REFUSED, TRAINED, primal, refuse_gradients, saved_outputs
 from trueattn.jax import _private
 from trueattn.jax._backends.choice import NATIVE_PLATFORMS, backend_for
 from trueattn.jax._call import Call, result_type
@@ -73,10 +73,9 @@ def _batch(
         return primitive.bind(*operands, call=call), [None] * len(call.results)
     arrays, mapped = call.named(operands), call.named(dims)
     batch_axes = arrays["q"].ndim - 3 + (mapped["q"] is None)
-    if batch_axes > MAX_BATCH_AXES:
+    if batch_axes > (most := MAX_BATCH_AXES - call.form.packed):
         raise ValueError(
-            f"q has {batch_axes} batch axes, with those that vmap adds; expected at most"
-            f" {MAX_BATCH_AXES}"
+            f"q has {batch_axes} batch axes, with those that vmap adds; expected at most {most}"
         )
     whole = {"q", *OUTPUTS}
     if primitive is tangent_p:
@@ -105,6 +104,7 @@ def _jvp(operands: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[A
             raise NotImplementedError(
                 f"attention has no derivative by {name}; pass it through jax.lax.stop_gradient"
             )
+    refuse_gradients(map(primal, moving), call.form, "pass it through jax.lax.stop_gradient")
     saved = saved_outputs(inputs["q"])
     outputs = bind(forward_p, call, inputs, [x for x in OUTPUTS if x in (*saved, *call.results)])
     # The other outputs feed only the backward pass, whose own derivative raises.

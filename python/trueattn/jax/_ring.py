@@ -19,6 +19,7 @@ from trueattn.jax._attention import (
     Operand,
     Options,
     as_returned,
+    check_keywords,
     results_of,
     run_checked,
 )
@@ -78,8 +79,7 @@ def ring_attention(
     Returns:
         What `attention` returns, split and ordered like q.
     """
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"ring_attention() got an unexpected keyword argument {min(unknown)!r}")
+    check_keywords("ring_attention", options)
     arguments = {"q": q, "k": k, "v": v, "return_lse": return_lse, **options}
     return attend_in_ring(arguments, axis_name, order, results_of(arguments))
 
@@ -89,6 +89,7 @@ def attend_in_ring(
 ) -> Any:
     """`ring_attention`, given its arguments and the C ABI's outputs by name."""
     arrays, scalars = read_arguments(arguments)
+    Ring.check_options(arrays.get("page_table"), scalars)
     mesh = mesh_with_axis("axis_name", axis_name, arrays["q"])
     if isinstance(mesh, Mesh):
         arrays["q"] = _placed_on(mesh, arrays["q"])

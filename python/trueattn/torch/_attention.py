@@ -1,12 +1,13 @@
-"""The public attention call."""
+"""The public attention calls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import torch
 from torch import Tensor
 
-from trueattn._arguments import read_flag, read_scalars
-from trueattn._operands import Inputs, Scalars, replaced
+from trueattn._arguments import NAN_FOR_BAD_INDICES, read_flag, read_scalars
+from trueattn._operands import INPUTS, Inputs, Scalars, replaced
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
@@ -34,6 +35,11 @@ class Options(TypedDict, total=False):
     dropout: float
     seed: int | Tensor | None
     dropout_origin: Sequence[int | Tensor] | Tensor | None
+    page_table: Tensor | None
+    row_invariant: bool
+
+
+_KEYWORDS = tuple(Options.__annotations__)
 
 
 @overload
@@ -76,6 +82,8 @@ def attention(
     seed: int | Tensor | None = None,
     dropout_origin: Sequence[int | Tensor] | Tensor | None = None,
     return_lse: bool = False,
+    page_table: Tensor | None = None,
+    row_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact fused attention on CPU, CUDA or TPU tensors, with the same bits on every run.
 
@@ -105,6 +113,10 @@ def attention(
         dropout_origin: Where this call's (batch, head, query, key) start in a larger problem,
             whose dropout mask it then shares.
         return_lse: Also return the log of each row's denominator, which is differentiable.
+        page_table: (B, P). `k` and `v` are then (pages, page size, G, D or E), key j of an entry is
+            `k[page_table[b, j // size], j % size]`, and they have no gradient.
+        row_invariant: A query's results have the same bits in the whole pass, in a chunk or alone,
+            padded on the right, packed or paged. On the CPU they always have.
 
     Returns:
         The output, (B, T, H, E) in q's type, with zeros in rows that see no key. With
@@ -113,24 +125,131 @@ def attention(
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
     """
-    results: Sequence[Tensor]
+    offset, q_offsets = split_offset(q_offset)
+    given = Inputs(
+        q, k, v, bias=bias, mask=mask, q_offsets=q_offsets, q_positions=q_positions,
+        q_lengths=q_lengths, kv_lengths=kv_lengths, q_segment_ids=q_segment_ids,
+        kv_segment_ids=kv_segment_ids, alibi_slopes=alibi_slopes, sinks=sinks,
+        page_table=page_table,
+    )  # fmt: skip
+    numbers = (causal, window, offset, scale, softcap, dropout, row_invariant)
+    return _call(given, numbers, seed, dropout_origin, return_lse)
+
+
+@overload
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor | None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Tensor: ...
+@overload
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor | None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor | None,
+    *,
+    return_lse: bool,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    kv_starts: Tensor | None,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[Options],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` on N sequences whose tokens lie one after another, in time linear in N.
+
+    The result is that of the batch which padding each sequence would give, dropout included.
+
+    Args:
+        q: (tokens, H, D). Up to three batch axes may lead, here and in every other tensor.
+        k: (key tokens, G, D), or pages as in `attention`.
+        v: (key tokens, G, E), or pages.
+        q_starts: N + 1 cumulative counts. Tokens outside the sequences are padding.
+        kv_starts: The same for the keys. With `page_table`, (N, P), pass None and `kv_lengths`.
+        return_lse: Also return the LSE, (H, tokens).
+        **options: Those of `attention`, with N for B. `q_positions` and segment ids are packed like
+            their tokens, and `bias` and `mask` are indexed within each sequence. By default
+            `q_offset` is each sequence's keys less its queries.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. Bad starts, a page out of range and a bias that
+            is too short raise in an eager call on the CPU, and elsewhere give NaN.
+    """
     try:
-        offset, q_offsets = split_offset(q_offset)
-        given = Inputs(
-            q, k, v, bias=bias, mask=mask, q_offsets=q_offsets, q_positions=q_positions,
-            q_lengths=q_lengths, kv_lengths=kv_lengths, q_segment_ids=q_segment_ids,
-            kv_segment_ids=kv_segment_ids, alibi_slopes=alibi_slopes, sinks=sinks,
-        )  # fmt: skip
-        inputs = read_inputs(given)
-        scalars = read_scalars(causal, window, offset, scale, softcap, dropout)
+        if q_starts is None:
+            raise TypeError("q_starts is None; expected a tensor of N + 1 cumulative counts")
+        given, numbers = split_options("packed_attention", _KEYWORDS, q, k, v, dict(options))
+    except Exception as error:
+        results = _fail(error, q, k, v)
+        return (results[0], results[1]) if return_lse else results[0]
+    given = replaced(given, q_starts=q_starts, kv_starts=kv_starts)
+    return _call(given, numbers, options.get("seed"), options.get("dropout_origin"), return_lse)
+
+
+def split_options(
+    function: str, keywords: Collection[str], q: Any, k: Any, v: Any, options: dict[str, Any]
+) -> tuple[Inputs[Any], tuple[Any, ...]]:
+    """The arguments of `read_inputs` and of `read_scalars`."""
+    for name in options:
+        if name not in keywords:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    offset, q_offsets = split_offset(options.get("q_offset"))
+    given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets}
+    return Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()]), (
+        options.get("causal", False),
+        options.get("window"),
+        offset,
+        options.get("scale"),
+        options.get("softcap"),
+        options.get("dropout", 0.0),
+        options.get("row_invariant", False),
+    )
+
+
+def _fail(error: Exception, q: Any, k: Any, v: Any) -> Sequence[Tensor]:
+    if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
+        raise error
+    return dtensor.fail(error, q, k, v)
+
+
+def _call(
+    given: Inputs[Any], numbers: tuple[Any, ...], seed: Any, origin: Any, return_lse: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    try:
+        inputs, scalars = read_inputs(given), read_scalars(*numbers)
         return_lse = read_flag("return_lse", return_lse)
     except Exception as error:
-        if not (is_dtensor(q) or is_dtensor(k) or is_dtensor(v)):
-            raise
-        results = dtensor.fail(error, q, k, v)
+        results = _fail(error, given.q, given.k, given.v)
     else:
-        run = dtensor.attend if is_dtensor(q) else _attend
-        results = run(inputs, scalars, seed, dropout_origin, return_lse)
+        # A compiled program gives the same on every device. A rank must not raise alone.
+        has_indices = inputs.q_starts is not None or inputs.page_table is not None
+        if has_indices and (torch.compiler.is_compiling() or is_dtensor(inputs.q)):
+            scalars = replaced(scalars, flags=scalars.flags | NAN_FOR_BAD_INDICES)
+        run = dtensor.attend if is_dtensor(inputs.q) else _attend
+        results = run(inputs, scalars, seed, origin, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 
 
@@ -145,5 +264,5 @@ def _attend(
     if scalars.dropout > 0:
         origin = dropout_words.check_origin(origin, q.device)
         seed = dropout_words.check_seed(seed, q.device)
-        inputs = replaced(inputs, **dropout_words.words(q, inputs.k.shape[-3], seed, origin))
+        inputs = replaced(inputs, **dropout_words.words_of(inputs, seed, origin))
     return attend_locally(inputs, scalars, lse)

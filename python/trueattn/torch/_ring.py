@@ -10,12 +10,12 @@ from torch import Tensor
 from trueattn._arguments import read_flag, read_scalars
 from trueattn._distributed import layout, merge
 from trueattn._distributed.layout import Order, Ring
-from trueattn._operands import INPUTS, Inputs, Scalars
-from trueattn.torch._attention import Options
+from trueattn._operands import Inputs, Scalars
+from trueattn.torch._attention import Options, split_options
 from trueattn.torch._distributed import comparison, ring_operators
 from trueattn.torch._distributed.ring_operators import ARRAY_OPS
 from trueattn.torch._operators import dropout_words
-from trueattn.torch._operators.inputs import read_inputs, refuse_dtensors, split_offset
+from trueattn.torch._operators.inputs import read_inputs, refuse_dtensors
 from trueattn.torch._runtime import check_devices, is_dtensor, readable
 
 _KEYWORDS = tuple(Options.__annotations__)
@@ -112,20 +112,9 @@ def _read_group(group: Any) -> "dist.ProcessGroup":
 def _read_options(
     q: Any, k: Any, v: Any, lse: Any, options: dict[str, Any]
 ) -> tuple[Inputs[Any], Scalars, Any, Any, bool]:
-    for name in options:
-        if name not in _KEYWORDS:
-            raise TypeError(f"ring_attention() got an unexpected keyword argument {name!r}")
-    offset, q_offsets = split_offset(options.get("q_offset"))
-    given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets}
-    inputs = read_inputs(Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()]))
-    scalars = read_scalars(
-        options.get("causal", False),
-        options.get("window"),
-        offset,
-        options.get("scale"),
-        options.get("softcap"),
-        options.get("dropout", 0.0),
-    )
+    given, numbers = split_options("ring_attention", _KEYWORDS, q, k, v, options)
+    inputs, scalars = read_inputs(given), read_scalars(*numbers)
+    Ring.check_options(inputs.page_table, scalars)
     return (
         inputs,
         scalars,

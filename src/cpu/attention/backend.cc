@@ -24,13 +24,17 @@ KernelFamily run_backward(const Problem& p, const Outputs& outputs, const Gradie
 
 void dropout_words(const DropoutProblem& p, const Context& context) {
   constexpr double kOperationsPerToken = 500;
-  const i64 heads = p.batch.count() * p.heads;
-  const double tokens = static_cast<double>(heads) * (p.q_len + p.kv_len);
-  const int threads = thread_count(context, heads, tokens * kOperationsPerToken);
-  parallel_for(threads, Subnormals::kKeep, tokens > 0 ? heads : 0, [&](i64 index, int /*worker*/) {
-    const DropoutWriter writer(p, index / p.heads, static_cast<int>(index % p.heads));
-    for (int query = 0; query < p.q_len; ++query) writer.write_query(query);
-    for (int key = 0; key < p.kv_len; ++key) writer.write_key(key);
+  const i64 query_rows = p.queries.tokens > 0 ? p.rows(p.queries) : 0;
+  const i64 key_rows = p.keys.tokens > 0 ? p.rows(p.keys) : 0;
+  const double tokens = static_cast<double>(query_rows) * p.queries.tokens +
+                        static_cast<double>(key_rows) * p.keys.tokens;
+  const int threads = thread_count(context, query_rows + key_rows, tokens * kOperationsPerToken);
+  parallel_for(threads, Subnormals::kKeep, query_rows + key_rows, [&](i64 index, int /*worker*/) {
+    const TokenWords& side = index < query_rows ? p.queries : p.keys;
+    for (int token = 0; token < side.tokens;) {
+      const DropoutWriter writer(p, side, index < query_rows ? index : index - query_rows, token);
+      for (; token < writer.end(); ++token) writer.write(token);
+    }
   });
 }
 

@@ -6,6 +6,7 @@
 #include "cpu/attention/backward_plan.h"
 #include "cpu/dispatch.h"
 #include "cpu/huge_pages.h"
+#include "formulas/attention/sequences.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention/backward.cc"
@@ -72,68 +73,86 @@ void store_sink_terms(const Unit& unit, std::span<const Row> rows, const RowTerm
 }
 
 template <class Real>
-void prepare_rows(const Problem& p, const Outputs& saved, const Gradients& gradients,
+void prepare_rows(const PreparedProblem& p, const Outputs& saved, const Gradients& gradients,
                   const BackwardPlan<Real>& plan) {
-  const BackwardTiles& tiles = plan.tiles;
-  // A task takes neighbouring heads, which mostly lie side by side in memory.
-  constexpr int kBundle = 4;
-  parallel_for(plan.threads, Subnormals::kFlush, ceil_div(plan.units, kBundle) * tiles.row_tiles,
-               [&](i64 task, int worker) {
-                 const i64 tile = task % tiles.row_tiles;
-                 const i64 first_unit = task / tiles.row_tiles * kBundle;
-                 for (i64 index = first_unit; index < lesser(plan.units, first_unit + kBundle);
-                      ++index) {
-                   const Unit unit(p, index);
-                   const std::span<const Row> rows =
-                       unit.rows(tile * tiles.rows, tiles.rows, plan.buffers[worker].rows);
-                   RowTerms<Real>* terms = plan.row_terms + index * plan.rows + tile * tiles.rows;
-                   plan.summaries[index * tiles.row_tiles + tile] = summarize(unit, rows);
-                   compute_row_terms(unit, saved, gradients, rows, terms);
-                   if (plan.d_sinks.wanted())
-                     store_sink_terms(unit, rows, terms, plan.d_sinks.target());
-                 }
-               });
-}
-
-// A task waits only for earlier key tiles of its unit and for its key tile in earlier units. Both
-// have lower indices, so they have started.
-template <class Format, class Real>
-void run_tasks(const Problem& p, const Gradients& gradients, const BackwardPlan<Real>& plan) {
-  const int key_tiles = plan.tiles.key_tiles;
-  const i64 whole = plan.whole_units();
-  const i64 bundles = whole / plan.bundle;
-  const i64 tasks = bundles + plan.split_units * key_tiles;
-  std::uninitialized_value_construct_n(plan.progress, plan.units * key_tiles);
-  parallel_for(plan.threads, Subnormals::kFlush, tasks, [&](i64 task, int worker) HWY_ATTR {
-    const auto walk = [&](i64 index, i64 tile) {
+  const std::span<const BackwardUnit> units = plan.schedule.units();
+  if (units.empty()) return;
+  // A task takes one row tile of neighbouring heads, which mostly lie side by side in memory.
+  int bundle = 4;
+  while (p.kv_heads % bundle != 0) --bundle;
+  const auto first_task = [&](i64 n) { return units[n * bundle].first_row_tile / bundle; };
+  const i64 tasks = (units.back().first_row_tile + units.back().tiles.row_tiles) / bundle;
+  parallel_for(plan.schedule.threads(), Subnormals::kFlush, tasks, [&](i64 task, int worker) {
+    const i64 first = last_that_starts_by(task, std::ssize(units) / bundle, first_task);
+    const i64 tile = task - first_task(first);
+    for (i64 index = first * bundle; index < (first + 1) * bundle; ++index) {
       const Unit unit(p, index);
-      BackwardTask<Format>(unit, gradients, plan, static_cast<int>(tile), worker).run();
-    };
-    if (task >= bundles)
-      return walk(whole + (task - bundles) % plan.split_units, (task - bundles) / plan.split_units);
-    for (i64 unit = task * plan.bundle; unit < (task + 1) * plan.bundle; ++unit) {
-      for (int tile = 0; tile < key_tiles; ++tile) walk(unit, tile);
+      const BackwardUnit& at = units[index];
+      const i64 first_row = tile * at.tiles.rows;
+      const std::span<const Row> rows =
+          unit.rows(first_row, at.tiles.rows, plan.buffers[worker].rows);
+      RowTerms<Real>* terms = plan.row_terms + at.first_row + first_row;
+      plan.summaries[at.first_row_tile + tile] = summarize(unit, rows);
+      compute_row_terms(unit, saved, gradients, rows, terms);
+      if (plan.d_sinks.wanted()) store_sink_terms(unit, rows, terms, plan.d_sinks.target());
     }
   });
 }
 
+template <class Real>
+void prepare_key_tiles(const BackwardPlan<Real>& plan) {
+  for (const BackwardUnit& unit : plan.schedule.units()) {
+    std::uninitialized_value_construct_n(plan.progress + unit.first_key_tile, unit.tiles.key_tiles);
+    TileRange* const row_tiles = plan.row_tiles + unit.first_key_tile;
+    // A bias's gradient has to pass every tile on, or to clear it.
+    const bool visits_all = plan.bias_sums == BiasSums::kByPair;
+    std::fill_n(row_tiles, unit.tiles.key_tiles,
+                TileRange{0, visits_all ? unit.tiles.row_tiles : 0});
+    for (int tile = 0; tile < unit.tiles.row_tiles && !visits_all; ++tile) {
+      const TileRange keys = key_tiles_of(plan.summaries[unit.first_row_tile + tile], unit.tiles);
+      for (int key_tile = keys.first; key_tile < keys.end; ++key_tile) {
+        TileRange& rows = row_tiles[key_tile];
+        rows = {rows.end == 0 ? tile : rows.first, tile + 1};
+      }
+    }
+  }
+}
+
+template <class Format, class Real>
+void run_tasks(const PreparedProblem& p, const Gradients& gradients,
+               const BackwardPlan<Real>& plan) {
+  const std::span<const BackwardWork> tasks = plan.schedule.tasks();
+  parallel_for(plan.schedule.threads(), Subnormals::kFlush, std::ssize(tasks),
+               [&](i64 task, int worker) HWY_ATTR {
+                 const BackwardWork& work = tasks[task];
+                 for (i64 index = work.unit; index < work.unit + work.units; ++index) {
+                   const Unit unit(p, index);
+                   for (int tile = work.first_tile; tile < work.end_tile; ++tile)
+                     BackwardTask<Format>(unit, gradients, plan, tile, worker).run();
+                 }
+               });
+}
+
 template <class Format>
-void backward_in(const Problem& p, const Outputs& saved, const Gradients& gradients,
+void backward_in(const Problem& given, const Outputs& saved, const Gradients& gradients,
                  const Context& context) {
   using Real = typename Format::Real;
   Workspace workspace(context);
-  const BackwardPlan<Real> plan(p, gradients, context, workspace);
+  BackwardPlan<Real> plan(given, gradients, context, workspace);
   workspace.check_fits();
   advise_huge_pages(context.workspace, workspace.bytes());
   for_each_gradient([&](const InputSpec& spec,
-                        const Operand& x) { prepare_to_fill(x, extents_of(p, spec.axes)); },
+                        const Operand& x) { prepare_to_fill(x, extents_of(given, spec.axes)); },
                     gradients);
-  const Problem prepared = plan.bias.prepare(p, context);
+  const PreparedProblem p = plan.preparation.run(given, context);
+  plan.schedule.make(p, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
-  prepare_rows(prepared, saved, gradients, plan);
-  run_tasks<Format>(prepared, gradients, plan);
+  prepare_rows(p, saved, gradients, plan);
+  prepare_key_tiles(plan);
+  run_tasks<Format>(p, gradients, plan);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks})
-    sums->finish(context);
+    sums->finish(p, context);
+  plan.preparation.entries.finish(p, gradients);
 }
 
 }  // namespace

@@ -1,30 +1,14 @@
-// How the backward pass is cut into tasks, and its workspace.
+// The backward pass's workspace.
 #pragma once
 
+#include "cpu/attention/backward_schedule.h"
 #include "cpu/attention/gradient_sums.h"
 #include "cpu/attention/key_tile.h"
+#include "cpu/attention/preparation.h"
 #include "cpu/attention/workspaces.h"
 #include "cpu/threads.h"
 
 namespace trueattn::cpu {
-
-// What decides the order of sums. It follows from one unit's sizes alone.
-struct BackwardTiles {
-  int rows, keys;  // In a tile.
-  int row_tiles, key_tiles;
-
-  explicit BackwardTiles(const Problem& p) {
-    constexpr i64 kRows = 96;
-    const i64 all_rows = rows_per_unit(p);
-    rows = static_cast<int>(all_rows <= kRows + kRows / 2 ? greater<i64>(all_rows, 1) : kRows);
-    row_tiles = static_cast<int>(ceil_div(all_rows, rows));
-    // Even with no keys, a task must write d_q.
-    const int all_keys = greater(p.kv_len, 1);
-    keys = static_cast<int>(
-        round_up(ceil_div(all_keys, ceil_div(all_keys, most_tile_keys(p))), kMaxGrain));
-    key_tiles = static_cast<int>(ceil_div(all_keys, keys));
-  }
-};
 
 // A weight is exp(logit - shift - log_sum), and its logit's gradient is weight * (d_weight - mean).
 template <class Real>
@@ -56,7 +40,6 @@ struct BackwardBuffers {
 
   BackwardBuffers(Workspace& w, const Problem& p, const BackwardTiles& tiles)
       : rows(w.take<Row>(tiles.rows)),
-
         row_sums(w.take<Real>(tiles.rows)),
         staging(take_matrix<Real>(w, kMaxLanes, greater(p.dim, p.v_dim))),
         k(take_matrix<Real>(w, tiles.keys, p.dim)),
@@ -77,53 +60,59 @@ struct BackwardBuffers {
   }
 };
 
-// A task takes a whole unit, key tile by key tile, so that its d_q stays in one core's cache. The
-// last few units are split into one task for each key tile, to even out the load. Both add in one
-// order.
+// Tiles first <= n < end.
+struct TileRange {
+  int first, end;
+
+  bool contains(int tile) const { return first <= tile && tile < end; }
+};
+
+// The key tiles that add to a row tile's d_q in turn. The first clears it and the last stores it,
+// so there is one even if the rows see nothing.
+inline TileRange key_tiles_of(const RowsSummary& rows, const BackwardTiles& tiles) {
+  const KeyRange keys = rows.ranges.any;
+  if (keys.empty()) return {0, 1};
+  return {keys.begin / tiles.keys, (keys.end - 1) / tiles.keys + 1};
+}
+
 template <class Real>
 struct BackwardPlan {
-  BackwardTiles tiles;
-  i64 units, rows;
-  int threads;
-  int bundle;  // Whole units in a task.
-  i64 split_units;
-  AdjacentBias bias;
   BiasSums bias_sums;
+  BackwardSchedule schedule;
+  Preparation preparation;
   GradientSums d_k, d_v, d_bias, d_sinks;
-  RowTerms<Real>* row_terms;  // By unit and row.
-  RowsSummary* summaries;     // By unit and row tile.
-  Progress* progress;         // By unit and key tile.
-  Matrix<Real> d_q;           // By slot and row.
+  RowTerms<Real>* row_terms;  // By row.
+  RowsSummary* summaries;     // By row tile.
+  Progress* progress;         // By key tile.
+  TileRange* row_tiles;       // By key tile: holds those whose `key_tiles_of` holds it.
+  Matrix<Real> own_d_q, shared_d_q;
   PerWorker<BackwardBuffers<Real>> buffers;
 
   BackwardPlan(const Problem& p, const Gradients& g, const Context& context, Workspace& workspace)
-      : tiles(p),
-        units(unit_count(p)),
-        rows(rows_per_unit(p)),
-        threads(thread_count(context, units * tiles.key_tiles, 5 * product_operations(p))),
+      : bias_sums(bias_sums_of(g.d_bias)),
         // A bundle of heads that share their bias sums would make the next bundle wait for all of
         // it.
-        bundle(bias_sums_of(g.d_bias) == BiasSums::kByPair && g.d_bias.stride[0] == 0
-                   ? 1
-                   : bundle_size(p, units, threads)),
-        split_units(threads == 1 ? 0 : lesser(units, round_up(threads, bundle))),
-        bias(p, workspace),
-        bias_sums(bias_sums_of(g.d_bias)),
-        row_terms(workspace.take<RowTerms<Real>>(units * rows)),
-        summaries(workspace.take<RowsSummary>(units * tiles.row_tiles)),
-        progress(workspace.take<Progress>(units * tiles.key_tiles)),
-        d_q(take_matrix<Real>(workspace, g.d_q.present ? d_q_slots() * rows : 0, p.dim)),
-        buffers(workspace, threads, p, tiles) {
+        schedule(p, context, bias_sums != BiasSums::kByPair || g.d_bias.stride[0] != 0, workspace),
+        preparation(p, schedule.most_threads(), workspace),
+        row_terms(workspace.take<RowTerms<Real>>(total_rows(p))),
+        summaries(workspace.take<RowsSummary>(schedule.most_row_tiles())),
+        progress(workspace.take<Progress>(schedule.most_key_tiles())),
+        row_tiles(workspace.take<TileRange>(schedule.most_key_tiles())),
+        buffers(workspace, schedule.most_threads(), p, BackwardTiles::largest(p)) {
+    if (g.d_q.present) {
+      own_d_q =
+          take_matrix<Real>(workspace, schedule.most_threads() * schedule.own_d_q_rows(), p.dim);
+      shared_d_q = take_matrix<Real>(workspace, schedule.shared_d_q_rows(), p.dim);
+    }
     const DType real = sum_type(p.q.type);
-    const Extents each_row = {p.batch, {p.heads, p.q_len, 1}};
     d_k = GradientSums::as_needed(g.d_k, extents_of(p, "SGD"), real, workspace);
     d_v = GradientSums::as_needed(g.d_v, extents_of(p, "SGE"), real, workspace);
-    d_sinks = GradientSums::summed(g.d_sinks, each_row, real, workspace);
+    d_sinks = GradientSums::of_rows(g.d_sinks, p, workspace);
     if (bias_sums == BiasSums::kByQuery) {
-      d_bias = GradientSums::summed(g.d_bias, each_row, real, workspace);
+      d_bias = GradientSums::of_rows(g.d_bias, p, workspace);
     } else if (bias_sums == BiasSums::kByKey) {
       d_bias = GradientSums::summed(g.d_bias, {p.batch, {p.heads, 1, p.kv_len}}, real, workspace);
-    } else if (g.d_bias.stride[2] == 1) {
+    } else if (g.d_bias.stride[2] == 1 && !p.packed) {  // A sequence reaches only a corner of it.
       d_bias = GradientSums::as_needed(g.d_bias, score_extents(p), real, workspace);
     } else {
       d_bias =
@@ -131,12 +120,9 @@ struct BackwardPlan {
     }
   }
 
-  i64 whole_units() const { return units - split_units; }
-  i64 d_q_slots() const { return lesser(units, threads + split_units); }
-
-  Matrix<Real> d_q_of(i64 unit, int worker) const {
-    if (d_q_slots() == units) return d_q.from(unit * rows);
-    return d_q.from((unit < whole_units() ? worker : threads + unit - whole_units()) * rows);
+  Matrix<Real> d_q_of(const BackwardUnit& unit, int worker) const {
+    return unit.first_d_q_row < 0 ? own_d_q.from(worker * schedule.own_d_q_rows())
+                                  : shared_d_q.from(unit.first_d_q_row);
   }
 };
 

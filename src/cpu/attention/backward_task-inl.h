@@ -49,22 +49,22 @@ class BackwardTask {
         gradients_(gradients),
         plan_(plan),
         buffers_(plan.buffers[worker]),
+        at_(plan.schedule.units()[unit.index]),
         key_tile_(key_tile),
-        keys_(unit, key_tile * plan.tiles.keys, plan.tiles.keys, kGrain),
-        stored_keys_(lesser(plan.tiles.keys, p_.kv_len - keys_.first())),
+        keys_(unit, key_tile * at_.tiles.keys, at_.tiles.keys, kGrain),
+        stored_keys_(lesser(at_.tiles.keys, unit.batch.keys.count - keys_.first())),
         dropout_(unit, keys_),
-        d_q_(gradients.d_q.present ? plan.d_q_of(unit.index, worker) : M{}) {
-    if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed()) {
-      bias_sharer_ =
-          previous_sharer(unit, plan.d_bias.target(), plan.d_bias.target().stride[0] == 0);
-    }
+        d_q_(gradients.d_q.present ? plan.d_q_of(at_, worker) : M{}) {
+    if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed() && at_.tiles.row_tiles > 0)
+      bias_sharer_ = previous_bias_sharer();
   }
 
   void run() {
     buffers_.d_k.clear(stored_keys_);
     buffers_.d_v.clear(stored_keys_);
     // Last rows first: under a causal mask or a window, the task before is then never far behind.
-    for (int tile = plan_.tiles.row_tiles - 1; tile >= 0; --tile) {
+    const TileRange row_tiles = plan_.row_tiles[at_.first_key_tile + key_tile_];
+    for (int tile = row_tiles.end - 1; tile >= row_tiles.first; --tile) {
       const Step step = visible_part(tile);
       if (!step.columns.empty()) compute_d_logits(step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
@@ -79,16 +79,29 @@ class BackwardTask {
 
  private:
   Progress& progress(i64 unit, int key_tile) const {
-    return plan_.progress[unit * plan_.tiles.key_tiles + key_tile];
+    return plan_.progress[plan_.schedule.units()[unit].first_key_tile + key_tile];
   }
-  int tiles_done_after(i64 tile) const { return static_cast<int>(plan_.tiles.row_tiles - tile); }
+  const RowsSummary& summary_of(int tile) const {
+    return plan_.summaries[at_.first_row_tile + tile];
+  }
   std::span<const Row> all_rows(const Step& step) const {
-    return unit_.rows(step.first_row, plan_.tiles.rows, buffers_.rows);
+    return unit_.rows(step.first_row, at_.tiles.rows, buffers_.rows);
+  }
+
+  // Passes over the sequences that have no part in this key tile.
+  i64 previous_bias_sharer() const {
+    const Operand& sums = plan_.d_bias.target();
+    for (i64 unit = unit_.index;;) {
+      unit = previous_sharer(p_, unit, sums, sums.stride[0] == 0);
+      if (unit < 0) return unit;
+      const BackwardTiles& tiles = plan_.schedule.units()[unit].tiles;
+      if (key_tile_ < tiles.key_tiles && tiles.row_tiles > 0) return unit;
+    }
   }
 
   Step visible_part(int tile) const {
-    Step step{tile, i64{tile} * plan_.tiles.rows, {}, 0, {}};
-    const RowsSummary& summary = plan_.summaries[unit_.index * plan_.tiles.row_tiles + tile];
+    Step step{tile, i64{tile} * at_.tiles.rows, {}, 0, {}};
+    const RowsSummary& summary = summary_of(tile);
     if (!keys_.may_be_seen(summary)) return step;
     std::span<const Row> rows = all_rows(step);
     const auto misses = [&](const Row& row) {
@@ -103,15 +116,15 @@ class BackwardTask {
 
   void pack_keys_once() {
     if (k_across_.data != nullptr) return;
-    const KeyRun keys{keys_.first(), keys_.count()};
-    pack_keys<Format>({unit_.by_key(p_.k), keys, p_.dim}, 0, keys.count, buffers_.k);
-    k_across_ = Format::across(buffers_.k, keys.count, p_.dim, buffers_.k_across);
-    buffers_.k.from(keys.count).clear(round_up(keys.count, kGrain) - keys.count);
-    for (int j = 0; j < round_up(keys.count, kGrain); j += kWidth) {
+    const int count = keys_.count();
+    pack_keys<Format>(KeyLines::of_keys(unit_, keys_).walk(p_.dim), 0, count, buffers_.k);
+    k_across_ = Format::across(buffers_.k, count, p_.dim, buffers_.k_across);
+    buffers_.k.from(count).clear(round_up(count, kGrain) - count);
+    for (int j = 0; j < round_up(count, kGrain); j += kWidth) {
       transpose(buffers_.k.from(j), cells<Format>(p_.dim), buffers_.k_transposed.from(0, j));
     }
-    pack_keys_transposed<Format>({unit_.by_key(p_.v), keys, p_.v_dim}, keys.count, buffers_.staging,
-                                 buffers_.v_transposed);
+    pack_keys_transposed<Format>(KeyLines::of_values(unit_, keys_).walk(p_.v_dim), count,
+                                 buffers_.staging, buffers_.v_transposed);
   }
 
   void compute_d_logits(const Step& step) {
@@ -139,8 +152,7 @@ class BackwardTask {
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.
   template <bool kDropout>
   HWY_NOINLINE void differentiate_softmax(const Step& step, TileLogits<Real>& logits) {
-    const RowTerms<Real>* terms =
-        plan_.row_terms + unit_.index * plan_.rows + step.first_row + step.skipped;
+    const RowTerms<Real>* terms = plan_.row_terms + at_.first_row + step.first_row + step.skipped;
     const V keep_scale = splat(static_cast<Real>(p_.keep_scale));
     const int width = step.columns.width();
     for (int i = 0; i < step.count(); ++i) {
@@ -175,9 +187,8 @@ class BackwardTask {
     if (!summed) clear_hidden_d_bias(step, to);
     if (bias_sharer_ >= 0) {
       // The heads of this tile's first query may begin in the tile before, and share its sums.
-      const i64 first_row = step.first_row / unit_.group * unit_.group;
       wait_until_reaches(progress(bias_sharer_, key_tile_).d_bias,
-                         tiles_done_after(first_row / plan_.tiles.rows));
+                         Progress::down_to(step.first_row / unit_.group));
     }
     const int first_key = keys_.first() + step.columns.begin;
     for (int i = 0; i < step.count(); ++i) {
@@ -185,7 +196,8 @@ class BackwardTask {
                     summed);
     }
     progress(unit_.index, key_tile_)
-        .d_bias.store(tiles_done_after(step.tile), std::memory_order_release);
+        .d_bias.store(Progress::down_to(ceil_div(step.first_row, unit_.group)),
+                      std::memory_order_release);
   }
 
   void clear_hidden_d_bias(const Step& step, const Lines& to) const {
@@ -240,8 +252,10 @@ class BackwardTask {
   }
 
   void add_to_d_q(const Step& step, M d_logits) const {
-    if (key_tile_ > 0)
-      wait_until_reaches(progress(unit_.index, key_tile_ - 1).d_q, tiles_done_after(step.tile));
+    const TileRange turns = key_tiles_of(summary_of(step.tile), at_.tiles);
+    if (!turns.contains(key_tile_)) return;
+    if (key_tile_ > turns.first)
+      wait_until_reaches(progress(unit_.index, key_tile_ - 1).d_q, Progress::down_to(step.tile));
     if (plan_.bias_sums == BiasSums::kByQuery) {
       const Lines to = unit_.by_head(plan_.d_bias.target());
       for (int i = 0; i < step.count(); ++i)
@@ -249,16 +263,17 @@ class BackwardTask {
     }
     if (gradients_.d_q.present) {
       const M sums = d_q_.from(step.first_row);
-      if (key_tile_ == 0) sums.clear(lesser<i64>(plan_.tiles.rows, plan_.rows - step.first_row));
+      if (key_tile_ == turns.first)
+        sums.clear(lesser<i64>(at_.tiles.rows, unit_.row_count() - step.first_row));
       if (!step.columns.empty()) {
         matmul<Format>(d_logits, k_across_.from(step.columns.begin / Format::kDepth),
                        sums.from(step.skipped), {step.count(), p_.dim, step.columns.keys},
                        Result::kAdd);
       }
-      if (key_tile_ == plan_.tiles.key_tiles - 1) store_d_q(all_rows(step), sums);
+      if (key_tile_ == turns.end - 1) store_d_q(all_rows(step), sums);
     }
     progress(unit_.index, key_tile_)
-        .d_q.store(tiles_done_after(step.tile), std::memory_order_release);
+        .d_q.store(Progress::down_to(step.tile), std::memory_order_release);
   }
 
   void store_d_q(std::span<const Row> rows, M sums) const {
@@ -269,9 +284,11 @@ class BackwardTask {
 
   void deliver_keys(const GradientSums& gradient, M sums, int dim, double factor) const {
     if (!gradient.wanted()) return;
-    const i64 sharer = gradient.is_summed() ? previous_sharer(unit_, gradient.target(), false) : -1;
+    const i64 sharer =
+        gradient.is_summed() ? previous_sharer(p_, unit_.index, gradient.target(), false) : -1;
     if (sharer >= 0) wait_until_reaches(progress(sharer, key_tile_).d_kv, 1);
-    const LineWalk to(unit_.by_key(gradient.target()), KeyRun{keys_.first(), stored_keys_}, dim);
+    const KeyLines lines(unit_, gradient.target(), 0, keys_.first(), stored_keys_);
+    const LineWalk to = lines.walk(dim);
     for (int j = 0; j < stored_keys_; ++j)
       deliver(sums[j], static_cast<Real>(factor), dim, to[j], gradient.is_summed());
   }
@@ -281,6 +298,7 @@ class BackwardTask {
   const Gradients& gradients_;
   const BackwardPlan<Real>& plan_;
   const BackwardBuffers<Real>& buffers_;
+  const BackwardUnit& at_;
   int key_tile_;
   KeyTile keys_;
   int stored_keys_;  // With padding.

@@ -35,17 +35,52 @@ HWY_INLINE void raise_row_max(RowState<Real>& state, Real* values, int v_dim, Re
     store_as<Real>(load_as<Real>(values + e) * splat(factor), values + e);
 }
 
-// Adds the sums over other keys to `into`.
 template <class Real>
-void merge(const RowSums<Real>& other, int rows, int v_dim, const RowSums<Real>& into) {
-  for (int row = 0; row < rows; ++row) {
-    RowState<Real>& state = into.states[row];
-    const RowState<Real>& added = other.states[row];
-    raise_row_max(state, into.values[row], v_dim, added.row_max);
-    const Real factor = decay(added.row_max, state.row_max);
-    state.sum += factor * added.sum;
-    state.weight += factor * added.weight;
-    add_scaled(other.values[row], factor, v_dim, into.values[row]);
+void clear_states(const RowSums<Real>& sums, i64 rows) {
+  std::fill_n(sums.states, rows, RowState<Real>{-kInfinity<Real>, 0, 0});
+}
+
+// Totals are doubles, so that their error does not grow with the number of chunks. The values of a
+// row whose sum is 0 may hold anything, on either side.
+template <class Real>
+HWY_NOINLINE void add_chunk(const RowSums<Real>& chunk, i64 rows, int v_dim,
+                            const RowSums<double>& totals) {
+  for (i64 row = 0; row < rows; ++row) {
+    const RowState<Real>& added = chunk.states[row];
+    RowState<double>& total = totals.states[row];
+    if (added.sum == 0) continue;
+    const Real* const from = chunk.values[row];
+    double* const to = totals.values[row];
+    if (total.sum == 0) {
+      total = {added.row_max, added.sum, added.weight};
+      for (int e = 0; e < v_dim; e += kLanes<double>)
+        store_as<double>(load_as<double>(from + e), to + e);
+      continue;
+    }
+    const auto before = static_cast<Real>(total.row_max);
+    const bool rises = added.row_max > before;
+    const double factor = rises ? decay(before, added.row_max) : decay(added.row_max, before);
+    const double of_total = rises ? factor : 1;
+    const double of_chunk = rises ? 1 : factor;
+    total = {rises ? added.row_max : before, total.sum * of_total + added.sum * of_chunk,
+             total.weight * of_total + added.weight * of_chunk};
+    for (int e = 0; e < v_dim; e += kLanes<double>) {
+      store_as<double>(hn::MulAdd(load_as<double>(to + e), splat(of_total),
+                                  load_as<double>(from + e) * splat(of_chunk)),
+                       to + e);
+    }
+  }
+}
+
+// A row that saw a single chunk gets that chunk's sums back exactly.
+template <class Real>
+void round_totals(const RowSums<double>& totals, i64 rows, int v_dim, const RowSums<Real>& sums) {
+  for (i64 row = 0; row < rows; ++row) {
+    const RowState<double>& total = totals.states[row];
+    sums.states[row] = {static_cast<Real>(total.row_max), static_cast<Real>(total.sum),
+                        static_cast<Real>(total.weight)};
+    for (int e = 0; e < v_dim; e += kLanes<double>)
+      store_as<double>(load_as<double>(totals.values[row] + e), sums.values[row] + e);
   }
 }
 
@@ -79,6 +114,7 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
     const Row& row = rows[i];
     RowState<Real>& state = sums.states[i];
     Real* values = sums.values[i];
+    if (state.sum == 0) std::fill_n(values, p.v_dim, 0);  // Other rows' NaN may have come in.
     if (p.sinks.present) {
       const Real sink = sinks[row].get<Real>();
       raise_row_max(state, values, p.v_dim, sink);
@@ -86,8 +122,6 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
       state.weight += decay(sink, state.row_max);
     }
     const Real factor = state.sum == 0 ? 0 : static_cast<Real>(p.keep_scale) / state.weight;
-    if (state.sum == 0)
-      std::fill_n(values, p.v_dim, 0);  // Other rows' NaN values may have come in.
     const Line line = out[i];
     store_row(values, factor, p.v_dim, line.data, line.type, line.stride);
     if (outputs.out_residue.present) write_residue(values, factor, p.v_dim, line, residue[i]);
@@ -116,8 +150,6 @@ class RowBlock {
         rows_(unit.without_padding(rows)),
         q_(q),
         sums_(sums) {
-    std::fill_n(sums.states, rows.size(), RowState<Real>{-kInfinity<Real>, 0, 0});
-    sums.values.clear(std::ssize(rows));
     for (int strip = 0; strip < strips(); ++strip) {
       summaries_[strip] = summarize(unit_, rows_of(strip));
       all_rows_.add(summaries_[strip].ranges.any);
@@ -126,7 +158,6 @@ class RowBlock {
   }
 
   const Unit& unit() const { return unit_; }
-  const RowSums<Real>& sums() const { return sums_; }
   KeyRange visible_keys() const { return all_rows_.any; }
 
   void attend(int first_key, int keys) {
@@ -164,10 +195,9 @@ class RowBlock {
 
   // Returns the values.
   Matrix<Real> pack(const KeyTile& tile) const {
-    const KeyRun keys{tile.first(), tile.count()};
-    pack_keys_transposed<Format>({unit_.by_key(p_.k), keys, p_.dim}, keys.count, buffers_.staging,
-                                 buffers_.k);
-    pack_keys<Format>({unit_.by_key(p_.v), keys, p_.v_dim}, 0, keys.count, buffers_.v);
+    pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile).walk(p_.dim), tile.count(),
+                                 buffers_.staging, buffers_.k);
+    pack_keys<Format>(KeyLines::of_values(unit_, tile).walk(p_.v_dim), 0, tile.count(), buffers_.v);
     return Format::across(buffers_.v, tile.count(), p_.v_dim, buffers_.v_across);
   }
 
@@ -228,56 +258,80 @@ class RowBlock {
 };
 
 template <class Format, class Real>
-void run_task(const Problem& p, const Outputs& outputs, const ForwardPlan<Real>& plan, i64 index,
-              int worker) {
-  const ForwardTiles& tiles = plan.tiles;
-  const ForwardBuffers<Real>& buffers = plan.buffers[worker];
-  const ForwardTask task = plan.task(index);
+void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPlan<Real>& plan,
+              const ForwardTask& task, const ForwardBuffers<Real>& buffers) {
   const std::span<const Row> rows =
-      Unit(p, task.unit).rows(task.first_row, plan.block_rows, buffers.rows);
+      Unit(p, task.unit).rows(task.first_row, task.rows, buffers.rows);
+  const i64 count = std::ssize(rows);
+  const auto sums_of = [&](i64 i) {
+    return task.chunks > 1 ? plan.parts.from(task.part + i * task.part_step)
+                           : buffers.sums.from(i * count);
+  };
   std::array<std::optional<RowBlock<Format>>, kMaxBundle> blocks;
-  for (int i = 0; i < plan.bundle; ++i) {
-    const i64 row = i64{i} * plan.block_rows;
-    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(row),
-                      tiles.splits > 1 ? plan.partial_sums_of(task.unit + i, task.split)
-                                       : buffers.sums.from(row));
-  }
+  for (int i = 0; i < task.bundle; ++i)
+    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(i * count), sums_of(i));
   const KeyRange visible = blocks[0]->visible_keys();
-  const int begin = greater(task.split * tiles.split_keys, visible.begin / tiles.keys * tiles.keys);
-  const int end = lesser((task.split + 1) * tiles.split_keys, visible.end);
-  for (int first = begin; first < end; first += tiles.keys) {
-    for (int i = 0; i < plan.bundle; ++i) blocks[i]->attend(first, tiles.keys);
+  const int tile_keys = most_tile_keys(p);
+  const auto fold = [&](int chunk) {
+    for (int i = 0; i < task.bundle; ++i) {
+      clear_states(sums_of(i), count);
+      sums_of(i).values.clear(count);
+    }
+    const KeyRange keys = visible.within({chunk * kChunkKeys, (chunk + 1) * kChunkKeys});
+    for (int first = keys.begin / tile_keys * tile_keys; first < keys.end; first += tile_keys) {
+      for (int i = 0; i < task.bundle; ++i) blocks[i]->attend(first, tile_keys);
+    }
+  };
+  if (task.chunks > 1) return fold(task.chunk);
+
+  const int first_chunk = visible.empty() ? 0 : visible.begin / kChunkKeys;
+  if (visible.end <= (first_chunk + 1) * kChunkKeys) {
+    fold(first_chunk);
+  } else {
+    clear_states(buffers.totals, task.bundle * count);
+    for (int chunk = first_chunk; chunk * kChunkKeys < visible.end; ++chunk) {
+      fold(chunk);
+      add_chunk(buffers.sums, task.bundle * count, p.v_dim, buffers.totals);
+    }
+    round_totals(buffers.totals, task.bundle * count, p.v_dim, buffers.sums);
   }
-  for (int i = 0; i < plan.bundle && tiles.splits == 1; ++i)
-    write_rows(blocks[i]->unit(), outputs, rows, blocks[i]->sums());
+  for (int i = 0; i < task.bundle; ++i) write_rows(blocks[i]->unit(), outputs, rows, sums_of(i));
 }
 
 template <class Real>
-void merge_splits(const Unit& unit, const Outputs& outputs, const ForwardPlan<Real>& plan,
-                  int worker) {
-  const RowSums<Real> sums = plan.partial_sums_of(unit.index, 0);
-  for (int split = 1; split < plan.tiles.splits; ++split) {
-    merge(plan.partial_sums_of(unit.index, split), plan.block_rows, unit.problem.v_dim, sums);
-  }
-  write_rows(unit, outputs, unit.rows(0, plan.block_rows, plan.buffers[worker].rows), sums);
+void add_up_parts(const PreparedProblem& p, const Outputs& outputs, const ForwardPlan<Real>& plan,
+                  const ForwardTask& first, const ForwardBuffers<Real>& buffers) {
+  if (first.chunks == 1) return;
+  clear_states(buffers.totals, first.rows);
+  for (i64 chunk = 0; chunk < first.chunks; ++chunk)
+    add_chunk(plan.parts.from(first.part + chunk * first.rows), first.rows, p.v_dim,
+              buffers.totals);
+  round_totals(buffers.totals, first.rows, p.v_dim, buffers.sums);
+  const Unit unit(p, first.unit);
+  write_rows(unit, outputs, unit.rows(0, first.rows, buffers.rows), buffers.sums);
 }
 
 template <class Format>
-void forward_in(const Problem& p, const Outputs& outputs, const Context& context) {
+void forward_in(const Problem& given, const Outputs& outputs, const Context& context) {
   using Real = typename Format::Real;
   Workspace workspace(context);
-  const ForwardPlan<Real> plan(p, context, workspace);
+  ForwardPlan<Real> plan(given, context, workspace);
   workspace.check_fits();
-  if (plan.tasks == 0) return;
-  const Problem prepared = plan.bias.prepare(p, context);
+  if (total_rows(given) == 0) return;
+  const PreparedProblem p = plan.preparation.run(given, context);
+  ForwardSchedule& schedule = plan.schedule;
+  schedule.make(p, context);
   for (const Operand& x : {outputs.out, outputs.out_residue})
     prepare_to_fill(x, extents_of(p, "THE"));
-  parallel_for(plan.threads, Subnormals::kFlush, plan.tasks, [&](i64 task, int worker) {
-    run_task<Format>(prepared, outputs, plan, task, worker);
+  parallel_for(schedule.threads(), Subnormals::kFlush, schedule.tasks(), [&](i64 task, int worker) {
+    run_task<Format>(p, outputs, plan, schedule.task(task), plan.buffers[worker]);
   });
-  if (plan.tiles.splits == 1) return;
-  parallel_for(plan.threads, Subnormals::kFlush, unit_count(p),
-               [&](i64 unit, int worker) { merge_splits(Unit(p, unit), outputs, plan, worker); });
+  if (schedule.has_parts()) {
+    parallel_for(schedule.threads(), Subnormals::kFlush, unit_count(p), [&](i64 unit, int worker) {
+      add_up_parts(p, outputs, plan, schedule.first_task_of(unit), plan.buffers[worker]);
+    });
+  }
+  plan.preparation.entries.finish(p, outputs);
 }
 
 }  // namespace

@@ -28,28 +28,53 @@ GradientSums GradientSums::as_needed(const Operand& gradient, const Extents& ful
   return summed(gradient, own, real, workspace);
 }
 
+GradientSums GradientSums::of_rows(const Operand& gradient, const Problem& p,
+                                   Workspace& workspace) {
+  GradientSums result = summed(gradient, extents_of(p, "HT"), sum_type(p.q.type), workspace);
+  if (!result.wanted() || !p.packed) return result;
+  set_packing(result.target_, p, "HT");
+  result.unpacked_ =
+      take_array(workspace, DType::kFloat64, extents_of(p, "ht").stored_by(gradient));
+  return result;
+}
+
 void GradientSums::clear(const Context& context) const {
   if (summed_) clear_sums(target_, extents_, context);
 }
 
-void GradientSums::finish(const Context& context) const {
+void GradientSums::add_up_sequences(const Problem& p, const Context& context) const {
+  const Extents extents = extents_of(p, "ht").stored_by(gradient_);
+  clear_sums(unpacked_, extents, context);
+  for (i64 entry = 0; entry < p.batch.count(); ++entry) {
+    const Entry b = p.entry(entry);
+    for (int head = 0; head < p.heads; ++head) {
+      for (int query = 0; query < b.queries.count; ++query) {
+        static_cast<double*>(unpacked_.data)[unpacked_.offset(b, head, query)] +=
+            target_.real<double>(b, head, query);
+      }
+    }
+  }
+  finish_sums(unpacked_, extents, gradient_, context);
+}
+
+void GradientSums::finish(const Problem& p, const Context& context) const {
+  if (unpacked_.present) return add_up_sequences(p, context);
   if (summed_ && !in_place_) finish_sums(target_, extents_, gradient_, context);
 }
 
-i64 previous_sharer(const Unit& unit, const Operand& sums, bool shared_by_heads) {
+i64 previous_sharer(const Problem& p, i64 unit, const Operand& sums, bool shared_by_heads) {
   // Counts down by one on the shared axes alone, borrowing from the next where one is at 0.
-  i64 previous = unit.index;
+  const BatchIndex b = p.batch.index(unit / p.kv_heads);
+  i64 previous = unit;
   i64 step = 1;
   const auto count_down = [&](bool shared, i64 at, i64 size) {
     if (shared) previous += (at > 0 ? -1 : size - 1) * step;
     step *= size;
     return shared && at > 0;
   };
-  if (count_down(shared_by_heads, unit.kv_head, unit.problem.kv_heads)) return previous;
+  if (count_down(shared_by_heads, unit % p.kv_heads, p.kv_heads)) return previous;
   for (int axis = kMaxBatchAxes - 1; axis >= 0; --axis) {
-    if (count_down(sums.batch_stride[axis] == 0, unit.batch.at[axis],
-                   unit.problem.batch.size[axis]))
-      return previous;
+    if (count_down(sums.batch_stride[axis] == 0, b.at[axis], p.batch.size[axis])) return previous;
   }
   return -1;
 }

@@ -8,7 +8,7 @@
 #define TRUEATTN_CPU_ATTENTION_PACKING_INL_H_
 #endif
 
-#include "cpu/attention/prefetch.h"
+#include "cpu/attention/key_lines.h"
 #include "cpu/matmul/formats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,7 +35,7 @@ HWY_NOINLINE void pack_rows(const Lines& lines, std::span<const Row> rows, int c
 }
 
 template <class Format>
-HWY_NOINLINE void pack_keys(const LineWalk<KeyRun>& keys, int first, int count,
+HWY_NOINLINE void pack_keys(const LineWalk<KeyOffset>& keys, int first, int count,
                             Matrix<typename Format::Real> to) {
   pack_lines<Format>(keys, first, count, to);
 }
@@ -45,7 +45,7 @@ inline constexpr int kGrain = kHasPairs ? kMaxGrain : greater(16, 2 * kLanes<flo
 
 // One column for each key, and zeros up to the grain. `staging` holds a vector's worth of keys.
 template <class Format, class Real = typename Format::Real>
-void pack_keys_transposed(const LineWalk<KeyRun>& from, int count, Matrix<Real> staging,
+void pack_keys_transposed(const LineWalk<KeyOffset>& from, int count, Matrix<Real> staging,
                           Matrix<Real> to) {
   for (int done = 0; done < round_up(count, kGrain); done += kLanes<Real>) {
     const int keys = clamped(count - done, 0, kLanes<Real>);

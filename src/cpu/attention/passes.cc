@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "cpu/attention/unit.h"
 #include "cpu/dispatch.h"
 #include "cpu/huge_pages.h"
+#include "cpu/line.h"
 #include "cpu/threads.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -115,16 +115,14 @@ AdjacentBias::AdjacentBias(const Problem& p, Workspace& workspace) {
   copy_ = take_array(workspace, p.bias.type, score_extents(p).stored_by(p.bias));
 }
 
-Problem AdjacentBias::prepare(const Problem& p, const Context& context) const {
-  if (!copy_.present) return p;
+Operand AdjacentBias::prepare(const Problem& p, const Context& context) const {
+  if (!copy_.present) return p.bias;
   const int size = size_of(p.bias.type);
   const auto copy_line = size == 2 ? gather<u16> : size == 4 ? gather<u32> : gather<u64>;
   for_each_line(score_extents(p).stored_by(p.bias), p.kv_len, context, [&](const Place& place) {
     copy_line(place.of(p.bias), p.kv_len, place.of(copy_).data);
   });
-  Problem result = p;
-  result.bias = copy_;
-  return result;
+  return copy_;
 }
 
 void clear_sums(const Operand& sums, const Extents& extents, const Context& context) {

@@ -14,8 +14,8 @@ class AdjacentBias {
  public:
   AdjacentBias(const Problem& p, Workspace& workspace);
 
-  // Returns the problem for the kernels.
-  Problem prepare(const Problem& p, const Context& context) const;
+  // Returns the bias for the kernels.
+  Operand prepare(const Problem& p, const Context& context) const;
 
  private:
   Operand copy_{};

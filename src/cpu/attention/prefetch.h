@@ -1,7 +1,6 @@
 // The lines of a tensor lie too far apart for the processor to fetch them ahead by itself.
 #pragma once
 
-#include "cpu/attention/passes.h"
 #include "cpu/attention/unit.h"
 #include "cpu/matmul/prefetch_queue.h"
 
@@ -20,19 +19,11 @@ TRUEATTN_INLINE void prefetch(const char* data, int bytes) {
   });
 }
 
-// Consecutive keys, as tokens for a LineWalk.
-struct KeyRun {
-  int first, count;
-
-  int size() const { return count; }
-  int operator[](int i) const { return first + i; }
-};
-
 // Walks the lines of some rows or keys, fetching ahead.
-template <class Tokens>
+template <class Token>
 class LineWalk {
  public:
-  LineWalk(const Lines& lines, Tokens tokens, int columns)
+  LineWalk(const Lines& lines, std::span<const Token> tokens, int columns)
       : lines_(lines),
         tokens_(tokens),
         columns_(columns),
@@ -53,7 +44,7 @@ class LineWalk {
 
  private:
   Lines lines_;
-  Tokens tokens_;
+  std::span<const Token> tokens_;
   int columns_, bytes_, ahead_;
 };
 

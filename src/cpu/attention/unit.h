@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <span>
 
+#include "attention/extents.h"
 #include "cpu/line.h"
 #include "formulas/attention/key_source.h"
 #include "formulas/attention/score.h"
@@ -19,6 +20,11 @@ struct Row {
   KeyRange keys;
 };
 
+// Where a key's line starts, counted from that of its unit's first.
+struct KeyOffset {
+  i64 bytes;
+};
+
 // A unit's share of an operand: one line for each head and token.
 struct Lines {
   Line first;
@@ -28,54 +34,68 @@ struct Lines {
     return {first.data + head * head_bytes + token * token_bytes, first.type, first.stride};
   }
   Line operator[](const Row& row) const { return at(row.head, row.query); }
-  Line operator[](int key) const { return at(0, key); }
+  Line operator[](KeyOffset key) const {
+    return {first.data + key.bytes, first.type, first.stride};
+  }
+};
+
+// A problem as the kernels take it.
+struct PreparedProblem : Problem {
+  Operand segment_keys;  // KeyRange (T): holds all keys that have the query's segment id.
 };
 
 inline i64 unit_count(const Problem& p) { return p.batch.count() * p.kv_heads; }
-inline i64 rows_per_unit(const Problem& p) { return i64{p.group_size()} * p.q_len; }
 
-// Multiplications and additions in one product over all pairs, for choosing a thread count.
-inline double product_operations(const Problem& p) {
+// The most rows that a unit may have, and that all have together.
+inline i64 most_rows(const Problem& p) { return i64{p.group_size()} * lesser(p.q_len, p.q_tokens); }
+inline i64 total_rows(const Problem& p) { return extents_of(p, "TH").count(); }
+
+// Multiplications and additions in one product of these rows with these keys, packing included.
+inline double product_operations(const Problem& p, i64 rows, int keys) {
   constexpr double kPackingInRows = 8;
-  return static_cast<double>(unit_count(p)) *
-         (static_cast<double>(rows_per_unit(p)) + kPackingInRows) * (p.kv_len + 1) *
-         (p.dim + p.v_dim);
+  return (static_cast<double>(rows) + kPackingInRows) * (keys + 1) * (p.dim + p.v_dim);
+}
+
+// The most that all units may take.
+inline double product_operations(const Problem& p) {
+  return static_cast<double>(unit_count(p)) * product_operations(p, 0, p.kv_len) +
+         static_cast<double>(total_rows(p)) * (p.kv_len + 1) * (p.dim + p.v_dim);
 }
 
 constexpr int kMaxBundle = 8;
+constexpr int kTasksPerThread = 4;
 
 // Memory is fastest read in order. So where key heads lie side by side and a unit has too few rows
-// to hide the wait, a task takes a bundle of neighbouring units. `tasks` counts them unbundled.
-inline int bundle_size(const Problem& p, i64 tasks, int threads) {
+// to hide the wait, a task takes a bundle of neighbouring units, `most` at most.
+inline int bundle_size(const Problem& p, i64 rows, i64 most) {
   constexpr i64 kElementsInCache = 1 << 16;
-  constexpr i64 kTasksPerThread = 4;
-  if (std::abs(p.k.stride[1]) >= std::abs(p.k.stride[0])) return 1;
-  const i64 that_fit = kElementsInCache / greater<i64>(1, rows_per_unit(p) * (p.dim + p.v_dim));
-  const i64 that_balance = threads == 1 ? tasks : tasks / (kTasksPerThread * threads);
-  int size = static_cast<int>(clamped<i64>(lesser(that_fit, that_balance), 1, kMaxBundle));
+  if (p.k.stride[0] != 0 && std::abs(p.k.stride[1]) >= std::abs(p.k.stride[0])) return 1;
+  const i64 that_fit = kElementsInCache / greater<i64>(1, rows * (p.dim + p.v_dim));
+  int size = static_cast<int>(clamped<i64>(lesser(that_fit, most), 1, kMaxBundle));
   while (p.kv_heads % size != 0) --size;
   return size;
 }
 
 struct Unit {
-  const Problem& problem;
+  const PreparedProblem& problem;
   i64 index;
-  BatchIndex batch;
+  Entry batch;
   int kv_head;
   int group;
   EntryRanges ranges;
   ScoreTerms terms;
 
-  Unit(const Problem& p, i64 index)
+  Unit(const PreparedProblem& p, i64 index)
       : problem(p),
         index(index),
-        batch(p.batch.index(index / p.kv_heads)),
+        batch(p.entry(index / p.kv_heads)),
         kv_head(static_cast<int>(index % p.kv_heads)),
         group(p.group_size()),
         ranges(p, batch),
         terms(score_terms(p)) {}
 
   int first_head() const { return kv_head * group; }
+  i64 row_count() const { return i64{group} * batch.queries.count; }
 
   // Of an operand shaped like q, like the bias, and like k.
   Lines by_query(const Operand& x) const {
@@ -88,12 +108,19 @@ struct Unit {
     return lines(x, KeySource(problem, batch, first_head()).offset(x), x.stride[1], x.stride[0]);
   }
 
+  KeyRange keys_of(int query) const {
+    const KeyRange keys = ranges.keys(query);
+    const Operand& spans = problem.segment_keys;
+    if (!spans.present || keys.empty()) return keys;
+    return keys.within(static_cast<const KeyRange*>(spans.data)[spans.offset(batch, query)]);
+  }
+
   // Describes up to `most` rows from `first` on, in `storage`.
   std::span<const Row> rows(i64 first, int most, Row* storage) const {
-    const auto count = static_cast<size_t>(lesser<i64>(most, rows_per_unit(problem) - first));
+    const auto count = static_cast<size_t>(lesser<i64>(most, row_count() - first));
     Row row{static_cast<int>(first % group), static_cast<int>(first / group), {}};
     for (size_t i = 0; i < count; ++i) {
-      if (i == 0 || row.head == 0) row.keys = ranges.keys(row.query);
+      if (i == 0 || row.head == 0) row.keys = keys_of(row.query);
       storage[i] = row;
       if (++row.head == group) row = {0, row.query + 1, {}};
     }

@@ -2,6 +2,7 @@ target_sources(trueattn_objects PRIVATE
   attention/backend.cc
   attention/backward_plan.cc
   attention/d_q_accumulator.cc
+  attention/entries.cc
   attention/hopper/kernels.cc
   attention/hopper/shapes.cc
   attention/hopper/tensor_maps.cc

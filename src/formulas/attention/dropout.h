@@ -1,7 +1,7 @@
 // The words from which the dropout mask is drawn. A seed's words never change.
 #pragma once
 
-#include "formulas/attention/problem.h"
+#include "formulas/attention/sequences.h"
 
 namespace trueattn {
 
@@ -25,52 +25,75 @@ TRUEATTN_INLINE PhiloxWords philox(u64 seed, u32 index, u32 head, u32 batch) {
   return x;
 }
 
+// The queries' words, or the keys'.
+struct TokenWords {
+  Operand words;     // (H, tokens, 2)
+  Operand starts;    // Present if the words are packed.
+  BatchShape batch;  // Of the words.
+  int tokens;
+  int axis;  // Of the origin.
+};
+
 struct DropoutProblem {
   BatchShape batch;
   i64 entries_per_call;  // The batch index starts again after this many entries.
-  int heads, q_len, kv_len;
-  Operand q_words, kv_words;  // (H, T, 2), (H, S, 2)
-  Operand seeds;              // () of 64 bits, or (2) of 32
-  Operand origins;            // (4)
+  int heads;
+  TokenWords queries, keys;
+  Operand seeds;    // () of 64 bits, or (2) of 32
+  Operand origins;  // (4)
   u64 seed;
   i64 origin[4];
+
+  // The rows of words, one for each head of each entry or pack.
+  TRUEATTN_INLINE i64 rows(const TokenWords& side) const { return side.batch.count() * heads; }
 };
 
-// Writes the words of one head of one batch entry.
+// Writes a row's words from `token` on, as far as they belong to one batch entry. Padding between
+// packed sequences gets words that nothing reads.
 class DropoutWriter {
  public:
-  TRUEATTN_INLINE DropoutWriter(const DropoutProblem& p, i64 entry, int head)
-      : p_(p), b_(p.batch.index(entry)), head_(head), seed_(p.seed) {
+  TRUEATTN_INLINE DropoutWriter(const DropoutProblem& p, const TokenWords& side, i64 row, int token)
+      : side_(side), seed_(p.seed), end_(side.tokens) {
+    BatchIndex b = side.batch.index(row / p.heads);
+    const i64 head = row % p.heads;
+    row_ = static_cast<u32*>(side.words.data) + side.words.offset(b, head);
+    if (p.batch.count() == 0) return;
+    i64 first = 0;
+    if (side.starts.present) {
+      const auto start = [&](i64 n) { return side.starts.integer(b, n); };
+      b.at[3] = last_that_starts_by(token, p.batch.sequences(), start);
+      first = start(b.at[3]);
+      if (b.at[3] + 1 < p.batch.sequences())
+        end_ = static_cast<int>(clamped<i64>(start(b.at[3] + 1), token + 1, side.tokens));
+    }
     if (p.seeds.present) {
-      seed_ = static_cast<u64>(p.seeds.integer(b_));
-      if (size_of(p.seeds.type) == 4)
-        seed_ = seed_ << 32 | static_cast<u32>(p.seeds.integer(b_, 1));
+      seed_ = static_cast<u64>(p.seeds.integer(b));
+      if (size_of(p.seeds.type) == 4) seed_ = seed_ << 32 | static_cast<u32>(p.seeds.integer(b, 1));
     }
-    for (int axis = 0; axis < 4; ++axis) {
-      origin_[axis] =
-          static_cast<u32>(p.origins.present ? p.origins.integer(b_, axis) : p.origin[axis]);
-    }
-    origin_[0] += static_cast<u32>(entry % p.entries_per_call);
-    origin_[1] += static_cast<u32>(head);
+    const auto origin = [&](int axis) {
+      return static_cast<u32>(p.origins.present ? p.origins.integer(b, axis) : p.origin[axis]);
+    };
+    entry_ = origin(0) + static_cast<u32>(p.batch.flat(b) % p.entries_per_call);
+    head_ = origin(1) + static_cast<u32>(head);
+    origin_ = origin(side.axis) - static_cast<u32>(first);
   }
 
-  TRUEATTN_INLINE void write_query(int query) const { write(p_.q_words, query, origin_[2], 0); }
-  TRUEATTN_INLINE void write_key(int key) const { write(p_.kv_words, key, origin_[3], 2); }
+  TRUEATTN_INLINE int end() const { return end_; }
+
+  TRUEATTN_INLINE void write(int token) const {
+    const PhiloxWords words = philox(seed_, origin_ + static_cast<u32>(token), head_, entry_);
+    const bool of_query = side_.axis == 2;
+    u32* pair = row_ + token * side_.words.stride[1];
+    pair[0] = of_query ? words.word[0] : words.word[2];
+    pair[side_.words.stride[2]] = of_query ? words.word[1] : words.word[3];
+  }
 
  private:
-  TRUEATTN_INLINE void write(const Operand& to, int index, u32 origin, int first_word) const {
-    const PhiloxWords words =
-        philox(seed_, origin + static_cast<u32>(index), origin_[1], origin_[0]);
-    u32* pair = static_cast<u32*>(to.data) + to.offset(b_, head_, index);
-    pair[0] = words.word[first_word];
-    pair[to.stride[2]] = words.word[first_word + 1];
-  }
-
-  const DropoutProblem& p_;
-  BatchIndex b_;
-  int head_;
+  const TokenWords& side_;
+  u32* row_;
   u64 seed_;
-  u32 origin_[4]{};
+  int end_;
+  u32 entry_ = 0, head_ = 0, origin_ = 0;
 };
 
 }  // namespace trueattn

@@ -9,7 +9,8 @@
 
 // field: its name in trueattn_attention_inputs. keyword: its name in the front ends and in errors.
 // axes: those after the batch axes. T: queries, S: keys, H: heads, G: key heads, D and E: the head
-// sizes of k and v. A digit is a size, and an axis in lower case may broadcast.
+// sizes of k and v, M: one more than the packed sequences, P: an entry's pages. A digit is a size,
+// and an axis in lower case may broadcast.
 #define TRUEATTN_INPUTS(ROW) \
   /*  field             keyword             axes   types            presence   role         derivative ring */ \
   ROW(q,                "q",                "THD", kFloat,          kRequired, kMatmul,     kTrained,  kStays) \
@@ -26,7 +27,10 @@
   ROW(alibi_slopes,     "alibi_slopes",     "h",   kFloat,          kOptional, kDistance,   kRefused,  kStays) \
   ROW(sinks,            "sinks",            "h",   kFloat,          kOptional, kSoftmax,    kTrained,  kOnce) \
   ROW(q_dropout_words,  "q_dropout_words",  "hT2", kWords,          kDropout,  kSoftmax,    kNone,     kStays) \
-  ROW(kv_dropout_words, "kv_dropout_words", "hS2", kWords,          kDropout,  kSoftmax,    kNone,     kTravels)
+  ROW(kv_dropout_words, "kv_dropout_words", "hS2", kWords,          kDropout,  kSoftmax,    kNone,     kTravels) \
+  ROW(q_starts,         "q_starts",         "M",   kIndex,          kOptional, kLayout,     kNone,     kNever) \
+  ROW(kv_starts,        "kv_starts",        "M",   kIndex,          kOptional, kLayout,     kNone,     kNever) \
+  ROW(page_table,       "page_table",       "P",   kIndex,          kOptional, kLayout,     kNone,     kNever)
 
 // The fields of trueattn_attention_outputs.
 #define TRUEATTN_OUTPUTS(ROW) \
@@ -63,7 +67,7 @@ enum class Presence { kRequired, kOptional, kDropout };
 
 // The stage that reads it. kScore and kDistance are terms of the score policy. A kDistance one
 // reads the query's position, so a call must say where its queries stand.
-enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax };
+enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax, kLayout };
 
 // kTrained has a field d_<field> in trueattn_attention_gradients. Asking for a kRefused one raises.
 enum class Derivative { kTrained, kRefused, kNone };
@@ -77,6 +81,7 @@ enum class RingRule {
   kPosition,    // Its own, less the chunk's first key.
   kQueryCount,  // How many of its own queries come before that index.
   kKeyCount,    // How many of the chunk's keys come before that index.
+  kNever,       // A ring does not take it.
 };
 
 #define TRUEATTN_ROW(field, ...) field,

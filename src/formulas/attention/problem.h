@@ -33,10 +33,40 @@ struct BatchShape {
     }
     return result;
   }
+
+  // The reverse of `index`.
+  TRUEATTN_INLINE i64 flat(const BatchIndex& b) const {
+    return ((b.at[0] * size[1] + b.at[1]) * size[2] + b.at[2]) * size[3] + b.at[3];
+  }
+
+  // The last batch axis of a packed call counts the sequences of a pack. This is the packs' shape.
+  TRUEATTN_INLINE BatchShape packs() const { return {{size[0], size[1], size[2], 1}}; }
+  TRUEATTN_INLINE i64 sequences() const { return size[3]; }
 };
+
+// Tokens first <= n < first + count of a token axis.
+struct TokenSpan {
+  int first, count;
+};
+
+struct alignas(16) Sequence {
+  TokenSpan queries, keys;
+};
+
+// A batch entry and the tokens that it owns, padding included: whole axes unless it is packed.
+struct Entry : BatchIndex {
+  TokenSpan queries, keys;
+  bool packed;
+};
+
+// The token axis on which an operand holds its sequences one after another.
+enum class Packing : u8 { kNone, kQueries, kKeys };
 
 // A tensor seen at the problem's full shape. Strides count elements, and are 0 on every axis that
 // is absent or has size 1. An output has stride 0 on a longer axis only if it is summed over it.
+//
+// A packed operand's last batch stride is that of its tokens, and an Entry steps along it to its
+// first token. A bare BatchIndex with 0 there addresses a whole pack.
 struct Operand {
   void* data;  // May be null in a workspace query, or if there are no elements.
   i64 batch_stride[kMaxBatchAxes];
@@ -44,33 +74,63 @@ struct Operand {
   DType type;
   bool present;
   bool empty;  // It has no elements. A sum over an empty axis does have some, which must become 0.
+  Packing packing = Packing::kNone;
 
   TRUEATTN_INLINE i64 offset(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
     return b.at[0] * batch_stride[0] + b.at[1] * batch_stride[1] + b.at[2] * batch_stride[2] +
            b.at[3] * batch_stride[3] + x * stride[0] + y * stride[1] + z * stride[2];
   }
 
-  TRUEATTN_INLINE char* address(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+  TRUEATTN_INLINE i64 offset(const Entry& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+    const i64 last = !b.packed || packing == Packing::kNone ? b.at[3]
+                     : packing == Packing::kQueries         ? b.queries.first
+                                                            : b.keys.first;
+    return offset(BatchIndex{{b.at[0], b.at[1], b.at[2], last}}, x, y, z);
+  }
+
+  // From here on, `b` is a BatchIndex or an Entry.
+
+  template <class Index>
+  TRUEATTN_INLINE char* address(const Index& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
     return static_cast<char*>(data) + offset(b, x, y, z) * size_of(type);
   }
 
-  TRUEATTN_INLINE i64 integer(const BatchIndex& b, i64 x = 0) const {
+  template <class Index>
+  TRUEATTN_INLINE i64 integer(const Index& b, i64 x = 0) const {
     return load_integer(data, type, offset(b, x));
   }
 
-  template <class Real>
-  TRUEATTN_INLINE Real real(const BatchIndex& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
+  template <class Real, class Index>
+  TRUEATTN_INLINE Real real(const Index& b, i64 x = 0, i64 y = 0, i64 z = 0) const {
     return load_real<Real>(data, type, offset(b, x, y, z));
   }
 };
 
 constexpr i64 kUnbounded = -1;
 
+// The pool that holds paged keys and values. Their operands' token axis is that of one page.
+struct Pages {
+  int count, size;  // 0 if the keys are not paged.
+  int per_entry;    // P
+  i64 k_stride, v_stride;
+};
+
 struct Problem {
   BatchShape batch;
-  int q_len, kv_len;    // T, S
-  int heads, kv_heads;  // H, G
-  int dim, v_dim;       // D, E
+  // T and S. In a packed call they bound every sequence: they are the token axes of the bias and
+  // the mask where those have any, and else all tokens.
+  int q_len, kv_len;
+  int q_tokens, kv_tokens;  // The token axes of the other operands: T and S, unless packed.
+  int heads, kv_heads;      // H, G
+  int dim, v_dim;           // D, E
+  Pages pages;
+  bool packed;
+  bool aligns_ends;  // In a packed call: a sequence's q_offset is its keys less its queries.
+  bool row_invariant;
+  bool nan_for_bad_indices;
+  // Of a packed call, by flat entry. The back end fills it in from the starts, once they are
+  // checked.
+  const Sequence* sequences;
 
 #define TRUEATTN_ROW(field, ...) Operand field;
   TRUEATTN_INPUTS(TRUEATTN_ROW)
@@ -85,6 +145,16 @@ struct Problem {
 
   TRUEATTN_INLINE int group_size() const { return heads / kv_heads; }
   TRUEATTN_INLINE bool has_dropout() const { return q_dropout_words.present; }
+  TRUEATTN_INLINE bool paged() const { return pages.size != 0; }
+  TRUEATTN_INLINE bool packs_keys() const { return packed && !paged(); }
+
+  // A kernel that knows `is_packed` when it is compiled says so, and pays nothing if it is not.
+  TRUEATTN_INLINE Entry entry(const BatchIndex& b, bool is_packed) const {
+    if (!is_packed) return {b, {0, q_len}, {0, kv_len}, false};
+    const Sequence sequence = sequences[batch.flat(b)];
+    return {b, sequence.queries, sequence.keys, true};
+  }
+  TRUEATTN_INLINE Entry entry(i64 flat) const { return entry(batch.index(flat), packed); }
 
   TRUEATTN_INLINE const Operand& operator[](Input input) const {
 #define TRUEATTN_ROW(field, ...) input == Input::field ? field:

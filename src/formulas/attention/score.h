@@ -36,7 +36,7 @@ struct ScoreTerms {
 // of a ring is a call of its own: there only a position less a key is what it is in the whole
 // problem.
 struct QueryPlace {
-  BatchIndex batch;
+  Entry batch;
   int head;
   int query;
   i64 position;

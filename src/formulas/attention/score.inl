@@ -33,7 +33,7 @@ class ScorePolicy {
   TRUEATTN_INLINE ScorePolicy(const Problem& p, ScoreTerms terms, Real inner_scale, Real softcap)
       : p_(p), terms_(terms), inner_(Math::splat(inner_scale)), softcap_(Math::splat(softcap)) {}
 
-  TRUEATTN_INLINE Head head(const BatchIndex& batch, int head) const {
+  TRUEATTN_INLINE Head head(const Entry& batch, int head) const {
     if (!terms_.has(Input::alibi_slopes)) return {Math::splat(0)};
     return {load<Input::alibi_slopes>({batch, head, 0, 0}) * Math::splat(-1)};
   }

@@ -11,6 +11,11 @@ struct KeyRange {
 
   TRUEATTN_INLINE bool empty() const { return begin >= end; }
   TRUEATTN_INLINE bool contains(int key) const { return begin <= key && key < end; }
+
+  TRUEATTN_INLINE KeyRange within(KeyRange other) const {
+    const KeyRange both{greater(begin, other.begin), lesser(end, other.end)};
+    return both.empty() ? KeyRange{0, 0} : both;
+  }
 };
 
 // Causality, window, positions and lengths of one batch entry, as a range of keys for each query.
@@ -21,10 +26,12 @@ struct EntryRanges {
   i64 position_stride;
   DType position_type;
 
-  TRUEATTN_INLINE EntryRanges(const Problem& p, const BatchIndex& b)
-      : q_len(length(p.q_lengths, b, p.q_len)),
-        kv_len(length(p.kv_lengths, b, p.kv_len)),
-        offset(lesser(p.q_offsets.present ? p.q_offsets.integer(b) : p.q_offset, kMaxOffset)),
+  TRUEATTN_INLINE EntryRanges(const Problem& p, const Entry& b)
+      : q_len(length(p.q_lengths, b, b.queries.count)),
+        kv_len(length(p.kv_lengths, b, b.keys.count)),
+        offset(b.packed && p.aligns_ends
+                   ? kv_len - q_len
+                   : lesser(p.q_offsets.present ? p.q_offsets.integer(b) : p.q_offset, kMaxOffset)),
         left(p.window_left),
         right(p.window_right),
         positions(p.q_positions.present ? p.q_positions.address(b) : nullptr),
@@ -47,12 +54,12 @@ struct EntryRanges {
     return {static_cast<int>(begin), static_cast<int>(end)};
   }
 
- private:
-  static constexpr i64 kMaxOffset = 0x7fffffff00000000LL;
-
   TRUEATTN_INLINE static int length(const Operand& lengths, const BatchIndex& b, int axis) {
     return lengths.present ? static_cast<int>(clamped<i64>(lengths.integer(b), 0, axis)) : axis;
   }
+
+ private:
+  static constexpr i64 kMaxOffset = 0x7fffffff00000000LL;
 };
 
 // A query's position in two parts. Its distance to a key is Real(near - key) + Real(far): that

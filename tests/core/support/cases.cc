@@ -3,6 +3,8 @@
 #include <cmath>
 #include <sstream>
 
+#include "support/sequences.h"
+
 namespace trueattn::testing {
 namespace {
 
@@ -210,7 +212,8 @@ std::string describe(const Case& problem) {
   show("window_right", problem.window_right);
   show("scale", problem.scale);
   show("softcap", problem.softcap);
-  text << "causal=" << problem.causal << " dropout=" << problem.dropout << " wanted:";
+  text << "causal=" << problem.causal << " row_invariant=" << problem.row_invariant
+       << " dropout=" << problem.dropout << " wanted:";
   for (const auto& [name, shape] : problem.gradients) text << " " << name;
   return text.str();
 }
@@ -236,6 +239,15 @@ Case plain_case(DType type, const Sizes& sizes, uint64_t seed, Layout layout) {
   return problem;
 }
 
-Case random_case(uint64_t seed, const Choices& choices) { return CaseDrawer(seed, choices).draw(); }
+Case random_case(uint64_t seed, const Choices& choices) {
+  Case problem = CaseDrawer(seed, choices).draw();
+  Random random(~seed);
+  problem.row_invariant = random.chance(choices.row_invariant);
+  const bool packs = random.chance(choices.packed) && !problem.batch().empty();
+  const int64_t page_size =
+      random.chance(choices.paged) ? random.choice<int64_t>({1, 7, 16, 128}) : 0;
+  if (packs) return packed(with_random_lengths(problem, random), random, page_size);
+  return page_size > 0 ? paged(problem, random, page_size) : problem;
+}
 
 }  // namespace trueattn::testing

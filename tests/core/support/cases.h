@@ -3,6 +3,7 @@
 
 #include <array>
 #include <map>
+#include <memory>
 #include <optional>
 #include <random>
 #include <string>
@@ -21,7 +22,10 @@ struct Case {
   std::map<std::string, Shape> gradients;
   Layout result_layout = Layout::kDense;
 
-  bool causal = false;
+  // What a packed or paged problem is defined as. See sequences.h.
+  std::shared_ptr<const Case> padded;
+
+  bool causal = false, row_invariant = false;
   std::optional<int64_t> q_offset, window_left, window_right;
   std::optional<double> scale, softcap;
   double dropout = 0;
@@ -88,6 +92,8 @@ struct Choices {
                                  Layout::kUnaligned, Layout::kReversed};
   // Sizes are drawn again until scores times head size stay below this.
   double most_work = 4e7;
+  // The chances of these.
+  double packed = 0.3, paged = 0.2, row_invariant = 0.15;
 };
 
 // Any option with any other. Padding holds NaN.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/sequences.h"
+
 namespace trueattn::testing {
 namespace {
 
@@ -220,6 +222,9 @@ class Formula {
 
 }  // namespace
 
-std::map<std::string, Exact> reference(const Case& problem) { return Formula(problem).evaluate(); }
+std::map<std::string, Exact> reference(const Case& problem) {
+  if (problem.padded) return laid_out_like(problem, reference(*problem.padded));
+  return Formula(problem).evaluate();
+}
 
 }  // namespace trueattn::testing

@@ -58,6 +58,9 @@ void Call::place_inputs(const Case& problem) {
       {"kv_segment_ids", &inputs.kv_segment_ids},
       {"alibi_slopes", &inputs.alibi_slopes},
       {"sinks", &inputs.sinks},
+      {"q_starts", &inputs.q_starts},
+      {"kv_starts", &inputs.kv_starts},
+      {"page_table", &inputs.page_table},
       {"d_out", &gradients.d_out},
       {"d_lse", &gradients.d_lse}};
   for (const auto& [name, array] : problem.arrays) *fields.at(name) = place(name, &array);
@@ -67,7 +70,8 @@ void Call::place_inputs(const Case& problem) {
     field = *option;
     inputs.flags |= flag;
   };
-  inputs.flags = problem.causal ? TRUEATTN_CAUSAL : 0;
+  inputs.flags =
+      (problem.causal ? TRUEATTN_CAUSAL : 0) | (problem.row_invariant ? TRUEATTN_ROW_INVARIANT : 0);
   set(problem.q_offset, inputs.q_offset, TRUEATTN_HAS_Q_OFFSET);
   set(problem.window_left, inputs.window_left, TRUEATTN_HAS_WINDOW_LEFT);
   set(problem.window_right, inputs.window_right, TRUEATTN_HAS_WINDOW_RIGHT);
@@ -77,14 +81,19 @@ void Call::place_inputs(const Case& problem) {
 }
 
 void Call::place_dropout_words(const Case& problem) {
-  const auto words = [&](const char* name, int64_t length) {
-    return place_result(name, DType::kUInt32, problem.batch() + Shape{problem.heads(), length, 2},
+  const auto words = [&](const char* name, const Shape& batch, int64_t length) {
+    return place_result(name, DType::kUInt32, batch + Shape{problem.heads(), length, 2},
                         Layout::kDense);
   };
   trueattn_dropout_arguments arguments{};
   arguments.struct_size = sizeof arguments;
-  arguments.q_words = inputs.q_dropout_words = words("q_dropout_words", problem.q_len());
-  arguments.kv_words = inputs.kv_dropout_words = words("kv_dropout_words", problem.kv_len());
+  arguments.q_words = inputs.q_dropout_words =
+      words("q_dropout_words", problem.batch(), problem.q_len());
+  const Case& keys = inputs.page_table == nullptr ? problem : *problem.padded;
+  arguments.kv_words = inputs.kv_dropout_words =
+      words("kv_dropout_words", keys.batch(), keys.kv_len());
+  arguments.q_starts = inputs.q_starts;
+  arguments.kv_starts = inputs.kv_starts;
   arguments.seed = problem.seed;
   std::ranges::copy(problem.dropout_origin, arguments.origin);
   throw_on_failure(trueattn_dropout_words(&arguments, &context));

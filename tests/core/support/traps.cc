@@ -227,9 +227,7 @@ void long_sums(Device& device) { check(plain_case(kBf16, {{1}, 3, 32768, 1, 1, 3
 }  // namespace
 
 const std::vector<Trap>& traps() {
-#define TRAP(function) \
-  { #function, function }
-  static const std::vector<Trap> all = {
+  static const std::vector<Trap> all = with_sequence_traps({
       TRAP(bias_of_every_shape),
       TRAP(bias_with_heads_innermost),
       TRAP(keys_4992_with_bias_and_segments),
@@ -249,8 +247,7 @@ const std::vector<Trap>& traps() {
       TRAP(empty_axes),
       TRAP(bias_shared_by_a_large_batch),
       TRAP(long_sums),
-  };
-#undef TRAP
+  });
   return all;
 }
 

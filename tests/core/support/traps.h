@@ -13,4 +13,9 @@ struct Trap {
 
 const std::vector<Trap>& traps();
 
+// For the files that list them.
+#define TRAP(function) \
+  { #function, function }
+std::vector<Trap> with_sequence_traps(std::vector<Trap> others);
+
 }  // namespace trueattn::testing

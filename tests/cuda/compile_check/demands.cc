@@ -58,8 +58,9 @@ Resources check_demands(const Variant& variant, const std::string& log,
   }
   // A helper kernel is bound by memory, and gains more from resident blocks than a spill costs it.
   const bool is_main = variant.entry.ends_with("forward") || variant.entry.ends_with("backward");
-  if (variant.common && is_main && used.spilled_bytes > 0) {
-    fail(TRUEATTN_INTERNAL_ERROR, "a common variant spills ", used.spilled_bytes, " bytes");
+  if (variant.common && is_main && used.spilled_bytes + used.stack_bytes > 0) {
+    fail(TRUEATTN_INTERNAL_ERROR, "a common variant spills ", used.spilled_bytes,
+         " bytes, and has a stack of ", used.stack_bytes);
   }
   return used;
 }

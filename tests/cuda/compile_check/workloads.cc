@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "support/layer_case.h"
+#include "support/sequences.h"
 
 namespace trueattn::testing {
 
@@ -14,6 +15,7 @@ const char* const kProblemLineHelp =
     "  type=bfloat16|float16|float32|float64\n"
     "  bias=bhts mask=bhts (1 in place of an axis that broadcasts)\n"
     "  causal dropout softcap alibi sinks segments lengths positions\n"
+    "  packed page_size=16 row_invariant\n"
     "  float32_bias frozen_bias unaligned forward (no backward pass)\n";
 
 namespace {
@@ -109,8 +111,13 @@ Case case_from(const std::string& text) {
   if (line.flag("softcap")) problem.softcap = 50;
   if (line.flag("frozen_bias")) problem.gradients.erase("d_bias");
   if (line.flag("forward")) problem.gradients.clear();
+  problem.row_invariant = line.flag("row_invariant");
+  const bool packs = line.flag("packed");
+  const int64_t page_size = line.number("page_size", 0);
   line.check_all_read();
-  return problem;
+  Random random(0);
+  if (packs) return packed(problem, random, page_size);
+  return page_size > 0 ? paged(problem, random, page_size) : problem;
 }
 
 Workload workload_of(std::string name, Case problem) {
@@ -128,6 +135,10 @@ const std::vector<CommonProblem> kCommonProblems = {
     {"dim=128,causal", false, TileCost{523, 487}},
     {"dim=64,bias=1hts,dropout", false, TileCost{933, 1089}},
     {"dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,forward", false},
+    {"dim=128,causal,packed", false},
+    {"dim=128,causal,packed,row_invariant,forward", false},
+    {"dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,page_size=16,forward", false},
+    {"dim=64,causal,packed", true},
     {"dim=64", true, TileCost{502, 719}},
     {"dim=64,bias=1hts", true, TileCost{650, 744}},
     {"dim=64,dropout", true, TileCost{791, 1075}},

@@ -7,6 +7,7 @@
 #include "support/attention_check.h"
 #include "support/reference.h"
 #include "support/scoped_variable.h"
+#include "support/sequences.h"
 
 namespace trueattn::testing {
 namespace {
@@ -267,6 +268,7 @@ Choices addressable_choices() {
   choices.lengths = {17, 31, 63, 64, 65, 97, 128, 130, 193, 256, 259, 400};
   choices.dims = {8, 32, 32, 40, 64, 64, 64, 80, 96, 128, 128, 128, 136, 192, 256};
   choices.layouts = {Layout::kDense, Layout::kSwapped};
+  choices.packed = choices.paged = choices.row_invariant = 0;
   return choices;
 }
 
@@ -280,6 +282,17 @@ std::pair<bool, bool> passes_served(const Case& problem) {
   const bool wide = problem.dim() > 128 || width(problem.dim()) + width(problem.v_dim()) > 256;
   const bool lacks_room = wide && problem.softcap && wants("d_bias") && wants("d_q");
   return {bias_has_rows, bias_has_rows && needs_scores && !lacks_room};
+}
+
+TEST_F(Hopper, TrainsOnPackedSequences) {
+  Random random(1);
+  Case problem = plain_case(kBf16, {{6}, 300, 390, 2, 1, 64, 64});
+  problem = with_lengths(problem, {1, 0, 300, 7, 130, 64}, {390, 9, 300, 0, 129, 64});
+  problem.causal = true;
+  for (int draw = 0; draw < 2; ++draw) check(packed(problem, random));
+  check(packed(with_dropout(problem).with("bias", noise(kBf16, {2, 300, 390})), random));
+  problem.row_invariant = true;
+  check(packed(problem, random), false, true);
 }
 
 TEST_F(Hopper, AShapeFitsEveryMixOfOptions) {
@@ -299,7 +312,11 @@ TEST_F(Hopper, AShapeFitsEveryMixOfOptions) {
 class HopperRandom : public Hopper, public ::testing::WithParamInterface<int> {};
 
 TEST_P(HopperRandom, MatchesTheReferenceWithTheSameBitsInAnyOrder) {
-  const Case problem = random_case(1000 + GetParam(), addressable_choices());
+  Choices choices = addressable_choices();
+  choices.packed = 0.35;
+  const Case problem = random_case(1000 + GetParam(), choices);
+  // Which kernels take a packed problem also depends on the lengths that were drawn.
+  if (problem.padded) return check_attention(problem, *gpu_with(90), GetParam());
   const auto [forward, backward] = passes_served(problem);
   schedule_ = GetParam();
   check(problem, forward, backward);

@@ -61,4 +61,13 @@ using emulator::fetch_add;
 using emulator::load_acquire;
 using emulator::store_release;
 
+// Threads take turns, so nothing comes between these reads and the atomic addition.
+inline void raise_to(int* address, int value) {
+  fetch_add(address, value > *address ? value - *address : 0);
+}
+
+inline int compare_and_swap(int* address, int expected, int value) {
+  return fetch_add(address, *address == expected ? value - expected : 0);
+}
+
 }  // namespace trueattn::cuda::ptx

@@ -10,9 +10,18 @@ import jax
 import numpy as np
 
 from trueattn import _native
-from trueattn._arguments import CPU, CUDA
+from trueattn._arguments import CPU, CUDA, NAN_FOR_BAD_INDICES
 from trueattn._arrays import Arrays
-from trueattn._operands import COTANGENTS, GRADIENTS, INPUTS, OUTPUTS, Scalars, pick
+from trueattn._operands import (
+    COTANGENTS,
+    GRADIENTS,
+    INPUTS,
+    OUTPUTS,
+    PADDED,
+    Scalars,
+    form_of,
+    pick,
+)
 from trueattn.jax._call import layout_of, reshaped
 
 _HOW_TO_EXPORT = "To export, trace inside trueattn.jax.use_backend('xla')"
@@ -45,14 +54,19 @@ class NativeBackend:
         return self._run("backward", arrays, scalars, results)
 
     def dropout_words(
-        self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int
+        self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int, starts: Arrays
     ) -> Arrays:
-        batch = np.broadcast_shapes(seeds.shape[:-1], origins.shape[:-1])
+        packs = [(*x.shape[:-1], x.shape[-1] - 1) for x in starts.values()]
+        batch = np.broadcast_shapes(seeds.shape[:-1], origins.shape[:-1], *packs)
         results = {
-            name: reshaped(jax.typeof(origins), (*batch, heads, length, 2), np.uint32)
-            for name, length in (("q_dropout_words", q_len), ("kv_dropout_words", kv_len))
+            f"{side}_dropout_words": reshaped(
+                jax.typeof(origins),
+                (*(batch[:-1] if f"{side}_starts" in starts else batch), heads, length, 2),
+                np.uint32,
+            )
+            for side, length in (("q", q_len), ("kv", kv_len))
         }
-        operands = {"seeds": seeds, "origins": origins}
+        operands = {"seeds": seeds, "origins": origins, **starts}
         return _custom_call(
             "dropout_words", operands, results, {"mapped_axes": np.int64(len(batch))}
         )
@@ -67,6 +81,8 @@ class NativeBackend:
                     f"{name} has shape {aval.shape}; expected sizes that are not symbolic."
                     f" {_HOW_TO_EXPORT}"
                 )
+        if form_of(arrays) != PADDED:
+            scalars = scalars._replace(flags=scalars.flags | NAN_FOR_BAD_INDICES)
         size = self._workspace_bytes({**avals, **results}, scalars)
         workspace = reshaped(avals["q"], (size,), np.uint8)
         attributes = {

@@ -20,6 +20,6 @@ class Backend(Protocol):
         """`arrays` holds the inputs, the saved outputs, `d_out` and perhaps `d_lse`."""
 
     def dropout_words(
-        self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int
+        self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int, starts: Arrays
     ) -> Arrays:
-        """The inputs `q_dropout_words` and `kv_dropout_words`."""
+        """The inputs `q_dropout_words` and `kv_dropout_words`, given any starts."""

@@ -13,9 +13,9 @@ from jax import lax
 from trueattn._arrays import Arrays
 from trueattn._distributed import ring
 from trueattn._distributed.layout import Chunk, Ring, join_dropout_words, place_queries
-from trueattn._operands import Scalars, axis_from_end, saved_outputs
+from trueattn._operands import Scalars, axis_from_end, key_count, saved_outputs
 from trueattn.jax._backends.protocol import Backend
-from trueattn.jax._call import Call, operand_axes, result_type
+from trueattn.jax._call import Call, operand_axes, reshaped, result_type
 from trueattn.jax._ops import OPS
 
 MeshAxes: TypeAlias = tuple[Hashable, ...]
@@ -70,7 +70,21 @@ def _run(
     """The backward pass if `arrays` holds `d_out`, else the forward pass."""
     avals = {name: jax.typeof(array) for name, array in arrays.items()}
     results = {name: result_type(name, avals, call.separate_axes) for name in wanted}
-    return (backend.backward if "d_out" in arrays else backend.forward)(arrays, scalars, results)
+    if "d_out" not in arrays:
+        return backend.forward(arrays, scalars, results)
+    # Back ends give each pack its own gradient of the keys and values.
+    batch = avals["q"].shape[:-3]
+    each = {
+        name: reshaped(x, (*batch, *x.shape[-3:]), x.dtype)
+        for name, x in results.items()
+        if name in ("d_k", "d_v") and call.form.packed and x.shape[:-3] != batch
+    }
+    gradients = backend.backward(arrays, scalars, results | each)
+    for name in each:
+        shared = [axis for axis, size in enumerate(batch) if results[name].shape[axis] != size]
+        total = OPS.widen(gradients[name]).sum(shared, keepdims=True)
+        gradients[name] = total.astype(results[name].dtype)
+    return gradients
 
 
 def _index(axes: MeshAxes) -> Any:
@@ -82,7 +96,8 @@ def _size(axes: MeshAxes) -> int:
 
 
 def _attend(call: Call, backend: Backend, split: Split, arrays: Arrays) -> Arrays:
-    q_len, kv_len, scalars = arrays["q"].shape[-3], arrays["k"].shape[-3], call.scalars
+    q_len, scalars = arrays["q"].shape[-3], call.scalars
+    kv_len = key_count(arrays["k"].shape, arrays.get("page_table"))
     if call.ring is not None:
         device = _RingDevice(functools.partial(_run, call, backend), call.ring, call.ring_axis)
         chunks = (call.ring.chunks(device.rank, length) for length in (q_len, kv_len))
@@ -113,11 +128,12 @@ def _with_dropout_words(
     seeds, origins = arrays.pop("seeds"), arrays.pop("origins")
     heads = 1 if call.shared_dropout else arrays["q"].shape[-2]
     first_head = 0 if call.shared_dropout else _index(split.heads) * heads
+    starts: Arrays = {name: arrays[name] for name in ("q_starts", "kv_starts") if name in arrays}
 
     def make(query: Chunk, key: Chunk) -> Arrays:
         shift = jnp.array([0, first_head, query.first, key.first]).astype(jnp.uint32)
         shifted = origins + jnp.broadcast_to(shift, origins.shape)
-        return backend.dropout_words(seeds, shifted, heads, query.size, key.size)
+        return backend.dropout_words(seeds, shifted, heads, query.size, key.size, starts)
 
     return arrays | join_dropout_words(OPS, queries, keys, make)
 

@@ -1,7 +1,7 @@
 """Splits a call over a mesh by batch, heads and queries.
 
 Axes that must be split alike share a *factor*: "b0", "b1" and so on for the batch axes, and "H",
-"G", "T" and "S". Keys are split only in a ring.
+"G", "T" and "S". Keys are split only in a ring, and packed tokens never.
 """
 
 import functools
@@ -51,13 +51,15 @@ class _Factors:
         self._batch = [f"b{axis}" for axis in range(len(q) - 3)]
         self.sizes: dict[str, int] = dict(zip((*self._batch, "T", "H"), q, strict=False))
         self.sizes |= {"G": k[-2]} | ({} if call.ring is None else {"S": k[-3]})
+        if call.form.packed:
+            del self.sizes["T"]
         # For each array, the factor of each axis; None where the axis stays whole.
         self.of_arrays = [
             self._of_array(name, aval.shape) for name, aval in zip(self.names, avals, strict=True)
         ]
 
     def _of_array(self, name: str, shape: Sequence[int]) -> list[str | None]:
-        axes = operand_axes(name)
+        axes = operand_axes(name, self.call.form)
         axes = axes.replace("S", "_") if primal(name) in PAIRWISE else axes
         return [
             factor if size == self.sizes.get(factor) and size > 1 else None

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trueattn import _arguments
-from trueattn._arguments import CAUSAL
+from trueattn._arguments import CAUSAL, ROW_INVARIANT
 from trueattn._operands import INPUTS, Scalars
 from trueattn.torch._distributed import process_groups
 
@@ -49,6 +49,8 @@ def comparisons_so_far() -> int:
 def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Description:
     """The options, shapes and types of a call, by the names of its arguments."""
     description = {"causal": str(bool(scalars.flags & CAUSAL)), "dropout": str(scalars.dropout)}
+    if scalars.flags & ROW_INVARIANT:
+        description["row_invariant"] = "True"
     description |= {
         name: str(getattr(scalars, name))
         for name, flag in _OPTIONAL.items()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trueattn._arrays import Arrays
 from trueattn._distributed.layout import Chunk, Order, Ring, pad_for_ring, place_queries
-from trueattn._operands import INPUTS, Inputs, Scalars, axes_of, named
+from trueattn._operands import INPUTS, Inputs, Scalars, axes_of, form_of_inputs, named
 from trueattn.torch._distributed import agreement, comparison, ring_operators
 from trueattn.torch._distributed.comparison import Dropout
 from trueattn.torch._distributed.ring_operators import ARRAY_OPS
@@ -70,8 +70,8 @@ def attend(
         local, scalars = place_queries(ARRAY_OPS, local, scalars, [Chunk(first, 0, q.shape[-3])])
     if dropout is not None:
         seed = _common_seed(partition, dropout.seed, q.device)
-        origin = _local_origin(partition, dropout.origin, q, first)
-        local.update(dropout_words.words(q, local["k"].shape[-3], seed, origin))
+        origin = _local_origin(partition, dropout.origin, q, first, inputs.q_starts)
+        local.update(dropout_words.words_of(Inputs(**local), seed, origin))
     return _join(partition, attend_locally(Inputs(**local), scalars, lse), lse)
 
 
@@ -124,7 +124,7 @@ def _read(
     q, k = inputs.q, inputs.k
     if not is_dtensor(q):
         refuse_dtensors(inputs)
-    partition = Partition(q, k, ring=order is not None)
+    partition = Partition(q, k, order is not None, form_of_inputs(inputs))
     if order is not None and partition.splits.count("T") != 1:
         raise ValueError(
             f"q is placed as {q.placements}; expected one mesh dimension to shard its tokens"
@@ -195,17 +195,20 @@ def _common_seed(partition: Partition, seed: int | Tensor | None, device: torch.
 
 
 def _local_origin(
-    partition: Partition, origin: Any, q: Tensor, first_query: int
+    partition: Partition, origin: Any, q: Tensor, first_query: int, q_starts: Tensor | None = None
 ) -> tuple[int, ...] | Tensor:
     # The mask counts batch entries in row-major order. If an inner batch axis is split, the
     # distance from a local entry's number to its global one differs from entry to entry.
     shift: Any = 0
-    local_stride = whole_stride = 1
+    local_stride = whole_stride = 1 if q_starts is None else q_starts.shape[-1] - 1
+    entry_axes = q.ndim - 3 + (q_starts is not None)
     for dim in reversed(range(len(partition.batch))):
         axis = partition.batch[dim]
         shift = shift + partition.start(axis) * whole_stride
         if any(inner in partition.splits for inner in partition.batch[dim + 1 :]):
-            index = torch.arange(q.shape[dim], device=q.device).view(-1, *[1] * (q.ndim - 4 - dim))
+            index = torch.arange(q.shape[dim], device=q.device).view(
+                -1, *[1] * (entry_axes - 1 - dim)
+            )
             shift = shift + index * (whole_stride - local_stride)
         local_stride *= q.shape[dim]
         whole_stride *= partition.sizes[axis]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from trueattn._operands import axes_of, axis_from_end, may_broadcast
+from trueattn._operands import Form, axes_of, axis_from_end, may_broadcast
 
 # Axes are named by the letters of the operand table, and batch axes by these.
 _BATCH = "abcd"
@@ -46,11 +46,11 @@ def fix_sizes_of_static_shards(tensor: DTensor) -> None:
 class Partition:
     """Which axis of the problem each dimension of the mesh splits, if any.
 
-    In a ring, a dimension that splits the queries splits the keys too.
+    In a ring, a dimension that splits the queries splits the keys too. Packed tokens stay whole.
     """
 
-    def __init__(self, q: DTensor, k: Tensor, ring: bool) -> None:
-        self.mesh, self._ring = q.device_mesh, ring
+    def __init__(self, q: DTensor, k: Tensor, ring: bool, form: Form) -> None:
+        self.mesh, self._ring, self._form = q.device_mesh, ring, form
         coordinate = self.mesh.get_coordinate()
         if coordinate is None:
             raise ValueError("q's mesh does not hold this rank; expected a call on its ranks alone")
@@ -60,6 +60,8 @@ class Partition:
         self.sizes = dict(zip(names, q.shape, strict=True))
         self.sizes["G"] = kv_heads = max(k.shape[-2], 1)
         self.splits = [_split_axis(placement, names[:-1]) for placement in q.placements]
+        if form.packed:
+            self.splits = ["" if axis == "T" else axis for axis in self.splits]
         heads, ranks = self.sizes["H"], self.ranks("H")
         last = [self.mesh.size(dim) - 1 for dim in range(self.mesh.ndim)]
         self.splits_kv_heads = kv_heads % ranks == 0 or (
@@ -89,7 +91,7 @@ class Partition:
 
     def placements(self, name: str, shape: Sequence[int]) -> list[Placement]:
         """Those that give each rank what it needs of this operand."""
-        axes = axes_of(name)
+        axes = axes_of(name, self._form)
         if self.splits_kv_heads:
             axes = axes.replace("G", "H")
         if self._ring and "T" not in axes:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trueattn._arguments import ROW_INVARIANT
 from trueattn._operands import (
     GRADIENTS,
     INPUTS,
@@ -19,7 +20,9 @@ from trueattn._operands import (
     Outputs,
     Scalars,
     axes_of,
+    form_of_inputs,
     primal,
+    refuse_gradients,
 )
 from trueattn.torch._operators import fallback_gradients, flops, formula, kernels, schemas
 from trueattn.torch._operators.inputs import refuse_dtensors
@@ -177,14 +180,13 @@ class _Attention(FirstOrder):
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Tensor | None, ...]:
         _, *needed = ctx.needs_input_grad
-        wanted, refused = needed[: len(TRAINED)], needed[len(TRAINED) :]
-        for name in itertools.compress(REFUSED, refused):
-            raise NotImplementedError(f"{name} has no gradient; detach it, or train a bias")
         *saved, out, row_stats, residue = ctx.saved_tensors
+        inputs: Inputs[Any] = Inputs._make(saved)
+        wanted = needed[: len(TRAINED)]
+        refuse_gradients(itertools.compress(TRAINED + REFUSED, needed), form_of_inputs(inputs))
         if d_out is None:
             d_out = out.new_zeros(()).expand(out.shape)
         operators, scalars, settings = ctx.operators, ctx.scalars, ctx.settings
-        inputs: Inputs[Any] = Inputs._make(saved)
         rows = Rows(d_out, d_lse, out, row_stats, residue)
         if is_plain(*rows, *inputs) and not torch.is_grad_enabled():
             kernel = profiled(operators.backward_name, operators.run_backward, inputs)
@@ -233,6 +235,8 @@ def _forward_formula(inputs: Inputs[Any], scalars: Scalars, *_: Any) -> list[Ten
         raise NotImplementedError(
             f"dropout is {scalars.dropout}; expected 0 in an export to ONNX, as after model.eval()"
         )
+    if scalars.flags & ROW_INVARIANT:
+        raise NotImplementedError("row_invariant is True; expected False in an export to ONNX")
     return list(formula.attention(inputs, scalars, fuse=True))
 
 
@@ -248,7 +252,7 @@ def _map_inputs(
     """Makes the mapped axis one more batch axis. Inputs without it broadcast, but for `spread`."""
     batch_axes = inputs.q.ndim - (dims.q is not None) - len(axes_of("q"))
     return Inputs._make(
-        _spread(size, tensor, dim, batch_axes + len(axes_of(name)))
+        _spread(size, tensor, dim, batch_axes + len(axes_of(name, form_of_inputs(inputs))))
         if dim is not None or name in spread
         else tensor
         for name, tensor, dim in zip(INPUTS, inputs, dims, strict=True)
@@ -265,7 +269,7 @@ def _spread(size: int, tensor: Any, dim: int | None, rank: int) -> Tensor:
 _ONE_DEVICE = Operators(
     "attention", NoSettings, {}, kernels.check, kernels.forward, kernels.backward, _forward_formula
 )
-flops.count("attention")
+flops.count_attention(schemas.forward(NoSettings, {}).names, schemas.backward(NoSettings, {}).names)
 
 
 def attend_locally(inputs: Inputs[Any], scalars: Scalars, lse: bool) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trueattn import _native
 from trueattn._arguments import origin_items, read_integer, read_seed
+from trueattn._operands import Inputs, key_count
 from trueattn.torch._registration import Schema, define, mapped_first
 from trueattn.torch._runtime import cast, context, is_plain, readable, to_device
 
@@ -76,35 +77,54 @@ class _Request(NamedTuple):
     sizes: Sequence[int]
     mapped_axes: int
     device: torch.device
+    q_starts: Tensor | None
+    kv_starts: Tensor | None
+
+
+def words_of(
+    inputs: Inputs[Any], seed: int | Tensor, origin: tuple[int, ...] | Tensor
+) -> dict[str, Tensor]:
+    kv_len = key_count(inputs.k.shape, inputs.page_table)
+    return words(inputs.q, kv_len, seed, origin, inputs.q_starts, inputs.kv_starts)
 
 
 def words(
-    q: Tensor, kv_len: int, seed: int | Tensor, origin: tuple[int, ...] | Tensor
+    q: Tensor,
+    kv_len: int,
+    seed: int | Tensor,
+    origin: tuple[int, ...] | Tensor,
+    q_starts: Tensor | None = None,
+    kv_starts: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """The two inputs that hold them. An origin that is a tensor may have batch axes."""
     seeds, number = (seed, 0) if isinstance(seed, Tensor) else (None, seed)
     origins, first = (origin, (0, 0, 0, 0)) if isinstance(origin, Tensor) else (None, origin)
     # A q without heads is left for the attention call to refuse, under its own name.
     sizes = [*q.shape[:-3], max(q.shape[-2], 1), q.shape[-3], kv_len]
-    run = _kernel if is_plain(q, seeds, origins) else _operator
+    run = _kernel if is_plain(q, seeds, origins, q_starts, kv_starts) else _operator
+    halves = [number // 2**32, number % 2**32]
     of_queries, of_keys = run(
-        _Request(seeds, origins, [number // 2**32, number % 2**32], first, sizes, 0, q.device)
+        _Request(seeds, origins, halves, first, sizes, 0, q.device, q_starts, kv_starts)
     )
     return {"q_dropout_words": of_queries, "kv_dropout_words": of_keys}
 
 
 def _new_words(request: _Request) -> list[Tensor]:
-    *leading, q_len, kv_len = request.sizes
+    *batch, heads, q_len, kv_len = request.sizes
+    sequences = []  # Paged keys are not packed.
+    if request.q_starts is not None and request.kv_starts is None:
+        sequences = [max(request.q_starts.shape[-1] - 1, 0)]
     return [
-        torch.empty(*leading, length, 2, dtype=torch.int32, device=request.device)
-        for length in (q_len, kv_len)
+        torch.empty(*batch, *shape, 2, dtype=torch.int32, device=request.device)
+        for shape in ((heads, q_len), (*sequences, heads, kv_len))
     ]
 
 
 def _kernel(request: _Request) -> list[Tensor]:
     results, (high, low) = _new_words(request), request.seed
     if not results[0].is_meta:
-        arrays, origin = (*results, request.seeds, request.origins), tuple(request.origin)
+        arrays = (*results, request.seeds, request.origins, request.q_starts, request.kv_starts)
+        origin = tuple(request.origin)
         _native.dropout_words(
             arrays, high << 32 | low, origin, request.mapped_axes, context(results[0])
         )
@@ -113,12 +133,11 @@ def _kernel(request: _Request) -> list[Tensor]:
 
 def _vmap(size: int, dims: Any, request: Any) -> Sequence[Tensor]:
     (mapped,), batch_axes = dims, len(request.sizes) - 3
-    if mapped.seeds is not None:
-        request = request._replace(seeds=mapped_first(request.seeds, mapped.seeds, batch_axes))
-    if mapped.origins is not None:
-        request = request._replace(
-            origins=mapped_first(request.origins, mapped.origins, batch_axes + 1)
-        )
+    entry_axes = batch_axes + (request.q_starts is not None)
+    ranks = {"seeds": entry_axes, "origins": entry_axes + 1}
+    for name, rank in (ranks | dict.fromkeys(_ADDED, batch_axes + 1)).items():
+        if (dim := getattr(mapped, name)) is not None:
+            request = request._replace(**{name: mapped_first(getattr(request, name), dim, rank)})
     return _operator(
         request._replace(sizes=[size, *request.sizes], mapped_axes=request.mapped_axes + 1)
     )
@@ -130,9 +149,10 @@ _PARAMETERS = {
     "mapped_axes": "int",
     "device": "Device",
 }
+_ADDED = dict.fromkeys(("q_starts", "kv_starts"), ("Tensor?", None))
 _operator = define(
     "dropout_words",
-    Schema([_Request], _PARAMETERS),
+    Schema([_Request], _PARAMETERS, _ADDED),
     kernel=_kernel,
     fake=_new_words,
     vmap=_vmap,

@@ -12,18 +12,19 @@ from trueattn.torch._imports import when_imported
 Shape = Sequence[int]
 
 
-def _products(q: Shape, k: Shape, v: Shape, *, of_q_size: int, of_v_size: int) -> int:
-    scores = math.prod(q[:-1]) * k[-3]
-    return 2 * scores * (of_q_size * q[-1] + of_v_size * v[-1])
+def _attention(names: Sequence[str], *, of_q_size: int, of_v_size: int) -> Callable[..., int]:
+    """Packed sequences count as if all had the mean length."""
 
+    def formula(*shapes: Any, **_: object) -> int:
+        given, (q, k, v) = dict(zip(names, shapes, strict=False)), shapes[:3]
+        scores = math.prod(q[:-1]) * k[-3]
+        if given.get("page_table") is not None:
+            scores *= given["page_table"][-1]
+        elif given.get("q_starts") is not None:
+            scores //= max(given["q_starts"][-1] - 1, 1)
+        return 2 * scores * (of_q_size * q[-1] + of_v_size * v[-1])  # type: ignore[no-any-return]
 
-def _forward(q: Shape, k: Shape, v: Shape, *_: object, **__: object) -> int:
-    return _products(q, k, v, of_q_size=1, of_v_size=1)
-
-
-def _backward(q: Shape, k: Shape, v: Shape, *_: object, **__: object) -> int:
-    """The scores again and the gradients of q and k; those of the weights and of v."""
-    return _products(q, k, v, of_q_size=3, of_v_size=2)
+    return formula
 
 
 def _linear(x: Shape, weight: Shape, *_: object, **__: object) -> int:
@@ -43,9 +44,14 @@ def _register(name: str, forward: Callable[..., int], backward: Callable[..., in
     when_imported("torch.utils.flop_counter", register)
 
 
-def count(name: str) -> None:
-    """Registers `trueattn::<name>` and its backward operator, whose first arguments are q, k, v."""
-    _register(name, _forward, _backward)
+def count_attention(forward_names: Sequence[str], backward_names: Sequence[str]) -> None:
+    """Given the names of the two operators' parameters."""
+    # Backward: the scores again and the gradients of q and k; those of the weights and of v.
+    _register(
+        "attention",
+        _attention(forward_names, of_q_size=1, of_v_size=1),
+        _attention(backward_names, of_q_size=3, of_v_size=2),
+    )
 
 
 def count_linear() -> None:

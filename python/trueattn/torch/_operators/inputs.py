@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import MAX_BATCH_AXES, is_integer, is_symbolic, plain_number, read_integer
-from trueattn._operands import COUNTS, INPUTS, REQUIRED, Inputs, inputs_where, named
+from trueattn._operands import COUNTS, INPUTS, LAYOUT, REQUIRED, Inputs, inputs_where, named
 from trueattn.torch._runtime import cast, is_dtensor, is_on_tpu, to_device
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -26,8 +26,10 @@ def read_inputs(given: Inputs[Any]) -> Inputs[Any]:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
         if tensor.is_nested:
-            raise TypeError(f"{name} is a nested tensor; expected a packed one, with segment ids")
-        if not 3 <= tensor.ndim <= 3 + MAX_BATCH_AXES:
+            raise TypeError(f"{name} is a nested tensor; expected its values, in packed_attention")
+        if not 3 <= tensor.ndim <= 3 + MAX_BATCH_AXES and (
+            name == "q" or given.page_table is None or tensor.ndim < 3
+        ):
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}; expected (length, heads, size) "
                 f"after at most {MAX_BATCH_AXES} batch axes"
@@ -53,6 +55,8 @@ def _to_tensor(field: str, value: Any, q: Tensor) -> Tensor | None:
     spec = INPUTS[field]
     takes_an_int = spec.types == "index" and not spec.axes
     if isinstance(value, Tensor):
+        if field in LAYOUT and not value.ndim:
+            raise ValueError(f"{spec.keyword} has shape (); expected at least one axis")
         # As everywhere in PyTorch, a 0-d CPU tensor mixes with any device.
         if value.ndim or not value.is_cpu:
             return value

@@ -78,8 +78,24 @@ def backward(
     if d_out.is_cuda and (d_out.stride(-1) != 1 or d_out.stride(-3) == 0):
         # As after `out.sum().backward()`. The GPU's fast loads need real, dense rows.
         d_out = readable("d_out", d_out).contiguous()
+    if inputs.kv_starts is not None and inputs.q.ndim > 3:
+        batch = inputs.q.shape[:-3]
+        if inputs.k.shape[:-3] != batch or inputs.v.shape[:-3] != batch:
+            return _backward_of_shared_packs(inputs, scalars, rows, wanted)
     gradients = new_gradients(inputs, wanted)
     saved = Outputs(rows.out, out_residue=rows.out_residue, row_stats=rows.row_stats)
     slots = (d_out, rows.d_lse, *map(gradients.get, GRADIENTS))
     _native.attention_backward(inputs, scalars, saved, slots, context(rows.out))
     return gradients
+
+
+def _backward_of_shared_packs(
+    inputs: Inputs[Any], scalars: Scalars, rows: Rows, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """The core gives each pack its own gradient of the keys and values."""
+    k, v = (x.expand(*inputs.q.shape[:-3], *x.shape[-3:]) for x in (inputs.k, inputs.v))
+    each = backward(inputs._replace(k=k, v=v), scalars, rows, wanted)
+    return {
+        name: gradient.copy_(each[name].sum_to_size(gradient.shape))
+        for name, gradient in new_gradients(inputs, wanted).items()
+    }

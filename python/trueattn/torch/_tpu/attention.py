@@ -9,7 +9,15 @@ from torch import Tensor
 
 from trueattn._arguments import HAS_Q_OFFSET
 from trueattn._arrays import Arrays
-from trueattn._operands import INPUTS, REFUSED, Inputs, Scalars, named, saved_outputs
+from trueattn._operands import (
+    INPUTS,
+    Inputs,
+    Scalars,
+    form_of,
+    named,
+    refuse_gradients,
+    saved_outputs,
+)
 from trueattn.jax._backends.choice import chosen_name
 from trueattn.torch import _private
 from trueattn.torch._operators import dropout_words
@@ -93,8 +101,7 @@ class _Attention(torch.autograd.Function):
             raise NotImplementedError("trueattn has no second derivatives on a TPU's tensors")
         needed = ctx.needs_input_grad[2:]
         wanted = list(itertools.compress(ctx.names, needed))
-        for name in set(wanted) & set(REFUSED):
-            raise NotImplementedError(f"{name} has no gradient; detach it, or train a bias")
+        refuse_gradients(wanted, form_of(ctx.names))
         arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
         arrays |= {"d_out": d_out, "d_lse": d_lse}
         gradients = iter(ctx.run(arrays, [f"d_{name}" for name in wanted]))

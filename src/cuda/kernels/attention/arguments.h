@@ -1,7 +1,7 @@
 // What the launch plans tell the main attention kernels, whichever family they are of.
 #pragma once
 
-#include "cuda/kernels/attention/work.h"
+#include "cuda/kernels/attention/tile_grid.h"
 #include "formulas/attention/key_source.h"
 
 namespace trueattn::cuda {
@@ -9,9 +9,8 @@ namespace trueattn::cuda {
 constexpr double kLog2E = 1.4426950408889634;
 
 // The element of an array of T that an Operand's strides lead to, whatever its `type`.
-template <class T>
-TRUEATTN_INLINE T* element(const Operand& array, const BatchIndex& b, i64 x = 0, i64 y = 0,
-                           i64 z = 0) {
+template <class T, class Index>
+TRUEATTN_INLINE T* element(const Operand& array, const Index& b, i64 x = 0, i64 y = 0, i64 z = 0) {
   return static_cast<T*>(array.data) + array.offset(b, x, y, z);
 }
 
@@ -39,12 +38,23 @@ struct ScalesByType {
   }
 };
 
+// A range that atomic maxima widen, and that is empty while it is all zeros.
+struct alignas(8) GrowingRange {
+  static constexpr int kMost = 0x7fffffff;
+
+  int most_less_begin, end;
+
+  TRUEATTN_INLINE KeyRange range() const { return {end == 0 ? 0 : kMost - most_less_begin, end}; }
+};
+
 // What classifying a tile needs beyond the problem. Each is present just if its source is, but
-// a backward pass always has `ranges`, and a forward pass only with q_positions.
+// a backward pass always has `ranges`, and a forward pass only with q_positions or segment ids.
+// Those of one token axis lie on its TileGrid.
 struct TileSummaries {
   TileShape tile;
   Operand ranges;                   // RangeSummary (query tile)
   Operand q_segments, kv_segments;  // SegmentSummary (tile)
+  Operand query_tiles;              // GrowingRange (key tile): those whose segments reach it.
   Operand mask_kinds;               // TileKind (H, query tile, key tile)
   Operand mask_bits;  // u32 (H, T, key / 32), up to a whole tile. Absent for a huge mask.
 };
@@ -76,7 +86,7 @@ struct KeyGradientSums {
   static constexpr int kCell = 16;
 
   Operand sums;        // Real (G, S, D)
-  Operand semaphores;  // int (G, S / kCell, D / kCell); zero between launches.
+  Operand semaphores;  // int (G, slot of kCell keys, D / kCell); zero between launches.
 };
 
 struct ForwardArguments {
@@ -91,12 +101,13 @@ struct BackwardArguments {
   Gradients gradients;
   ScalesByType scales;
   TileSummaries summaries;
-  Operand query_info;  // Bytes (H, query tile): a whole tile's info at each place.
+  Operand query_info;  // Bytes (H, query slot): a whole tile's info at each place.
   KeyGradientSums d_k_sums, d_v_sums;
   int* tickets;  // Zero before the first launch; `draw_ticket` leaves it so.
 
   Slab slab;
-  WorkOrder order;  // Over the slab's key tiles.
+  TileGrid key_tiles;  // The slab's, counted from its first.
+  WorkOrder order;     // Over `key_tiles`.
   // If present, takes dS of every tile that is not hidden: before the logit's slope, not scaled,
   // in q's type. (H, T, S), with entries, heads and keys counted from the slab's first. Rows are
   // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.

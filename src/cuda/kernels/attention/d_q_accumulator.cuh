@@ -63,7 +63,7 @@ class DqAccumulatorPart {
 // Scales a warp's fragment of dQ, zeroes its padding and stores it.
 template <DType Type, bool Vectors, class F>
 TRUEATTN_DEVICE void store_query_gradient(F& part, const Problem& p, const Operand& d_q,
-                                          const BatchIndex& b, int head, int first_query,
+                                          const Entry& b, int head, int first_query,
                                           int first_column) {
   using Real = typename F::Real;
   const int real_rows = EntryRanges(p, b).q_len - first_query;
@@ -71,7 +71,8 @@ TRUEATTN_DEVICE void store_query_gradient(F& part, const Problem& p, const Opera
   part.transform([&](Real x, int r) { return F::row(r) < real_rows ? x * scale : 0; });
   const auto row_address = [&](int r) {
     const int query = first_query + F::row(r);
-    return query < p.q_len ? element<StoredOf<Type>>(d_q, b, query, head, first_column) : nullptr;
+    return query < b.queries.count ? element<StoredOf<Type>>(d_q, b, query, head, first_column)
+                                   : nullptr;
   };
   store_fragment<Type, Vectors>(part, row_address, p.dim - first_column, d_q.stride[2]);
 }
@@ -85,15 +86,18 @@ TRUEATTN_DEVICE void finish_d_q(const FinishDqParameters& parameters) {
   const DqAccumulator& sums = parameters.sums;
   const i64 number = i64{ptx::block_index()} * (Settings::kThreads / kWarpSize) + ptx::warp_index();
   const i64 flat_head = number / sums.strips;
-  if (flat_head >= p.batch.count() * p.heads) return;
-  const int first_query = static_cast<int>(number % sums.strips) * DqAccumulator::kStrip;
-  const BatchIndex b = BatchIndex32::of(p.batch, static_cast<u32>(flat_head / p.heads));
+  if (flat_head >= parameters.strips.batch.count() * p.heads) return;
+  const TilePlace place = parameters.strips.at(p, static_cast<u32>(flat_head / p.heads),
+                                               static_cast<int>(number % sums.strips));
+  const int first_query = place.tile * DqAccumulator::kStrip;
+  const Entry b = p.entry(place.b, p.packed);
+  if (first_query >= b.queries.count) return;
   const auto head = static_cast<int>(flat_head % p.heads);
   for (int column = 0; column < p.dim; column += Part::kColumns) {
     const int block = column / sums.columns;
     const int turns =
-        ptx::load_global<int>(sums.semaphore(flat_head, first_query / sums.rows, block));
-    Part part = DqAccumulatorPart<Part>(sums.strip<Real>(flat_head, first_query, block),
+        ptx::load_global<int>(sums.semaphore(flat_head, b, first_query / sums.rows, block));
+    Part part = DqAccumulatorPart<Part>(sums.strip<Real>(flat_head, b, first_query, block),
                                         sums.columns, column % sums.columns, Part::kRows)
                     .load_if(turns != 0);
     store_query_gradient<Settings::kType, Settings::kVectors>(part, p, parameters.d_q, b, head,

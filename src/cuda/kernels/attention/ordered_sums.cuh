@@ -54,7 +54,7 @@ TRUEATTN_DEVICE Turn turn_at(const Operand& gradient, const BackwardArguments& a
 
 // Where a warp's fragment of d_k or d_v belongs.
 struct KeyGradientPlace {
-  BatchIndex b;
+  Entry b;
   int head, heads_per_block;  // The block's query heads.
   int first_key, first_column;
   int columns;  // Of the whole gradient.
@@ -63,17 +63,18 @@ struct KeyGradientPlace {
 // Adds the sum of the earlier turns to the fragment, and passes the result on unless it is final.
 template <class F>
 TRUEATTN_DEVICE void add_in_turn(F& part, const KeyGradientSums& shared, Turn turn, int kv_head,
-                                 const KeyGradientPlace& at, int kv_len) {
+                                 const KeyGradientPlace& at, const Problem& p) {
   using Real = typename F::Real;
   constexpr int kCell = KeyGradientSums::kCell;
+  const int cell = first_key_slot(p, at.b, kCell) + at.first_key / kCell;
   int* const semaphore =
-      element<int>(shared.semaphores, at.b, kv_head, at.first_key / kCell, at.first_column / kCell);
+      element<int>(shared.semaphores, at.b, kv_head, cell, at.first_column / kCell);
   if (turn.rank > 0 && ptx::lane_index() == 0) semaphore_wait(semaphore, turn.rank);
   ptx::sync_warp();
   const auto for_each_sum = [&](auto body) {
     repeat<F::kRowSlots>([&](int r) {
       const int key = at.first_key + F::row(r);
-      if (key >= kv_len) return;
+      if (key >= at.b.keys.count) return;
       Real* const row = element<Real>(shared.sums, at.b, kv_head, key) + at.first_column;
       repeat<F::kColumnSlots / 2>([&](int n) {
         if (at.first_column + F::column(2 * n) >= at.columns) return;
@@ -105,18 +106,18 @@ TRUEATTN_DEVICE void store_key_gradient(F& part, typename F::Real factor, const 
                                         const KeyGradientPlace& at) {
   using Real = typename F::Real;
   const Problem& p = a.problem;
-  if (!gradient.present || at.first_key >= p.kv_len || at.first_column >= at.columns) return;
+  if (!gradient.present || at.first_key >= at.b.keys.count || at.first_column >= at.columns) return;
   const KeySource keys(p, at.b, at.head);
   const int real_keys = EntryRanges(p, at.b).kv_len - at.first_key;
   part.transform([&](Real x, int r) { return F::row(r) < real_keys ? x * factor : 0; });
   if (shared.sums.present) {
     const Turn turn = turn_at(gradient, a, at.b, at.head, at.heads_per_block);
-    add_in_turn(part, shared, turn, keys.head, at, p.kv_len);
+    add_in_turn(part, shared, turn, keys.head, at, p);
     if (!turn.last) return;
   }
   const auto row_address = [&](int r) {
     const int key = at.first_key + F::row(r);
-    return key < p.kv_len
+    return key < at.b.keys.count
                ? keys.row<StoredOf<Type>>(gradient, key) + at.first_column * gradient.stride[2]
                : nullptr;
   };

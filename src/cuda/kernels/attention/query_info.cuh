@@ -12,10 +12,10 @@ using DropoutWords = Packed<u32, 2>;
 // Calls put(byte offset, 8-byte value) for each field of the tile's `row` but its statistics. A
 // query past the end sees no key and is otherwise like the last.
 template <class Put>
-TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryInfoLayout& at,
-                                    const BatchIndex& b, int head, int query, int row, Put put) {
+TRUEATTN_DEVICE void describe_query(const Problem& p, const QueryInfoLayout& at, const Entry& b,
+                                    int head, int query, int row, Put put) {
   const EntryRanges ranges(p, b);
-  const int inside = lesser(query, p.q_len - 1);
+  const int inside = lesser(query, b.queries.count - 1);
   put(at.keys + row * 8, ranges.keys(query));
   if (at.position > at.words) {
     const u32* words = element<u32>(p.q_dropout_words, b, head, inside);
@@ -41,7 +41,7 @@ struct QueryInfo {
   u32 address;
 
   // One thread for each row.
-  TRUEATTN_DEVICE void describe(const Problem& p, const BatchIndex& b, int head, int query,
+  TRUEATTN_DEVICE void describe(const Problem& p, const Entry& b, int head, int query,
                                 int row) const {
     describe_query(p, layout(), b, head, query, row,
                    [&](int offset, auto value) { ptx::store_shared(address + offset, value); });

@@ -34,22 +34,22 @@ struct HeadAndQuery {
 
 // Where a fragment of scores lies. The functions let a kernel keep each index wherever it likes,
 // and run only where they are needed.
-template <bool OneHead, class Info, class Entry, class Locate, class MaskWord>
+template <bool OneHead, class Info, class GetEntry, class Locate, class MaskWord>
 struct FragmentPlace {
   static constexpr bool kOneHead = OneHead;
 
   Info info;
-  int first_row;  // Of the fragment's queries, in `info`.
-  int first_key;  // In the call.
-  Entry entry;    // entry() is the BatchIndex.
-  Locate locate;  // locate(row of `info`) is its HeadAndQuery in the call.
+  int first_row;   // Of the fragment's queries, in `info`.
+  int first_key;   // In the call.
+  GetEntry entry;  // entry() is the Entry.
+  Locate locate;   // locate(row of `info`) is its HeadAndQuery in the call.
   // mask_word(row of `info`, n) is the n-th word of MaskBits, counted from that of `first_key`.
   MaskWord mask_word;
 };
 
-template <bool OneHead, class Info, class Entry, class Locate, class MaskWord>
-TRUEATTN_DEVICE FragmentPlace<OneHead, Info, Entry, Locate, MaskWord> fragment_place(
-    Info info, int first_row, int first_key, Entry entry, Locate locate, MaskWord mask_word) {
+template <bool OneHead, class Info, class GetEntry, class Locate, class MaskWord>
+TRUEATTN_DEVICE FragmentPlace<OneHead, Info, GetEntry, Locate, MaskWord> fragment_place(
+    Info info, int first_row, int first_key, GetEntry entry, Locate locate, MaskWord mask_word) {
   return {info, first_row, first_key, entry, locate, mask_word};
 }
 
@@ -65,7 +65,7 @@ TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
   const Policy policy(p, {Settings::kScoreTerms}, scales.inner, scales.softcap);
   typename Policy::Head head{};
   typename Policy::Query queries[F::kQuerySlots] = {};
-  BatchIndex b{};
+  Entry b{};
   if constexpr (Settings::kNeedsPlace) b = place.entry();
   const auto describe = [&](int q) {
     const int row = place.first_row + F::query(q);
@@ -114,12 +114,13 @@ struct HidingFragment {
   }
 
   TRUEATTN_DEVICE void hide_other_segments() {
-    const char* const ids = p.kv_segment_ids.address(place.entry());
+    const Entry b = place.entry();
+    const char* const ids = p.kv_segment_ids.address(b);
     const bool wide = p.kv_segment_ids.type == DType::kInt64;
     const i64 stride = p.kv_segment_ids.stride[0] * (wide ? 8 : 4);
     const auto query_segment = [&](int q) { return place.info.segment(row(q)); };
     const auto key_segment = [&](int k) -> i64 {
-      const char* id = ids + lesser(place.first_key + F::key(k), p.kv_len - 1) * stride;
+      const char* id = ids + lesser(place.first_key + F::key(k), b.keys.count - 1) * stride;
       return wide ? ptx::load_read_only<i64>(id) : ptx::load_read_only<int>(id);
     };
     // The ids of a thread's many columns would spill if they were loaded together, so a loop

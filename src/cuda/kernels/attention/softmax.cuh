@@ -22,6 +22,29 @@ struct alignas(2 * sizeof(Real)) RowTotal {
   Real row_max, sum;
 };
 
+// Adds a chunk of keys, folded from the empty state, to a row's total. A whole pass and decoding
+// both add their chunks so, in ascending order, and therefore round alike.
+template <class Real>
+class ChunkMerge {
+ public:
+  TRUEATTN_DEVICE ChunkMerge(RowTotal<Real>& total, RowTotal<Real> chunk) : empty_(chunk.sum == 0) {
+    const Real row_max = ptx::max(total.row_max, chunk.row_max);
+    const Real shift = usable_shift(row_max);
+    of_total_ = power_of_two((total.row_max - shift) * static_cast<Real>(kLog2E));
+    of_chunk_ = power_of_two((chunk.row_max - shift) * static_cast<Real>(kLog2E));
+    total = {row_max, add(total.sum, chunk.sum)};
+  }
+
+  // For an element of the output. That of an empty chunk may hold anything.
+  TRUEATTN_DEVICE Real add(Real total, Real chunk) const {
+    return empty_ ? total : ptx::fma(chunk, of_chunk_, total * of_total_);
+  }
+
+ private:
+  Real of_total_, of_chunk_;
+  bool empty_;
+};
+
 // The state of a thread's rows. If Settings::kRawScores it is given dot products, not logits: the
 // scale is positive and joins log2(e), which saves an instruction for each score.
 template <class Settings, int RowSlots>
@@ -109,7 +132,7 @@ class FinishedRow {
   }
 
   // One thread for each row.
-  TRUEATTN_DEVICE void store_statistics(const Outputs& outputs, const BatchIndex& b, int head,
+  TRUEATTN_DEVICE void store_statistics(const Outputs& outputs, const Entry& b, int head,
                                         int query) const {
     if (outputs.lse.present) {
       ptx::store_global(element<Real>(outputs.lse, b, head, query), row_max_ + log_sum_);

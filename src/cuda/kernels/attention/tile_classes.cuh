@@ -28,14 +28,30 @@ TRUEATTN_DEVICE RangeSummary summarize_consecutive(EntryRanges ranges, int first
   return summary;
 }
 
-// Of any queries from `first` up to `end`. All lanes must call it.
-TRUEATTN_DEVICE RangeSummary summarize_each(const EntryRanges& ranges, int first, int end) {
-  RangeSummary mine;
-  for (int query = first + ptx::lane_index(); query < end; query += kWarpSize) {
-    mine.add(ranges.keys(query));
+// The tiles of queries outside this range see none of a tile's keys. It spares a look at every tile
+// of a long sequence; bounds so large that the sums might overflow count as none.
+template <bool HasSegments>
+TRUEATTN_DEVICE KeyRange query_tiles_near(const Problem& p, const TileSummaries& summaries,
+                                          const Entry& b, TileShape tile, int key_tile) {
+  constexpr i64 kHuge = i64{1} << 60;
+  const EntryRanges ranges(p, b);
+  const KeyRange keys{key_tile * tile.keys, (key_tile + 1) * tile.keys};
+  if (keys.begin >= ranges.kv_len) return {0, 0};
+  if constexpr (HasSegments) {
+    const int slot = first_key_slot(p, b, tile.keys) + key_tile;
+    return element<GrowingRange>(summaries.query_tiles, b, slot)->range();
   }
-  return {{ptx::warp_min(mine.any.begin), ptx::warp_max(mine.any.end)},
-          {ptx::warp_max(mine.all.begin), ptx::warp_min(mine.all.end)}};
+  KeyRange queries{0, ranges.q_len};
+  if (ranges.positions == nullptr && ranges.offset >= -kHuge && ranges.offset <= kHuge) {
+    const auto query_at = [&](i64 position) {
+      return static_cast<int>(clamped<i64>(position - ranges.offset, 0, queries.end));
+    };
+    if (ranges.left != kUnbounded && ranges.left < kHuge)
+      queries.end = query_at(keys.end + ranges.left);
+    if (ranges.right != kUnbounded && ranges.right < kHuge)
+      queries.begin = query_at(keys.begin - ranges.right);
+  }
+  return {queries.begin / tile.queries, (queries.end + tile.queries - 1) / tile.queries};
 }
 
 // Classifies the tiles of one tile of queries, for `heads` heads together. Padding and keys past
@@ -58,20 +74,23 @@ class QueryTileClasses {
         heads_(summaries.mask_kinds.stride[0] == 0 ? 1 : heads),
         m_(memory) {}
 
-  TRUEATTN_DEVICE QueryTileClasses(const Problem& p, const TileSummaries& summaries,
-                                   const BatchIndex& b, int head, int query_tile, int heads = 1)
+  TRUEATTN_DEVICE QueryTileClasses(const Problem& p, const TileSummaries& summaries, const Entry& b,
+                                   int head, int query_tile, int heads = 1)
       : QueryTileClasses(summaries, {}, heads) {
+    if (b.packed && query_tile * summaries.tile.queries >= b.queries.count) return;
+    const int slot = first_query_slot(b, summaries.tile.queries) + query_tile;
     if (HasRanges || summaries.ranges.present) {
       m_.ranges =
-          ptx::load_read_only<RangeSummary>(element<RangeSummary>(summaries.ranges, b, query_tile));
+          ptx::load_read_only<RangeSummary>(element<RangeSummary>(summaries.ranges, b, slot));
     } else {
       const int first = query_tile * summaries.tile.queries;
       const int last = lesser(first + summaries.tile.queries, p.q_len) - 1;
       m_.ranges = summarize_consecutive(EntryRanges(p, b), first, last);
     }
     if (has_segments()) {
-      m_.segments = *element<SegmentSummary>(summaries.q_segments, b, query_tile);
-      m_.key_segments = element<SegmentSummary>(summaries.kv_segments, b);
+      m_.segments = *element<SegmentSummary>(summaries.q_segments, b, slot);
+      m_.key_segments = element<SegmentSummary>(summaries.kv_segments, b,
+                                                first_key_slot(p, b, summaries.tile.keys));
     }
     if (has_mask()) m_.mask_kinds = element<TileKind>(summaries.mask_kinds, b, head, query_tile);
   }

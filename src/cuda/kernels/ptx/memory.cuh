@@ -143,4 +143,19 @@ TRUEATTN_DEVICE int fetch_add(int* address, int value) {
   return old;
 }
 
+// These two order nothing else either.
+TRUEATTN_DEVICE void raise_to(int* address, int value) {
+  asm volatile("red.relaxed.gpu.global.max.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+// Stores `value` if the old value, which it returns, is `expected`.
+TRUEATTN_DEVICE int compare_and_swap(int* address, int expected, int value) {
+  int old;
+  asm volatile("atom.relaxed.gpu.global.cas.b32 %0, [%1], %2, %3;"
+               : "=r"(old)
+               : "l"(address), "r"(expected), "r"(value)
+               : "memory");
+  return old;
+}
+
 }  // namespace trueattn::cuda::ptx

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cuda/plans/attention/backward_plan.h"
+#include "cuda/plans/attention/entries.h"
 #include "cuda/plans/attention/options.h"
 #include "cuda/plans/attention/sums.h"
 #include "cuda/runtime/environment.h"
@@ -27,7 +28,7 @@ i64 scratch_limit() {
   return bytes;
 }
 
-bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0; }
+bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0; }
 
 // A workspace query must give the same answer for any addresses, so it plans for aligned ones.
 constexpr auto kForgetAddress = [](const auto& /*spec*/, Operand& x) { x.data = nullptr; };
@@ -69,38 +70,47 @@ class ForwardPlan {
 
 size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
   const DeviceProperties& device = device_properties(context.device.id);
-  if (!has_queries(problem)) return 0;
-  const Problem p = without_addresses(problem);
-  size_t bytes = 0;
+  Workspace shared;
+  const Problem p = Entries(without_addresses(problem), shared).problem();
+  size_t bytes = shared.bytes();
+  if (!has_queries(p)) return bytes;
   for (const auto make_kernel : {choose_forward, portable_forward}) {
-    Workspace counting;
+    Workspace counting = shared;
     const ForwardPlan plan(p, make_kernel(p, without_addresses(outputs), device), counting);
     bytes = greater(bytes, counting.bytes());
   }
   return bytes;
 }
 
-KernelFamily forward(const Problem& p, const Outputs& outputs, const Context& context) {
+KernelFamily forward(const Problem& problem, const Outputs& outputs, const Context& context) {
   const Stream stream(context);
-  if (!has_queries(p)) return KernelFamily::kCudaPortable;
-  std::unique_ptr<ForwardKernel> kernel = choose_forward(p, outputs, stream.device());
-  const KernelFamily family = kernel->family();
   Workspace workspace(context);
-  const ForwardPlan plan(p, std::move(kernel), workspace);
+  const Entries entries(problem, workspace);
+  const Problem& p = entries.problem();
+  KernelFamily family = KernelFamily::kCudaPortable;
+  std::optional<ForwardPlan> plan;
+  if (has_queries(p)) {
+    std::unique_ptr<ForwardKernel> kernel = choose_forward(p, outputs, stream.device());
+    family = kernel->family();
+    plan.emplace(p, std::move(kernel), workspace);
+  }
   workspace.check_fits();
-  plan.run(stream, outputs);
+  entries.begin(stream);
+  if (plan) plan->run(stream, outputs);
+  entries.finish(stream, outputs);
   return family;
 }
 
 size_t backward_workspace(const Problem& problem, const Outputs& outputs,
                           const Gradients& gradients, const Context& context) {
   const DeviceProperties& device = device_properties(context.device.id);
-  if (!has_queries(problem)) return 0;
-  const Problem p = without_addresses(problem);
+  Workspace shared;
+  const Problem p = Entries(without_addresses(problem), shared).problem();
+  size_t bytes = shared.bytes();
+  if (!has_queries(p)) return bytes;
   const Gradients g = without_addresses(gradients);
-  size_t bytes = 0;
   for (const auto make_kernel : {choose_backward, portable_backward}) {
-    Workspace counting;
+    Workspace counting = shared;
     const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit(),
                             counting);
     bytes = greater(bytes, counting.bytes());
@@ -108,28 +118,36 @@ size_t backward_workspace(const Problem& problem, const Outputs& outputs,
   return bytes;
 }
 
-KernelFamily backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+KernelFamily backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                       const Context& context) {
   const Stream stream(context);
-  if (!has_queries(p)) {
+  Workspace workspace(context);
+  const Entries entries(problem, workspace);
+  const Problem& p = entries.problem();
+  KernelFamily family = KernelFamily::kCudaPortable;
+  std::optional<BackwardPlan> plan;
+  if (has_queries(p)) {
+    std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
+    family = kernel->family();
+    plan.emplace(p, outputs, gradients, std::move(kernel), stream.device(), scratch_limit(),
+                 workspace);
+  }
+  workspace.check_fits();
+  entries.begin(stream);
+  if (plan) {
+    plan->run(stream);
+  } else {
     for_each_gradient([&](const InputSpec& spec,
                           const Operand& x) { fill_zeros(stream, x, extents_of(p, spec.axes)); },
                       gradients);
-    return KernelFamily::kCudaPortable;
   }
-  std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
-  const KernelFamily family = kernel->family();
-  Workspace workspace(context);
-  const BackwardPlan plan(p, outputs, gradients, std::move(kernel), stream.device(),
-                          scratch_limit(), workspace);
-  workspace.check_fits();
-  plan.run(stream);
+  entries.finish(stream, gradients);
   return family;
 }
 
 void dropout_words(const DropoutProblem& p, const Context& context) {
   const Stream stream(context);
-  const i64 tokens = p.batch.count() * p.heads * (i64{p.q_len} + p.kv_len);
+  const i64 tokens = p.rows(p.queries) * p.queries.tokens + p.rows(p.keys) * p.keys.tokens;
   stream.launch(Kernel("cuda/kernels/attention/helpers/dropout_words.cuh", "dropout_words",
                        kHelperThreads, 4),
                 {ceil_div(tokens, kHelperThreads)}, 0, p);

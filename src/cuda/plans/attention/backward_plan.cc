@@ -30,7 +30,7 @@ BackwardPlan::BackwardPlan(const Problem& p, const Outputs& outputs, const Gradi
         needs_scores |= x.present && spec.role != Role::kSoftmax;
       },
       gradients);
-  if (!needs_scores || p.kv_len == 0) return;
+  if (!needs_scores || p.kv_len == 0 || p.kv_tokens == 0) return;
   plan_turns(workspace);
   kernel_->reserve(workspace);
   scores_.emplace(p, gradients, *kernel_, device, scratch_limit - preparation_.scratch_bytes(),
@@ -42,25 +42,27 @@ void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) 
   const Problem& p = arguments_.problem;
   const Gradients& gradients = arguments_.gradients;
   const int queries = kernel_->tile().queries;
-  const auto tiles = static_cast<int>(ceil_div(p.q_len, queries));
+  const TileGrid tiles = tile_grid(p, "T", queries);
   const QueryInfoLayout layout = query_info_layout(p, queries, true);
   arguments_.query_info =
-      take_array(workspace, DType::kBool, {p.batch, {p.heads, tiles, layout.bytes}});
-  const Operand sink_terms = gradients.d_sinks.present ? take_array(workspace, sum_type(p.q.type),
-                                                                    {p.batch, {p.heads, tiles, 1}})
-                                                       : Operand{};
-  Operand ranges{};
-  if (!p.q_positions.present) {
-    ranges = take_array(workspace, DType::kBool, sizeof(RangeSummary), {p.batch, {tiles, 1, 1}});
-    arguments_.summaries.ranges = ranges;
+      take_array(workspace, DType::kBool, {tiles.batch, {p.heads, tiles.slots, layout.bytes}});
+  row_terms_ = {
+      p,      outputs, gradients.d_out, gradients.d_lse, arguments_.query_info, {}, {}, {},
+      layout, tiles};
+  const DType real = sum_type(p.q.type);
+  if (gradients.d_sinks.present) {
+    row_terms_.sink_terms = take_array(workspace, real, {tiles.batch, {p.heads, tiles.slots, 1}});
+    if (p.packed) row_terms_.sequence_sink_terms = take_array(workspace, real, extents_of(p, "h"));
   }
-  row_terms_ = {p,          outputs, gradients.d_out, gradients.d_lse, arguments_.query_info,
-                sink_terms, ranges,  layout,          queries,         tiles};
+  if (!arguments_.summaries.ranges.present)
+    arguments_.summaries.ranges = row_terms_.ranges = take_tiles<RangeSummary>(workspace, tiles);
 }
 
 // The semaphores lie together, so that one fill clears them.
 void BackwardPlan::plan_turns(Workspace& workspace) {
   const Problem& p = arguments_.problem;
+  constexpr int kCell = KeyGradientSums::kCell;
+  const TileGrid cells = tile_grid(p, "S", kCell);
   struct Shared {
     const Operand& gradient;
     KeyGradientSums& sums;
@@ -70,18 +72,18 @@ void BackwardPlan::plan_turns(Workspace& workspace) {
                          {arguments_.gradients.d_v, arguments_.d_v_sums, p.v_dim}};
   for (const auto& [gradient, sums, columns] : both) {
     if (!is_shared_by_blocks(gradient, p, kernel_->heads_per_block())) continue;
-    sums.sums = take_array(workspace, sum_type(p.q.type),
-                           {stored_batch(gradient, p.batch), {p.kv_heads, p.kv_len, columns}}, 2);
+    sums.sums =
+        take_array(workspace, sum_type(p.q.type),
+                   {stored_batch(gradient, cells.batch), {p.kv_heads, p.kv_tokens, columns}}, 2);
+    set_packing(sums.sums, p, "GS");
   }
   const size_t before = workspace.bytes();
   arguments_.tickets = workspace.take<int>(1);
   for (const auto& [gradient, sums, columns] : both) {
     if (!sums.sums.present) continue;
-    constexpr int kCell = KeyGradientSums::kCell;
-    sums.semaphores =
-        take_array(workspace, DType::kInt32,
-                   {stored_batch(gradient, p.batch),
-                    {p.kv_heads, ceil_div(p.kv_len, kCell), ceil_div(columns, kCell)}});
+    sums.semaphores = take_array(
+        workspace, DType::kInt32,
+        {stored_batch(gradient, cells.batch), {p.kv_heads, cells.slots, ceil_div(columns, kCell)}});
   }
   semaphore_bytes_ = workspace.bytes() - before;
 }
@@ -104,13 +106,22 @@ void BackwardPlan::run(const Stream& stream) const {
 
 void BackwardPlan::run_row_terms(const Stream& stream) const {
   const Problem& p = arguments_.problem;
-  Kernel kernel("cuda/kernels/attention/helpers/row_terms.cuh", "row_terms", kHelperThreads, 3);
-  kernel.set({{"kType", p.q.type}});
-  stream.launch(kernel, {p.batch.count() * p.heads * row_terms_.query_tiles},
-                (row_terms_.tile_queries + kHelperWarps) * size_of(sum_type(p.q.type)), row_terms_);
-  if (!row_terms_.sink_terms.present) return;
-  sum_into(stream, arguments_.gradients.d_sinks, row_terms_.sink_terms,
-           {p.batch, {p.heads, row_terms_.query_tiles, 1}});
+  const auto kernel = [&](const char* entry) {
+    Kernel result("cuda/kernels/attention/helpers/row_terms.cuh", entry, kHelperThreads, 3);
+    result.set({{"kType", p.q.type}});
+    return result;
+  };
+  const TileGrid& tiles = row_terms_.tiles;
+  stream.launch(kernel("row_terms"), {tiles.count() * p.heads},
+                (tiles.tile_size + kHelperWarps) * size_of(sum_type(p.q.type)), row_terms_);
+  const Operand& d_sinks = arguments_.gradients.d_sinks;
+  if (row_terms_.sequence_sink_terms.present) {
+    stream.launch(kernel("sum_sink_terms"), {ceil_div(p.batch.count() * p.heads, kHelperThreads)},
+                  0, row_terms_);
+    sum_into(stream, d_sinks, row_terms_.sequence_sink_terms, extents_of(p, "h"));
+  } else if (row_terms_.sink_terms.present) {
+    sum_into(stream, d_sinks, row_terms_.sink_terms, {p.batch, {p.heads, tiles.slots, 1}});
+  }
 }
 
 void BackwardPlan::run_main_kernel(const Stream& stream) const {
@@ -122,9 +133,14 @@ void BackwardPlan::run_main_kernel(const Stream& stream) const {
   kernel_->begin(stream);
   for (i64 number = 0; number < scores_->slabs().count(); ++number) {
     a.slab = scores_->slabs().at(number);
-    a.order = work_order(p, a.slab, kernel_->heads_per_block(),
-                         ceil_div(a.slab.keys, a.summaries.tile.keys), p.q_len * row_bytes,
-                         stream.device().l2_bytes);
+    // A stored dS has the shape of the padded batch, and so have its slabs.
+    const int keys = a.summaries.tile.keys;
+    a.key_tiles = a.d_scores.present
+                      ? TileGrid{a.slab.batch, keys, static_cast<int>(ceil_div(a.slab.keys, keys)),
+                                 Packing::kNone}
+                      : tile_grid(p, "S", keys);
+    a.order = work_order(p, a.key_tiles, a.slab.heads / kernel_->heads_per_block(),
+                         p.q_len * row_bytes, stream.device().l2_bytes);
     kernel_->launch(stream, a);
     scores_->consume(stream, a);
   }

@@ -22,10 +22,10 @@ Scales<Real> rounded_scales(const Problem& p) {
           static_cast<Real>(p.has_dropout() ? p.keep_scale : 1)};
 }
 
-bool entries_share_bias(const Problem& p, const Slab& slab) {
+bool entries_share_bias(const Problem& p, const BatchShape& batch) {
   if (!p.bias.present || p.bias.stride[0] == 0 || p.bias.stride[1] == 0) return false;
   for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-    if (slab.batch.size[axis] > 1 && p.bias.batch_stride[axis] == 0) return true;
+    if (batch.size[axis] > 1 && p.bias.batch_stride[axis] == 0) return true;
   }
   return false;
 }
@@ -35,6 +35,8 @@ bool entries_share_bias(const Problem& p, const Slab& slab) {
 Kernel& set_options(Kernel& kernel, const Problem& p) {
   const ScoreTerms terms = score_terms(p);
   return kernel.set({{"kType", p.q.type},
+                     {"kPacked", p.packed},
+                     {"kPaged", p.paged()},
                      {"kBias", p.bias.present},
                      {"kBiasType", p.bias.present ? p.bias.type : p.q.type},
                      {"kMask", p.mask.present},
@@ -56,15 +58,21 @@ QueryInfoLayout query_info_layout(const Problem& p, int queries, bool statistics
                            score_terms(p).need_place(), p.q_segment_ids.present);
 }
 
-Slab whole(const Problem& p) { return {{}, p.batch, 0, p.heads, 0, p.kv_len}; }
+TileGrid tile_grid(const Problem& p, const char* axis, int tile_size) {
+  const Extents extents = extents_of(p, axis);
+  const Packing packing = packing_of(p, axis);
+  const i64 slots = packing == Packing::kNone ? ceil_div(extents.size[0], tile_size)
+                                              : extents.size[0] / tile_size + p.batch.sequences();
+  return {extents.batch, tile_size, static_cast<int>(slots), packing};
+}
 
-WorkOrder work_order(const Problem& p, const Slab& slab, int heads_per_unit, i64 tiles,
-                     i64 unit_bytes, int l2_bytes) {
+WorkOrder work_order(const Problem& p, const TileGrid& grid, int units, i64 unit_bytes,
+                     int l2_bytes) {
   constexpr i64 kFewestInterleaved = 8;
-  const i64 entries = slab.batch.count();
-  const int units = slab.heads / heads_per_unit;
+  const i64 entries = grid.batch.count();
+  const i64 tiles = grid.slots;
   if (tiles > 0 && entries > INT_MAX / units / tiles) {
-    fail_value("the batch has ", entries, " entries of ", slab.heads, " heads and ", tiles,
+    fail_value("the batch has ", entries, " entries of ", units, " runs of heads and ", tiles,
                " tiles; expected fewer than 2^31 tiles in all on a GPU");
   }
   const i64 fitting = l2_bytes / 2 / greater<i64>(unit_bytes, 1);
@@ -72,7 +80,7 @@ WorkOrder work_order(const Problem& p, const Slab& slab, int heads_per_unit, i64
   const i64 interleaved =
       lesser(chosen ? *chosen : greater(fitting, kFewestInterleaved), entries * units);
   return {static_cast<int>(entries), units, static_cast<int>(tiles), static_cast<int>(interleaved),
-          entries_share_bias(p, slab)};
+          entries_share_bias(p, grid.batch)};
 }
 
 }  // namespace trueattn::cuda

@@ -1,45 +1,22 @@
 #include "cuda/plans/attention/preparation.h"
 
+#include "cuda/plans/attention/options.h"
 #include "cuda/plans/attention/sums.h"
 #include "formulas/attention/visibility.h"
 
 namespace trueattn::cuda {
-namespace {
-
-SummaryExtents summary_extents(const BatchShape& batch, i64 heads, i64 query_tiles, i64 key_tiles) {
-  return {batch, static_cast<int>(heads), static_cast<int>(query_tiles),
-          static_cast<int>(key_tiles), batch.count() * heads * query_tiles * key_tiles};
-}
-
-// An array of one T for each tile of a single axis.
-template <class T>
-Operand take_summaries(Workspace& workspace, const SummaryExtents& extents) {
-  return take_array(workspace, DType::kBool, sizeof(T),
-                    {extents.batch, {i64{extents.query_tiles} * extents.key_tiles, 1, 1}});
-}
-
-}  // namespace
 
 Preparation::Preparation(const Problem& p, const MainKernel& kernel, i64 scratch_limit,
                          Workspace& workspace) {
   parameters_.problem = p;
   TileSummaries& summaries = parameters_.summaries;
   summaries.tile = kernel.tile();
-  if (p.kv_len == 0) return;
-  const i64 query_tiles = ceil_div(p.q_len, summaries.tile.queries);
-  const i64 key_tiles = ceil_div(p.kv_len, summaries.tile.keys);
-  if (p.q_positions.present) {
-    parameters_.ranges = summary_extents(p.batch, 1, query_tiles, 1);
-    summaries.ranges = take_summaries<RangeSummary>(workspace, parameters_.ranges);
+  if (p.kv_len == 0 || p.kv_tokens == 0) return;
+  if (p.q_positions.present || p.q_segment_ids.present) {
+    parameters_.query_tiles = tile_grid(p, "T", summaries.tile.queries);
+    summaries.ranges = take_tiles<RangeSummary>(workspace, parameters_.query_tiles);
   }
-  if (p.q_segment_ids.present) {
-    parameters_.q_segments =
-        summary_extents(stored_batch(p.q_segment_ids, p.batch), 1, query_tiles, 1);
-    parameters_.kv_segments =
-        summary_extents(stored_batch(p.kv_segment_ids, p.batch), 1, 1, key_tiles);
-    summaries.q_segments = take_summaries<SegmentSummary>(workspace, parameters_.q_segments);
-    summaries.kv_segments = take_summaries<SegmentSummary>(workspace, parameters_.kv_segments);
-  }
+  if (p.q_segment_ids.present) plan_segments(workspace);
   if (p.mask.present) plan_mask(scratch_limit, workspace);
 
   // A bias that is the same for many keys has no contiguous rows at its own shape.
@@ -51,6 +28,18 @@ Preparation::Preparation(const Problem& p, const MainKernel& kernel, i64 scratch
   }
 }
 
+void Preparation::plan_segments(Workspace& workspace) {
+  TileSummaries& summaries = parameters_.summaries;
+  parameters_.key_tiles = tile_grid(problem(), "S", summaries.tile.keys);
+  summaries.q_segments = take_tiles<SegmentSummary>(workspace, parameters_.query_tiles);
+  summaries.kv_segments = take_tiles<SegmentSummary>(workspace, parameters_.key_tiles);
+  const size_t before = workspace.bytes();
+  parameters_.segment_table =
+      take_operand(workspace, problem(), "S", DType::kBool, 2 * sizeof(SegmentSlot));
+  summaries.query_tiles = take_tiles<GrowingRange>(workspace, parameters_.key_tiles);
+  cleared_bytes_ = workspace.bytes() - before;
+}
+
 void Preparation::plan_mask(i64 scratch_limit, Workspace& workspace) {
   const Problem& p = problem();
   TileSummaries& summaries = parameters_.summaries;
@@ -58,7 +47,8 @@ void Preparation::plan_mask(i64 scratch_limit, Workspace& workspace) {
   const auto [heads, rows, keys] = size;
   const i64 query_tiles = ceil_div(rows, summaries.tile.queries);
   const i64 key_tiles = ceil_div(keys, summaries.tile.keys);
-  parameters_.mask = summary_extents(batch, heads, query_tiles, key_tiles);
+  parameters_.mask = {batch, static_cast<int>(heads), static_cast<int>(query_tiles),
+                      static_cast<int>(key_tiles)};
   summaries.mask_kinds =
       take_array(workspace, DType::kBool, {batch, {heads, query_tiles, key_tiles}});
   const i64 words = keys == 1 ? 1 : key_tiles * summaries.tile.keys / 32;
@@ -75,8 +65,14 @@ void Preparation::run(const Stream& stream) const {
   } else if (p.bias.present) {
     prepare_copy(stream, p.bias.type);
   }
-  const i64 warps = parameters_.ranges.count + parameters_.q_segments.count +
-                    parameters_.kv_segments.count + parameters_.mask.count;
+  const i64 key_tiles = parameters_.key_tiles.count();
+  if (key_tiles > 0) {
+    stream.fill_bytes(parameters_.segment_table.data, 0, cleared_bytes_);
+    stream.launch(Kernel("cuda/kernels/attention/helpers/segment_table.cuh", "index_segments",
+                         kHelperThreads, 4),
+                  {ceil_div(key_tiles, kHelperWarps)}, 0, parameters_);
+  }
+  const i64 warps = parameters_.query_tiles.count() + key_tiles + parameters_.mask.count();
   if (warps == 0) return;
   stream.launch(
       Kernel("cuda/kernels/attention/helpers/summarize.cuh", "summarize_tiles", kHelperThreads, 4),

@@ -21,11 +21,13 @@ class Preparation {
   void run(const Stream& stream) const;
 
  private:
+  void plan_segments(Workspace& workspace);
   void plan_mask(i64 scratch_limit, Workspace& workspace);
 
   SummarizeParameters parameters_{};
   Operand unaligned_bias_{};
   i64 scratch_bytes_ = 0;
+  size_t cleared_bytes_ = 0;  // From the segments' table on.
 };
 
 }  // namespace trueattn::cuda

@@ -19,7 +19,7 @@ bool is_laid_out_as_scores(const Operand& d_bias, const Problem& p) {
 
 bool may_hide_tiles(const Problem& p) {
   return p.window_left != kUnbounded || p.window_right != kUnbounded || p.q_lengths.present ||
-         p.kv_lengths.present || p.q_segment_ids.present || p.mask.present;
+         p.kv_lengths.present || p.q_segment_ids.present || p.mask.present || p.packed;
 }
 
 Operand from_slab_on(Operand scores, const Slab& slab) {
@@ -30,8 +30,11 @@ Operand from_slab_on(Operand scores, const Slab& slab) {
 
 WorkOrder query_tile_order(const BackwardArguments& a, const DeviceProperties& device) {
   const Problem& p = a.problem;
-  return work_order(p, a.slab, 1, ceil_div(p.q_len, a.summaries.tile.queries),
-                    i64{a.slab.keys} * p.dim * size_of(p.q.type), device.l2_bytes);
+  const int queries = a.summaries.tile.queries;
+  const TileGrid tiles{a.slab.batch, queries, static_cast<int>(ceil_div(p.q_len, queries)),
+                       Packing::kNone};
+  return work_order(p, tiles, a.slab.heads, i64{a.slab.keys} * p.dim * size_of(p.q.type),
+                    device.l2_bytes);
 }
 
 }  // namespace
@@ -88,7 +91,7 @@ void StoredScores::consume(const Stream& stream, const BackwardArguments& argume
 
 void StoredScores::zero_hidden(const Stream& stream, const BackwardArguments& arguments) const {
   Kernel kernel(kKernelFile, "zero_hidden_scores", kHelperThreads, 4);
-  kernel.set({{"kType", arguments.problem.q.type}});
+  kernel.set({{"kType", arguments.problem.q.type}, {"kPacked", arguments.problem.packed}});
   const WorkOrder order = query_tile_order(arguments, stream.device());
   stream.launch(kernel, {order.count()}, 0, StoredScoresParameters{arguments, order, 1, {}});
 }
@@ -101,6 +104,7 @@ void StoredScores::make_d_q(const Stream& stream, const BackwardArguments& argum
   Kernel kernel(kKernelFile, "d_q_from_scores", kThreads, 2);
   kernel.set(
       {{"kType", p.q.type},
+       {"kPacked", p.packed},
        {"kQueries", tile.queries},
        {"kKeys", tile.keys},
        {"kDim", d_q_slice_columns_},

@@ -9,9 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from trueattn._arguments import ROW_INVARIANT
 from trueattn._arrays import Array, Arrays
-from trueattn._operands import INPUTS, REQUIRED, Scalars, axes_of
-from trueattn.jax._backends.tiled import philox, softmax
+from trueattn._operands import INPUTS, PADDED, REQUIRED, Scalars, axes_of, form_of
+from trueattn.jax._backends.tiled import philox, sequences, softmax
 from trueattn.jax._backends.tiled.operands import (
     PAIR,
     ByAxis,
@@ -22,6 +23,7 @@ from trueattn.jax._backends.tiled.operands import (
     unstacked,
 )
 from trueattn.jax._backends.tiled.terms import (
+    KEY_BOUNDS,
     Settings,
     as_pair,
     pair_shape,
@@ -68,6 +70,13 @@ class TiledBackend(ABC):
     dropout_words = staticmethod(philox.dropout_words)
 
     def forward(self, inputs: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        if scalars.flags & ROW_INVARIANT:
+            raise NotImplementedError(
+                'row_invariant is True; expected it only with the "native" back end, since XLA'
+                " chooses its sums by shape"
+            )
+        if form_of(inputs) != PADDED:
+            return sequences.run(self.forward, inputs, scalars, results)
         problem, out = _read_problem(inputs, scalars), results["out"]
         sum_type = problem.settings.sum_type
         rows = ((*out.shape[:-3], out.shape[-2], out.shape[-3], 1), sum_type)
@@ -82,6 +91,8 @@ class TiledBackend(ABC):
         return {name: outputs[name] for name in results}
 
     def backward(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        if form_of(arrays) != PADDED:
+            return sequences.run(self.backward, arrays, scalars, results)
         problem = _read_problem(arrays, scalars)
         row_max, log_sum = jnp.split(arrays["row_stats"], 2, -1)
         rows = {"row_base": softmax.finite_base(row_max), "log_sum": log_sum}
@@ -97,7 +108,11 @@ class TiledBackend(ABC):
 
 def _read_problem(arrays: Arrays, scalars: Scalars) -> Problem:
     settings, sizes = read_settings(arrays["q"], scalars), sizes_of(arrays["q"], arrays["k"])
-    options = {name: x for name, x in arrays.items() if name in INPUTS and name not in REQUIRED}
+    options = {
+        name: x
+        for name, x in arrays.items()
+        if name in (*INPUTS, *KEY_BOUNDS) and name not in REQUIRED
+    }
     terms = read_terms(options, scalars, sizes, settings.sum_type)
     return Problem(settings, sizes, {name: arrays[name] for name in REQUIRED} | terms)
 
@@ -131,6 +146,10 @@ def _sum_by_halves(x: Array) -> Array:
 
 def _sink_gradient(terms: Arrays, result: Any) -> Array:
     shares = -jnp.exp((terms["sinks"] - terms["row_base"]) - terms["log_sum"]) * terms["row_term"]
-    shape = pair_shape(result.shape, axes_of("sinks"))
+    shape = (
+        result.shape
+        if len(result.shape) == shares.ndim
+        else pair_shape(result.shape, axes_of("sinks"))
+    )
     summed = shares.sum([axis for axis, size in enumerate(shape) if size == 1])
     return summed.reshape(result.shape).astype(result.dtype)

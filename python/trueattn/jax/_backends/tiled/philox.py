@@ -6,19 +6,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from trueattn._arrays import Array, Arrays
+from trueattn.jax._backends.tiled.tokens import Tokens
 
 
-def dropout_words(seeds: Array, origins: Array, heads: int, q_len: Any, kv_len: Any) -> Arrays:
-    high, low = (seeds[..., at, None, None] for at in range(2))
-    batch, head, query, key = (origins[..., at, None, None] for at in range(4))
-    head = head + jnp.arange(heads, dtype=jnp.uint32)[:, None]
-
-    def words(first: Array, length: Any) -> list[Array]:
-        return _philox(first + jnp.arange(length, dtype=jnp.uint32), head, batch, low, high)
+def dropout_words(
+    seeds: Array, origins: Array, heads: int, q_len: Any, kv_len: Any, starts: Arrays
+) -> Arrays:
+    def words(side: str, axis: int, length: Any) -> list[Array]:
+        """Seeds and origins become (B, 1, tokens or 1)."""
+        numbers = [seeds[..., 0], seeds[..., 1], *[origins[..., at] for at in (0, 1, axis)]]
+        index = jnp.arange(length, dtype=jnp.uint32)
+        if f"{side}_starts" in starts:
+            tokens = Tokens.of(starts[f"{side}_starts"], length)
+            numbers, index = [*map(tokens.spread, numbers)], tokens.index.astype(jnp.uint32)
+        else:
+            numbers = [x[..., None] for x in numbers]
+        high, low, batch, head, first = (x[..., None, :] for x in numbers)
+        head = head + jnp.arange(heads, dtype=jnp.uint32)[:, None]
+        return _philox(first + index[..., None, :], head, batch, low, high)
 
     return {
-        "q_dropout_words": jnp.stack(words(query, q_len)[:2], -1),
-        "kv_dropout_words": jnp.stack(words(key, kv_len)[2:], -1),
+        "q_dropout_words": jnp.stack(words("q", 2, q_len)[:2], -1),
+        "kv_dropout_words": jnp.stack(words("kv", 3, kv_len)[2:], -1),
     }
 
 

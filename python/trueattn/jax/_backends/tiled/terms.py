@@ -18,6 +18,8 @@ from trueattn.jax._backends.tiled.operands import PAIR, ByAxis
 # The terms that hold each word of the queries' and the keys' segment ids.
 SEGMENT_WORDS = (("q_segment_low", "kv_segment_low"), ("q_segment_high", "kv_segment_high"))
 LENGTH_OF = {"T": "q_lengths", "S": "kv_lengths"}
+# How a packed call narrows each query's range.
+KEY_BOUNDS = {"key_begin": jnp.maximum, "key_end": jnp.minimum}
 _MAX_LENGTH = 2**30 - 1
 
 
@@ -52,11 +54,12 @@ def as_pair(array: Array, letters: str) -> Array:
 
 
 def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) -> Arrays:
-    """`options` holds the optional inputs."""
+    """`options` holds the optional inputs. A packed call gives some with the axes `PAIR`."""
     given: Arrays = {}
     terms: Arrays = {}
     for name, array in options.items():
-        letters = axes_of(name)
+        is_pair = name in KEY_BOUNDS or (axes_of(name) == "H" and array.ndim == len(sizes) - 1)
+        letters = PAIR if is_pair else axes_of(name)
         if letters.endswith("2"):
             terms |= {f"{name}_{at}": as_pair(array[..., at], letters[:-1]) for at in range(2)}
         else:
@@ -67,6 +70,10 @@ def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) 
             terms[name] = jnp.clip(given.pop(name), 0, sizes[axis]).astype(jnp.int32)
     positions = _positions(given, scalars, sizes)
     terms |= _key_ranges(positions, terms, scalars, sizes)
+    for name, narrower in KEY_BOUNDS.items():
+        if name in given:
+            bound = given.pop(name).astype(jnp.int32)
+            terms[name] = narrower(bound, terms.get(name, bound))
     if "q_segment_ids" in given:
         terms |= _segment_words(given.pop("q_segment_ids"), given.pop("kv_segment_ids"))
     if "mask" in given:

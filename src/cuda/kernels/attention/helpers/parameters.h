@@ -9,17 +9,60 @@ namespace trueattn::cuda {
 constexpr int kHelperThreads = 256;
 constexpr int kHelperWarps = kHelperThreads / 32;
 
-// The extents of one array of TileSummaries.
-struct SummaryExtents {
-  BatchShape batch;
-  int heads, query_tiles, key_tiles;
-  i64 count;  // Their product, or 0 if the array is absent.
+struct CheckEntriesParameters {
+  Problem problem;
+  Sequence* sequences;
+  int* faulty;  // By entry.
+  int blocks_per_pack;
 };
 
+// A result whose axes are put in the order (token, x, y).
+struct TokenFill {
+  Operand result;
+  int size_x, size_y;
+  float padding[2];  // For even and odd y.
+};
+
+struct FillTokensParameters {
+  static constexpr int kMostResults = 4;
+
+  Problem problem;
+  const int* faulty;  // Of a packed call.
+  BatchShape batch;
+  int tokens;
+  Packing packing;
+  TokenFill fills[kMostResults];
+};
+
+struct SpoilParameters {
+  const int* faulty;
+  i64 entries;
+  Operand result;
+  BatchShape batch;
+  i64 size[3];
+};
+
+// A slot of the hash table that leads from a segment id to its keys. All zeros while it is free.
+struct alignas(16) SegmentSlot {
+  int owner;  // One more than a key that has the id.
+  GrowingRange keys;
+};
+
+// The tiles of a mask.
+struct MaskTiles {
+  BatchShape batch;
+  int heads, query_tiles, key_tiles;
+
+  TRUEATTN_INLINE i64 count() const { return batch.count() * heads * query_tiles * key_tiles; }
+};
+
+// The grid of an absent summary is all zeros.
 struct SummarizeParameters {
   Problem problem;
   TileSummaries summaries;
-  SummaryExtents ranges, q_segments, kv_segments, mask;
+  TileGrid query_tiles, key_tiles;
+  MaskTiles mask;
+  Operand segment_table;  // Two SegmentSlots (S)
 };
 
 struct RowTermsParameters {
@@ -27,10 +70,11 @@ struct RowTermsParameters {
   Outputs outputs;
   Operand d_out, d_lse;
   Operand query_info;
-  Operand sink_terms;  // Real (H, query tile), if d_sinks is wanted.
-  Operand ranges;      // TileSummaries::ranges, unless they come from q_positions.
+  Operand sink_terms;           // Real (H, query slot), if d_sinks is wanted.
+  Operand sequence_sink_terms;  // Real (H): their sums, in a packed call.
+  Operand ranges;               // TileSummaries::ranges, unless the summaries' kernel makes them.
   QueryInfoLayout layout;
-  int tile_queries, query_tiles;
+  TileGrid tiles;
 };
 
 // An array of up to seven axes, summed over some of them.

@@ -15,7 +15,7 @@ class OutputTerms {
  public:
   static constexpr int kLanes = 8;
 
-  TRUEATTN_DEVICE OutputTerms(const RowTermsParameters& parameters, const BatchIndex& b, int head)
+  TRUEATTN_DEVICE OutputTerms(const RowTermsParameters& parameters, const Entry& b, int head)
       : parameters_(parameters),
         d_out_(element<Stored>(parameters.d_out, b, 0, head)),
         out_(element<Stored>(parameters.outputs.out, b, 0, head)),
@@ -52,19 +52,21 @@ class OutputTerms {
 
 // Returns the row's share of d_sinks.
 template <class Real>
-TRUEATTN_DEVICE Real write_info(const RowTermsParameters& parameters, const BatchIndex& b, int head,
+TRUEATTN_DEVICE Real write_info(const RowTermsParameters& parameters, const Entry& b, int head,
                                 int tile, int row, Real output_term, int real_queries) {
   const Problem& p = parameters.problem;
   const QueryInfoLayout& at = parameters.layout;
-  const int query = tile * parameters.tile_queries + row;
-  char* const info = element<char>(parameters.query_info, b, head, tile);
+  const int rows = parameters.tiles.tile_size;
+  const int query = tile * rows + row;
+  char* const info =
+      element<char>(parameters.query_info, b, head, first_query_slot(b, rows) + tile);
   const auto put = [&](int offset, auto value) { ptx::store_global(info + offset, value); };
   describe_query(p, at, b, head, query, row, put);
 
   Real shift = -infinity<Real>();
   Real log2_sum = 0;
   Real row_term = 0;
-  if (query < p.q_len) {
+  if (query < b.queries.count) {
     shift = *element<Real>(parameters.outputs.row_stats, b, head, query, 0);
     log2_sum =
         *element<Real>(parameters.outputs.row_stats, b, head, query, 1) * static_cast<Real>(kLog2E);
@@ -88,18 +90,20 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   using Real = RealOf<Settings::kType>;
   constexpr int kLanesPerRow = OutputTerms<Settings::kType>::kLanes;
   const Problem& p = parameters.problem;
-  const int rows = parameters.tile_queries;
+  const int rows = parameters.tiles.tile_size;
   // Heads first, as they are neighbours in the usual layout.
   const int head = ptx::block_index() % p.heads;
-  const int tile = ptx::block_index() / p.heads % parameters.query_tiles;
-  const BatchIndex b =
-      BatchIndex32::of(p.batch, ptx::block_index() / p.heads / parameters.query_tiles);
+  const int number = ptx::block_index() / p.heads;
+  const int tile_slot = number % parameters.tiles.slots;
+  const auto [index, tile] = parameters.tiles.at(p, number / parameters.tiles.slots, tile_slot);
+  const Entry b = p.entry(index, p.packed);
+  if (tile * rows >= b.queries.count) return;
   const EntryRanges ranges(p, b);
   const int real_queries = ranges.q_len;
   const int thread = ptx::thread_index();
   if (parameters.ranges.present && head == 0 && thread == 0) {
     ptx::store_global(
-        element<RangeSummary>(parameters.ranges, b, tile),
+        element<RangeSummary>(parameters.ranges, b, tile_slot),
         summarize_consecutive(ranges, tile * rows, lesser((tile + 1) * rows, p.q_len) - 1));
   }
   const auto slot = [](int n) { return ptx::shared_base() + n * static_cast<u32>(sizeof(Real)); };
@@ -125,7 +129,23 @@ TRUEATTN_DEVICE void row_terms(const RowTermsParameters& parameters) {
   if (thread != 0) return;
   for (int warp = 1; warp < kHelperWarps; ++warp)
     d_sink += ptx::load_shared<Real>(slot(rows + warp));
-  ptx::store_global(element<Real>(parameters.sink_terms, b, head, tile), d_sink);
+  ptx::store_global(element<Real>(parameters.sink_terms, b, head, tile_slot), d_sink);
+}
+
+// Adds up the sink terms of each packed sequence. A thread for each of its heads.
+template <class Settings>
+TRUEATTN_DEVICE void sum_sink_terms(const RowTermsParameters& parameters) {
+  using Real = RealOf<Settings::kType>;
+  const Problem& p = parameters.problem;
+  const i64 number = i64{ptx::block_index()} * kHelperThreads + ptx::thread_index();
+  if (number >= p.batch.count() * p.heads) return;
+  const Entry b = p.entry(number / p.heads);
+  const i64 head = number % p.heads;
+  const int rows = parameters.tiles.tile_size;
+  Real sum = 0;
+  for (int tile = 0; tile * rows < b.queries.count; ++tile)
+    sum += *element<Real>(parameters.sink_terms, b, head, first_query_slot(b, rows) + tile);
+  ptx::store_global(element<Real>(parameters.sequence_sink_terms, b, head), sum);
 }
 
 }  // namespace trueattn::cuda

@@ -8,9 +8,11 @@
 
 namespace trueattn::cuda {
 
-template <class Stored>
+template <class Settings>
 struct StoredScoresJob {
-  BatchIndex b;
+  using Stored = StoredOf<Settings::kType>;
+
+  Entry b;
   int head, query_tile, first_query;
   int first_tile, end_tile;  // Of the slab's keys.
   Stored* d_scores;          // At the tile's first query and the slab's first key.
@@ -20,7 +22,7 @@ struct StoredScoresJob {
     const TileShape tile = a.summaries.tile;
     const WorkItem item = parameters.order.at(number);
     const BatchIndex32 in_slab = BatchIndex32::of(a.slab.batch, item.entry);
-    b = a.slab.in_problem(in_slab);
+    b = a.problem.entry(a.slab.in_problem(in_slab), Settings::kPacked);
     head = a.slab.first_head + item.unit;
     query_tile = parameters.order.tiles - 1 - item.tile;
     first_query = query_tile * tile.queries;
@@ -36,7 +38,7 @@ TRUEATTN_DEVICE void zero_hidden_scores(const StoredScoresParameters& parameters
   constexpr int kPiece = kPieceElements<Settings::kType>;
   const BackwardArguments& a = parameters.arguments;
   const TileShape tile = a.summaries.tile;
-  const StoredScoresJob<StoredOf<Settings::kType>> job(parameters, ptx::block_index());
+  const StoredScoresJob<Settings> job(parameters, ptx::block_index());
   const QueryTileClasses<true, true, true> classes(a.problem, a.summaries, job.b, job.head,
                                                    job.query_tile);
   const int rows = lesser(tile.queries, a.problem.q_len - job.first_query);
@@ -68,7 +70,7 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   const BackwardArguments& a = parameters.arguments;
   const Problem& p = a.problem;
   const int slice = ptx::block_index() % parameters.slices;
-  const StoredScoresJob<Stored> job(parameters, ptx::block_index() / parameters.slices);
+  const StoredScoresJob<Settings> job(parameters, ptx::block_index() / parameters.slices);
   const int real_keys = EntryRanges(p, job.b).kv_len;
   const GlobalMatrix<kType> scores{job.d_scores, a.d_scores.stride[1], 1, p.q_len - job.first_query,
                                    a.slab.keys};
@@ -91,8 +93,8 @@ TRUEATTN_DEVICE void d_q_from_scores(const StoredScoresParameters& parameters) {
   bool more = copy_next(0);
   const int first_query = job.first_query + Grid::first_row();
   const DqAccumulatorPart<typename Grid::Part> sums(
-      parameters.sums.strip<Real>(flat_head_of(p, job.b, job.head), first_query, slice), kDim,
-      Grid::first_column(), p.q_len - first_query);
+      parameters.sums.strip<Real>(flat_head_of(p, job.b, job.head), job.b, first_query, slice),
+      kDim, Grid::first_column(), job.b.queries.count - first_query);
   auto d_q = sums.load_if(a.slab.first_key > 0);
   for (int stage = 0; more; stage = 1 - stage) {
     finish_copies();

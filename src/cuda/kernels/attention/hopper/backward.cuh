@@ -126,7 +126,7 @@ class BackwardConsumer {
     const Strip<BiasTile<Settings>, Settings::kBiasType, true> bias(Shared::bias(n), warp_key());
     const Item item = schedule_.item();
     const auto place =
-        place_of(Shared::info(n), Shared::bits(n), schedule_, item.head + step.head,
+        place_of(p_, Shared::info(n), Shared::bits(n), schedule_, item.head + step.head,
                  {step.tile() * kQueries, item.tile * Settings::kKeys}, {first, warp_key()});
     to_logits<Settings>(scores, slopes, p_, a_.scales.narrow, place,
                         [&](int column) { return bias.load(first + column); });
@@ -194,7 +194,7 @@ class BackwardConsumer {
   TRUEATTN_DEVICE void start_storing_scores(ScheduledStep step, u32 n) const {
     if (warp_ != 0) return;
     const Item item = schedule_.item();
-    BatchIndex b = schedule_.entry();
+    BatchIndex b = schedule_.entry(p_);
     repeat<kMaxBatchAxes>([&](int axis) { b.at[axis] -= a_.slab.first_entry.at[axis]; });
     const Plane plane = in_.planes.d_scores.at(b, item.head + step.head - a_.slab.first_head);
     if (ptx::elect_lane()) {
@@ -225,7 +225,7 @@ class BackwardConsumer {
   TRUEATTN_DEVICE void store() {
     const Item item = schedule_.item();
     const auto place = [&](int columns) {
-      return KeyGradientPlace{schedule_.entry(),
+      return KeyGradientPlace{schedule_.entry(p_),
                               item.head,
                               in_.heads_per_block,
                               item.tile * Settings::kKeys + warp_key(),
@@ -261,12 +261,13 @@ class BackwardConsumer {
   WarpFragment<Settings::kVDim> d_v_;
 };
 
-// A consumer's share, chosen for the fewest spills. A mask needs more in the scheduler.
+// A consumer's share, chosen for the fewest spills. The scheduler needs more for a mask or a pack.
 template <class Settings>
 TRUEATTN_DEVICE constexpr int backward_registers() {
   constexpr int kColumns = Settings::kDim + Settings::kVDim;
   if (kColumns == 64) return 224;
-  return kColumns == 256 && Settings::kMakesDq && !Settings::kMask ? 240 : 232;
+  return kColumns == 256 && Settings::kMakesDq && !Settings::kMask && !Settings::kPacked ? 240
+                                                                                         : 232;
 }
 
 }  // namespace hopper

@@ -6,24 +6,6 @@
 
 namespace trueattn::cuda::hopper {
 
-// Queries outside this range see none of the keys. It spares a look at every tile of a long
-// sequence; bounds so large that the sums might overflow count as none.
-TRUEATTN_DEVICE KeyRange queries_near(const EntryRanges& ranges, KeyRange keys) {
-  constexpr i64 kHuge = i64{1} << 60;
-  KeyRange queries{0, keys.begin < ranges.kv_len ? ranges.q_len : 0};
-  if (ranges.positions != nullptr || ranges.offset < -kHuge || ranges.offset > kHuge)
-    return queries;
-  const auto query_at = [&](i64 position) {
-    return static_cast<int>(clamped<i64>(position - ranges.offset, 0, queries.end));
-  };
-  if (ranges.left != kUnbounded && ranges.left < kHuge)
-    queries.end = query_at(keys.end + ranges.left);
-  if (ranges.right != kUnbounded && ranges.right < kHuge) {
-    queries.begin = query_at(keys.begin - ranges.right);
-  }
-  return queries;
-}
-
 template <class Settings>
 class BackwardProducer {
   using Shared = BackwardShared<Settings>;
@@ -49,19 +31,18 @@ class BackwardProducer {
     const int heads = in_.heads_per_block;
     TileScheduler<typename Shared::Schedule> scheduler;
     scheduler.run(a_.order, a_.tickets, [&](WorkItem work) {
-      const BatchIndex32 b = a_.slab.in_problem(BatchIndex32::of(a_.slab.batch, work.entry));
+      const TilePlace in_slab = a_.key_tiles.at(p_, work.entry, work.tile, Settings::kPacked);
+      scheduler.set_entry(p_, a_.slab.in_problem(in_slab.b));
+      const Entry b = scheduler.entry(p_);
       const int head = a_.slab.first_head + work.unit * heads;
-      const int key_tile = a_.slab.first_key / Settings::kKeys + work.tile;
-      scheduler.set_entry(b);
-      const EntryRanges ranges(p_, b);
-      const KeyRange near =
-          queries_near(ranges, {key_tile * Settings::kKeys, (key_tile + 1) * Settings::kKeys});
-      const int end_tile = (near.end + Settings::kQueries - 1) / Settings::kQueries;
-      const int candidates = (end_tile - near.begin / Settings::kQueries) * heads;
-      const auto query_tile = [&](int n) { return end_tile - 1 - n / heads; };
+      const int key_tile = a_.slab.first_key / Settings::kKeys + in_slab.tile;
+      const KeyRange near = query_tiles_near<Settings::kSegments>(
+          p_, a_.summaries, b, {Settings::kQueries, Settings::kKeys}, key_tile);
+      const int candidates = (near.end - near.begin) * heads;
+      const auto query_tile = [&](int n) { return near.end - 1 - n / heads; };
       const auto describe = [&](int n) {
         const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
-            p_, a_.summaries, scheduler.entry(), head + n % heads, query_tile(n));
+            p_, a_.summaries, scheduler.entry(p_), head + n % heads, query_tile(n));
         u32 detail = classes.of(key_tile).bits;
         if (Settings::kMakesDq && detail != 0) {
           detail |= (classes.visible_before(key_tile) + 1) << TileClass::kBits;
@@ -69,7 +50,8 @@ class BackwardProducer {
         return detail;
       };
       scheduler.post(
-          {{}, head, key_tile, ranges.kv_len}, TileWalk(0, candidates), describe, [&](Step step) {
+          {{}, head, key_tile, EntryRanges(p_, b).kv_len}, TileWalk(0, candidates), describe,
+          [&](Step step) {
             return ScheduledStep{{query_tile(step.tile), step.detail}, step.tile % heads, 0};
           });
     });
@@ -81,7 +63,7 @@ class BackwardProducer {
     ptx::prefetch_tensor_map(in_.maps.k);
     ptx::prefetch_tensor_map(in_.maps.v);
     schedule_.for_each_visible_item([&](u32 visible) {
-      const int real_queries = EntryRanges(p_, schedule_.entry()).q_len;
+      const int real_queries = EntryRanges(p_, schedule_.entry(p_)).q_len;
       bool first = true;
       schedule_.for_each_step([&](ScheduledStep step, u32 n) {
         load_step(step, n, real_queries);
@@ -97,14 +79,15 @@ class BackwardProducer {
     const Item item = schedule_.item();
     const int key = item.tile * Settings::kKeys;
     const auto start = [&](u32 barrier) {
-      const KeySource keys(p_, schedule_.entry(), item.head);
+      const KeySource keys(p_, schedule_.entry(p_), item.head);
       Shared::k(n).load(in_.maps.k, in_.planes.k.at(keys), key, 0, barrier);
       Shared::v(n).load(in_.maps.v, in_.planes.v.at(keys), key, 0, barrier);
     };
     Shared::KeyPipeline::wait_until_free(n);
     filter_.fill(Shared::KeyPipeline::full(n),
                  Shared::KTile::kLoadedBytes + Shared::VTile::kLoadedBytes, start, key,
-                 item.real_keys, p_.kv_len, Shared::k(n), Shared::v(n));
+                 item.real_keys, p_.kv_tokens - schedule_.entry(p_).keys.first, Shared::k(n),
+                 Shared::v(n));
   }
 
   TRUEATTN_DEVICE void load_step(ScheduledStep step, u32 n, int real_queries) {
@@ -112,25 +95,27 @@ class BackwardProducer {
     constexpr int kBytes = Shared::QTile::kLoadedBytes + Shared::OutTile::kLoadedBytes +
                            (Settings::kBias ? BiasTile<Settings>::kLoadedBytes : 0) + kInfoBytes;
     const Item item = schedule_.item();
-    const BatchIndex b = schedule_.entry();
+    const Entry b = schedule_.entry(p_);
     const int head = item.head + step.head;
     const int query = step.tile() * Settings::kQueries;
     const int key = item.tile * Settings::kKeys;
     const auto start = [&](u32 barrier) {
-      Shared::q(n).load(in_.maps.q, in_.planes.q.at(b, head), query, 0, barrier);
-      Shared::d_out(n).load(in_.maps.d_out, in_.planes.d_out.at(b, head), query, 0, barrier);
+      Shared::q(n).load(in_.maps.q, in_.planes.q.of_queries(b, head), query, 0, barrier);
+      Shared::d_out(n).load(in_.maps.d_out, in_.planes.d_out.of_queries(b, head), query, 0,
+                            barrier);
       if constexpr (Settings::kBias) {
         Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(b, head),
                              Settings::kBiasByQuery ? query : 0, key, barrier);
       }
-      ptx::load_bulk(Shared::info(n).address, element<char>(a_.query_info, b, head, step.tile()),
+      const int slot = first_query_slot(b, Settings::kQueries) + step.tile();
+      ptx::load_bulk(Shared::info(n).address, element<char>(a_.query_info, b, head, slot),
                      kInfoBytes, barrier);
     };
     Shared::StepPipeline::wait_until_free(n);
-    filter_.fill(Shared::StepPipeline::full(n), kBytes, start, query, real_queries, p_.q_len,
-                 Shared::q(n), Shared::d_out(n));
+    filter_.fill(Shared::StepPipeline::full(n), kBytes, start, query, real_queries,
+                 p_.q_tokens - b.queries.first, Shared::q(n), Shared::d_out(n));
     if constexpr (Shared::Bits::kExist) {
-      Shared::bits(n).load(p_, a_.summaries, schedule_.entry(), head, query, key,
+      Shared::bits(n).load(p_, a_.summaries, schedule_.entry(p_), head, query, key,
                            step.step.tile_class(), Shared::StepPipeline::full(n));
     }
   }
@@ -143,11 +128,14 @@ class BackwardProducer {
         const Item item = schedule_.item();
         const int row = step.tile() * Settings::kQueries + Shared::d_q_row(consumer);
         const int column = Shared::d_q_column(consumer);
-        const i64 head = flat_head_of(p_, schedule_.entry(), item.head + step.head);
+        const Entry b = schedule_.entry(p_);
+        const i64 head = flat_head_of(p_, b, item.head + step.head);
         const int block = column / Shared::kDqColumns;
-        float* const sums = in_.d_q.strip<float>(head, row, block);
-        int* const semaphore = in_.d_q.semaphore(head, row / kGroupRows, block);
-        const int strips = lesser(in_.d_q.strips - row / kWarpRows, kGroupWarps);
+        float* const sums = in_.d_q.strip<float>(head, b, row, block);
+        int* const semaphore = in_.d_q.semaphore(head, b, row / kGroupRows, block);
+        const int all_strips =
+            Settings::kPacked ? (b.queries.count + kWarpRows - 1) / kWarpRows : in_.d_q.strips;
+        const int strips = lesser(all_strips - row / kWarpRows, kGroupWarps);
         const int bytes = column < p_.dim ? strips * (Shared::kDqBytes / kGroupWarps) : 0;
         const auto turn = static_cast<int>(step.step.extra());
         const u32 use = Shared::d_q_use(n, consumer);

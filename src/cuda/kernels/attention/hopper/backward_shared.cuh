@@ -18,7 +18,7 @@ struct BackwardShared {
     return kLayout;
   }
 
-  using Schedule = ScheduleLayout<at().control.offset>;
+  using Schedule = ScheduleLayout<at().control.offset, Settings::kPacked>;
   using KeyPipeline = Pipeline<Schedule::kEnd, Settings::kOwnStages>;
   using StepPipeline = Pipeline<KeyPipeline::kEnd, Settings::kStages>;
   using DqPipeline = Pipeline<StepPipeline::kEnd, kBackwardConsumers>;

@@ -22,7 +22,7 @@ struct ForwardShared {
     return kLayout;
   }
 
-  using Schedule = ScheduleLayout<at().control.offset>;
+  using Schedule = ScheduleLayout<at().control.offset, Settings::kPacked>;
   using QPipeline = Pipeline<Schedule::kEnd, Settings::kOwnStages>;
   using KPipeline = Pipeline<QPipeline::kEnd, ForwardLayout::kKeyStages>;
   using VPipeline = Pipeline<KPipeline::kEnd, Settings::kValueStages>;
@@ -81,9 +81,11 @@ class ForwardProducer {
     TileScheduler<typename Shared::Schedule> scheduler;
     scheduler.run(in_.order, in_.tickets, [&](WorkItem work) {
       // Causal attention's last tiles take longest, so they start first.
-      const int tile = in_.order.tiles - 1 - work.tile;
-      const BatchIndex32 b = BatchIndex32::of(p_.batch, work.entry);
-      scheduler.set_entry(b);
+      const TilePlace at =
+          in_.query_tiles.at(p_, work.entry, in_.order.tiles - 1 - work.tile, Settings::kPacked);
+      const int tile = at.tile;
+      scheduler.set_entry(p_, at.b);
+      const Entry b = scheduler.entry(p_);
       const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
           p_, in_.arguments.summaries, b, work.unit, tile);
       scheduler.post(
@@ -101,11 +103,11 @@ class ForwardProducer {
     ptx::prefetch_tensor_map(in_.maps.k);
     schedule_.for_each_visible_item([&](u32 visible) {
       const Item item = schedule_.item();
-      const BatchIndex b = schedule_.entry();
+      const Entry b = schedule_.entry(p_);
       const Plane keys = in_.planes.k.at(KeySource(p_, b, item.head));
       Shared::QPipeline::wait_until_free(visible);
       fill(Shared::QPipeline::full(visible), Shared::QTile::kLoadedBytes, [&](u32 barrier) {
-        Shared::q(visible).load(in_.maps.q, in_.planes.q.at(b, item.head),
+        Shared::q(visible).load(in_.maps.q, in_.planes.q.of_queries(b, item.head),
                                 item.tile * Settings::kQueries, 0, barrier);
       });
       schedule_.for_each_step([&](ScheduledStep step, u32 n) {
@@ -123,14 +125,14 @@ class ForwardProducer {
     typename Shared::Filter filter;
     schedule_.for_each_visible_item([&](u32) {
       const Item item = schedule_.item();
-      const Plane plane = in_.planes.v.at(KeySource(p_, schedule_.entry(), item.head));
+      const Plane plane = in_.planes.v.at(KeySource(p_, schedule_.entry(p_), item.head));
       schedule_.for_each_step([&](ScheduledStep step, u32 n) {
         const int key = step.tile() * Settings::kKeys;
         Shared::VPipeline::wait_until_free(n);
         filter.fill(
             Shared::VPipeline::full(n), Shared::VTile::kLoadedBytes,
             [&](u32 barrier) { Shared::v(n).load(in_.maps.v, plane, key, 0, barrier); }, key,
-            item.real_keys, p_.kv_len, Shared::v(n));
+            item.real_keys, p_.kv_tokens - plane.first_row, Shared::v(n));
       });
     });
   }
@@ -146,12 +148,12 @@ class ForwardProducer {
         Shared::ExtrasPipeline::wait_until_free(n);
         if constexpr (Settings::kBias) {
           fill(full, BiasTile<Settings>::kLoadedBytes, [&](u32 barrier) {
-            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(schedule_.entry(), item.head),
+            Shared::bias(n).load(in_.maps.bias, in_.planes.bias.at(schedule_.entry(p_), item.head),
                                  Settings::kBiasByQuery ? query : 0, key, barrier);
           });
         }
         if constexpr (Shared::Bits::kExist) {
-          Shared::bits(n).load(p_, in_.arguments.summaries, schedule_.entry(), item.head, query,
+          Shared::bits(n).load(p_, in_.arguments.summaries, schedule_.entry(p_), item.head, query,
                                key, step.step.tile_class(), full);
         }
       });
@@ -206,7 +208,7 @@ class ForwardConsumer {
   TRUEATTN_DEVICE void run() {
     schedule_.for_each_item([&](bool visible) {
       const int first_query = schedule_.item().tile * Settings::kQueries + consumer_ * kGroupRows;
-      if (uniform(first_query) < p_.q_len) {
+      if (uniform(first_query) < uniform_query_count()) {
         Output out;
         out.clear();
         Softmax softmax;
@@ -291,7 +293,7 @@ class ForwardConsumer {
     if (ptx::lane_index() < kWarpRows) {
       const Item item = schedule_.item();
       const int row = first_row() + ptx::lane_index();
-      Shared::info().describe(p_, schedule_.entry(), item.head,
+      Shared::info().describe(p_, schedule_.entry(p_), item.head,
                               item.tile * Settings::kQueries + row, row);
     }
     ptx::sync_warp();
@@ -320,7 +322,7 @@ class ForwardConsumer {
     const Item item = Settings::kNeedsPlace ? schedule_.item() : Item{};
     const Corner corner{first_row(), 0};
     const auto place =
-        place_of(Shared::info(), Shared::bits(n), schedule_, item.head,
+        place_of(p_, Shared::info(), Shared::bits(n), schedule_, item.head,
                  {item.tile * Settings::kQueries, step.tile() * Settings::kKeys}, corner);
     if constexpr (!Settings::kRawScores) {
       const Strip<BiasTile<Settings>, Settings::kBiasType, false> bias(Shared::bias(n),
@@ -344,7 +346,7 @@ class ForwardConsumer {
 
   TRUEATTN_DEVICE void store(Output& out, const Softmax& softmax) const {
     const Item item = schedule_.item();
-    const BatchIndex b = schedule_.entry();
+    const Entry b = schedule_.entry(p_);
     const auto query = [&](int r) {
       return item.tile * Settings::kQueries + first_row() + Output::row(r);
     };
@@ -352,13 +354,13 @@ class ForwardConsumer {
     FinishedRow<float> rows[Output::kRowSlots];
     repeat<Output::kRowSlots>([&](int r) {
       rows[r] = {softmax.total(r, a_.scales.narrow), sink, a_.scales.narrow};
-      if (Output::lane_column() == 0 && query(r) < p_.q_len) {
+      if (Output::lane_column() == 0 && query(r) < b.queries.count) {
         rows[r].store_statistics(a_.outputs, b, item.head, query(r));
       }
     });
     const auto store_to = [&](const Operand& to) {
       const auto row_address = [&](int r) {
-        return query(r) < p_.q_len ? element<u16>(to, b, query(r), item.head) : nullptr;
+        return query(r) < b.queries.count ? element<u16>(to, b, query(r), item.head) : nullptr;
       };
       store_fragment<kType, Settings::kVectors>(out, row_address, p_.v_dim, to.stride[2]);
     };
@@ -368,6 +370,10 @@ class ForwardConsumer {
       out.transform([](float x, int) { return rounding_residue<kType>(x); });
       store_to(a_.outputs.out_residue);
     }
+  }
+
+  TRUEATTN_DEVICE int uniform_query_count() const {
+    return Settings::kPacked ? uniform(schedule_.entry(p_).queries.count) : p_.q_len;
   }
 
   // The warp's, within the tile.

@@ -130,10 +130,10 @@ struct Corner {
 // The FragmentPlace of a fragment in the tile that starts at `origin`. It copies the schedule,
 // since a reference to it costs the main loop registers.
 template <class Settings, class Info, class Reader>
-TRUEATTN_DEVICE auto place_of(Info info, TileBits<Settings> bits, Reader schedule, int head,
-                              Corner origin, Corner at) {
+TRUEATTN_DEVICE auto place_of(const Problem& p, Info info, TileBits<Settings> bits, Reader schedule,
+                              int head, Corner origin, Corner at) {
   return fragment_place<true>(
-      info, at.query, origin.key + at.key, [schedule] { return schedule.entry(); },
+      info, at.query, origin.key + at.key, [&p, schedule] { return schedule.entry(p); },
       [=](int row) {
         return HeadAndQuery{head, origin.query + row};
       },

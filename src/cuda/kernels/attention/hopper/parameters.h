@@ -7,9 +7,9 @@
 
 namespace trueattn::cuda::hopper {
 
-// Where a matrix lies on the last two axes of its tensor map.
+// Where a matrix lies on the last three axes of its tensor map.
 struct Plane {
-  int head, entry;
+  int first_row, head, entry;
 };
 
 // A tensor map has one axis for all batch axes, whose stride divides each of theirs.
@@ -17,14 +17,19 @@ struct PlaneSteps {
   int entry[kMaxBatchAxes];
   int head;  // 0 if the heads share a matrix, else 1.
 
-  TRUEATTN_INLINE Plane at(const BatchIndex& b, int head_index) const {
-    Plane plane{head_index * head, 0};
+  TRUEATTN_INLINE Plane at(const BatchIndex& b, int head_index, int first_row = 0) const {
+    Plane plane{first_row, head_index * head, 0};
     for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
       plane.entry += static_cast<int>(b.at[axis]) * entry[axis];
     }
     return plane;
   }
-  TRUEATTN_INLINE Plane at(const KeySource& keys) const { return at(keys.entry, keys.head); }
+  TRUEATTN_INLINE Plane of_queries(const Entry& b, int head_index) const {
+    return at(b, head_index, b.queries.first);
+  }
+  TRUEATTN_INLINE Plane at(const KeySource& keys) const {
+    return at(keys.entry, keys.head, keys.entry.keys.first);
+  }
 };
 
 // Tensor maps and their steps lie apart, since a map's alignment would pad each pair.
@@ -42,7 +47,8 @@ struct ForwardParameters {
   ForwardOperands<TensorMap> maps;
   ForwardOperands<PlaneSteps> planes;
   ForwardArguments arguments;
-  WorkOrder order;  // Over the query tiles, from the last.
+  TileGrid query_tiles;
+  WorkOrder order;  // Over `query_tiles`, from the last.
   int* tickets;
 };
 

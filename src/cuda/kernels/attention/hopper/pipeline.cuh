@@ -80,7 +80,7 @@ class PaddingFilter {
 
   TRUEATTN_DEVICE static void init() { ptx::mbarrier_init(landing(), 1); }
 
-  // As `fill`. Of the tensor's `rows`, the first `real_rows` are not padding.
+  // As `fill`. Of the `rows` up to the tensor's end, the first `real_rows` are not padding.
   template <class Start, class... Tiles>
   TRUEATTN_DEVICE void fill(u32 barrier, int bytes, Start start, int first_row, int real_rows,
                             int rows, Tiles... tiles) {

@@ -29,7 +29,7 @@ class TileBits {
   }
 
   // All lanes call it, and each arrives once.
-  TRUEATTN_DEVICE void load(const Problem& p, const TileSummaries& summaries, const BatchIndex& b,
+  TRUEATTN_DEVICE void load(const Problem& p, const TileSummaries& summaries, const Entry& b,
                             int head, int first_query, int first_key, TileClass tile_class,
                             u32 barrier) const {
     if constexpr (Settings::kDropout) copy_dropout(p, b, head, first_key);
@@ -64,13 +64,13 @@ class TileBits {
     return address_ + (Settings::kDropout ? Settings::kKeys * sizeof(DropoutWords) : 0) + index * 4;
   }
 
-  TRUEATTN_DEVICE void copy_dropout(const Problem& p, const BatchIndex& b, int head,
+  TRUEATTN_DEVICE void copy_dropout(const Problem& p, const Entry& b, int head,
                                     int first_key) const {
     const int lane = ptx::lane_index();
     const u32* words = element<u32>(p.kv_dropout_words, b, head, 0, lane % 2);
 #pragma unroll 2
     for (int i = lane; i < 2 * Settings::kKeys; i += kWarpSize) {
-      const int key = lesser(first_key + i / 2, p.kv_len - 1);
+      const int key = lesser(first_key + i / 2, b.keys.count - 1);
       ptx::copy_async<4>(address_ + i * 4, words + key * p.kv_dropout_words.stride[1]);
     }
   }

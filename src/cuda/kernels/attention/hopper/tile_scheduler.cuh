@@ -28,11 +28,12 @@ struct alignas(16) ScheduledStep {
   TRUEATTN_DEVICE int tile() const { return step.tile; }
 };
 
-template <int Offset>
+template <int Offset, bool Packed>
 struct ScheduleLayout {
   // More steps would draw tickets earlier, and so start items less nearly in their order.
   static constexpr int kItemStages = 2, kStepStages = 4;
-  static constexpr Staged kItems{Offset, sizeof(Item) + sizeof(BatchIndex32), kItemStages};
+  static constexpr Staged kItems{
+      Offset, sizeof(Item) + sizeof(BatchIndex32) + (Packed ? sizeof(Sequence) : 0), kItemStages};
   static constexpr Staged kSteps = kItems.then(sizeof(ScheduledStep), kStepStages);
   using ItemPipeline = Pipeline<kSteps.end(), kItemStages>;
   using StepPipeline = Pipeline<ItemPipeline::kEnd, kStepStages>;
@@ -42,8 +43,16 @@ struct ScheduleLayout {
     constexpr Staged kAt = kItems;
     return stage_of(kAt, n);
   }
-  TRUEATTN_DEVICE static BatchIndex32 entry(u32 n) {
-    return ptx::load_shared<BatchIndex32>(item(n) + sizeof(Item));
+  TRUEATTN_DEVICE static Entry entry(const Problem& p, u32 n) {
+    const auto b = ptx::load_shared<BatchIndex32>(item(n) + sizeof(Item));
+    if constexpr (!Packed) return p.entry(b, false);
+    const auto sequence = ptx::load_shared<Sequence>(item(n) + sizeof(Item) + sizeof(b));
+    return {b, sequence.queries, sequence.keys, true};
+  }
+  TRUEATTN_DEVICE static void set_entry(const Problem& p, u32 n, BatchIndex32 b) {
+    ptx::store_shared(item(n) + sizeof(Item), b);
+    if constexpr (Packed)
+      ptx::store_shared(item(n) + sizeof(Item) + sizeof(b), p.sequences[p.batch.flat(b)]);
   }
   TRUEATTN_DEVICE static u32 step(u32 n) {
     constexpr Staged kAt = kSteps;
@@ -82,11 +91,11 @@ class TileScheduler {
   }
 
   // The item's batch entry, which `plan` must set. It takes no registers between uses.
-  TRUEATTN_DEVICE void set_entry(BatchIndex32 b) const {
-    if (ptx::elect_lane()) ptx::store_shared(Layout::item(items_) + sizeof(Item), b);
+  TRUEATTN_DEVICE void set_entry(const Problem& p, BatchIndex32 b) const {
+    if (ptx::elect_lane()) Layout::set_entry(p, items_, b);
     ptx::sync_warp();
   }
-  TRUEATTN_DEVICE BatchIndex entry() const { return Layout::entry(items_); }
+  TRUEATTN_DEVICE Entry entry(const Problem& p) const { return Layout::entry(p, items_); }
 
   // Posts an item, whose kind it finds out, and its steps. describe(n) is as for TileWalk, and
   // locate(step) gives a ScheduledStep but for its `last`.
@@ -146,7 +155,7 @@ class ScheduleReader {
 
   // These read shared memory each time, so that nothing need stay in registers.
   TRUEATTN_DEVICE Item item() const { return ptx::load_shared<Item>(Layout::item(items_)); }
-  TRUEATTN_DEVICE BatchIndex entry() const { return Layout::entry(items_); }
+  TRUEATTN_DEVICE Entry entry(const Problem& p) const { return Layout::entry(p, items_); }
 
   TRUEATTN_DEVICE ScheduledStep next_step() {
     Layout::StepPipeline::wait_until_full(steps_);

@@ -41,8 +41,8 @@ struct PanelTile {
                             u32 barrier) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_load(base + panel * kPanelBytes, map, column + panel * kPanelColumns, row,
-                    plane.head, plane.entry, barrier);
+      ptx::tma_load(base + panel * kPanelBytes, map, column + panel * kPanelColumns,
+                    plane.first_row + row, plane.head, plane.entry, barrier);
     }
   }
 

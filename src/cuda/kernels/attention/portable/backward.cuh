@@ -36,10 +36,12 @@ class PortableBackward {
     const char* info;
     Stored* d_scores;  // Leads to the block's first key, not to key 0.
     MaskBits mask;
+    PageTable pages;
     i64 flat_head;
     int head, key_tile;
     int q_len, kv_len;  // Without padding.
-    int slice, query_tiles;
+    int slice;
+    int query_tiles, end_tile;  // Those that may see its keys.
   };
 
   // A step's extra holds its head, counted from the job's, and the value of dQ's semaphore that
@@ -92,37 +94,44 @@ class PortableBackward {
 
  private:
   TRUEATTN_DEVICE Job job() const { return tiles_.template shared_value<Job>().load(); }
+  TRUEATTN_DEVICE Entry entry(const Job& job) const { return p_.entry(job.b, Settings::kPacked); }
 
   TRUEATTN_DEVICE Job find_job(int ticket) const {
     const WorkItem item = a_.order.at(ticket / kSlices);
-    const BatchIndex32 in_slab = BatchIndex32::of(a_.slab.batch, item.entry);
-    const BatchIndex32 b = a_.slab.in_problem(in_slab);
+    const TilePlace in_slab = a_.key_tiles.at(p_, item.entry, item.tile, Settings::kPacked);
+    const BatchIndex32 index = a_.slab.in_problem(in_slab.b);
+    const Entry b = p_.entry(index, Settings::kPacked);
+    const int key_tile = a_.slab.first_key / kKeys + in_slab.tile;
+    const KeyRange near =
+        query_tiles_near<Settings::kSegments>(p_, a_.summaries, b, {kQueries, kKeys}, key_tile);
     const int head_in_slab = item.unit * parameters_.heads_per_block;
     const int head = a_.slab.first_head + head_in_slab;
     const EntryRanges ranges(p_, b);
-    return {b,
+    return {index,
             element<Stored>(p_.q, b, 0, head),
             element<Stored>(a_.gradients.d_out, b, 0, head),
             element<StoredBias>(p_.bias, b, head),
-            element<char>(a_.query_info, b, head),
-            element<Stored>(a_.d_scores, in_slab, head_in_slab) + item.tile * kKeys,
+            element<char>(a_.query_info, b, head, first_query_slot(b, kQueries)),
+            element<Stored>(a_.d_scores, in_slab.b, head_in_slab) + in_slab.tile * kKeys,
             MaskBits(p_, a_.summaries, b),
+            Settings::kPaged ? PageTable(p_, b) : PageTable{},
             flat_head_of(p_, b, head),
             head,
-            a_.slab.first_key / kKeys + item.tile,
+            key_tile,
             ranges.q_len,
             ranges.kv_len,
             ticket % kSlices,
-            (ranges.q_len + kQueries - 1) / kQueries};
+            near.end - near.begin,
+            near.end};
   }
 
   TRUEATTN_DEVICE void seek(TileWalk& walk) const {
     walk.seek([&](int n) -> u32 {
       const Job job = this->job();
       const int head = n / job.query_tiles;
-      const int tile = job.query_tiles - 1 - n % job.query_tiles;
+      const int tile = job.end_tile - 1 - n % job.query_tiles;
       const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
-          p_, a_.summaries, job.b, job.head + head, tile);
+          p_, a_.summaries, entry(job), job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
       if (tile_class.hidden()) return 0;
       const u32 turn = kMakesDq ? classes.visible_before(job.key_tile) + 1 : 0;
@@ -132,7 +141,8 @@ class PortableBackward {
 
   // The walk counts through all heads' tiles; this gives the step its tile of queries.
   TRUEATTN_DEVICE Step located(Step step) const {
-    return {(head_of(step) + 1) * job().query_tiles - 1 - step.tile, step.detail};
+    const Job job = this->job();
+    return {head_of(step) * job.query_tiles + job.end_tile - 1 - step.tile, step.detail};
   }
 
   TRUEATTN_DEVICE void prefetch_front(Tiles to, const TileWalk& walk) const {
@@ -141,13 +151,14 @@ class PortableBackward {
 
   TRUEATTN_DEVICE void copy_keys(int slice) const {
     const Job job = this->job();
-    const KeySource keys(p_, job.b, job.head);
-    tiles_.k().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.k, keys.row<Stored>(p_.k), job.kv_len, p_.dim)
-            .from(job.key_tile * kKeys, slice * Settings::kDim));
-    tiles_.v().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.v, keys.row<Stored>(p_.v), job.kv_len, p_.v_dim)
-            .from(job.key_tile * kKeys, slice * Settings::kVDim));
+    const KeySource keys(p_, entry(job), job.head);
+    const int first_key = job.key_tile * kKeys;
+    copy_key_tile<Settings>(tiles_.k(),
+                            head_matrix<kType>(p_.k, keys.row<Stored>(p_.k), job.kv_len, p_.dim),
+                            first_key, slice * Settings::kDim, p_, job.pages, p_.pages.k_stride);
+    copy_key_tile<Settings>(tiles_.v(),
+                            head_matrix<kType>(p_.v, keys.row<Stored>(p_.v), job.kv_len, p_.v_dim),
+                            first_key, slice * Settings::kVDim, p_, job.pages, p_.pages.v_stride);
   }
 
   TRUEATTN_DEVICE void copy_queries(Tiles to, Step step, int slice) const {
@@ -178,15 +189,15 @@ class PortableBackward {
               .from(step.tile * kQueries, job.key_tile * kKeys));
     }
     if constexpr (Settings::kDropout) {
-      to.copy_key_words(p_, element<u32>(p_.kv_dropout_words, job.b, job.head + head_of(step)),
-                        job.key_tile * kKeys);
+      to.copy_key_words(p_, element<u32>(p_.kv_dropout_words, entry(job), job.head + head_of(step)),
+                        job.kv_len, job.key_tile * kKeys);
     }
   }
 
   TRUEATTN_DEVICE int* semaphore(Step step) const {
     const Job job = this->job();
-    return parameters_.d_q_accumulator.semaphore(job.flat_head + head_of(step), step.tile,
-                                                 slice(job));
+    return parameters_.d_q_accumulator.semaphore(job.flat_head + head_of(step), entry(job),
+                                                 step.tile, slice(job));
   }
 
   TRUEATTN_DEVICE static int slice(const Job& job) { return kSlices == 1 ? 0 : job.slice; }
@@ -237,7 +248,7 @@ class PortableBackward {
     const int head = job.head + head_of(step);
     const auto info = tiles_.info();
     const auto place = fragment_place<true>(
-        info, row, first_key, [&]() -> BatchIndex { return this->job().b; },
+        info, row, first_key, [&] { return entry(this->job()); },
         [&](int n) {
           return HeadAndQuery{head, step.tile * kQueries + n};
         },
@@ -304,9 +315,9 @@ class PortableBackward {
   TRUEATTN_DEVICE DqAccumulatorPart<typename DqGrid::Part> d_q_accumulator(Step step) const {
     const Job job = this->job();
     const int first_query = step.tile * kQueries + DqGrid::first_row();
-    return {parameters_.d_q_accumulator.strip<Real>(job.flat_head + head_of(step), first_query,
-                                                    slice(job)),
-            Settings::kDim, DqGrid::first_column(), p_.q_len - first_query};
+    return {parameters_.d_q_accumulator.strip<Real>(job.flat_head + head_of(step), entry(job),
+                                                    first_query, slice(job)),
+            Settings::kDim, DqGrid::first_column(), entry(job).queries.count - first_query};
   }
 
   // dV's product covers the load of dQ's earlier sum. With two stages dK's covers its store; with
@@ -337,8 +348,8 @@ class PortableBackward {
   TRUEATTN_DEVICE void store_key_gradients() {
     const Job job = this->job();
     const auto place = [&](int row, int column, int columns) -> KeyGradientPlace {
-      return {job.b,  job.head, parameters_.heads_per_block, job.key_tile * kKeys + row,
-              column, columns};
+      return {entry(job), job.head, parameters_.heads_per_block, job.key_tile * kKeys + row,
+              column,     columns};
     };
     store_key_gradient<kType, kVectors>(
         d_k_, scales_.scale, a_.gradients.d_k, a_.d_k_sums, a_,

@@ -1,7 +1,8 @@
 // The portable forward kernel. A block owns a tile of rows and walks the visible key tiles.
 //
 // The rows are one head's queries. In decoding they are all queries of all heads that share a key
-// head, and a block walks only one split of the keys.
+// head, and a block walks only one split of the keys. A row-invariant call makes each split one
+// chunk, and its other blocks fold the same chunks one after another.
 #pragma once
 
 #include "cuda/kernels/attention/portable/tiles.cuh"
@@ -32,10 +33,18 @@ class PortableForward {
     const StoredBias* bias;
     const u32* key_words;
     MaskBits mask;
-    int entry, head;
+    PageTable pages;
+    int head;
     int first_row, first_column;
     int q_len, kv_len;  // Without padding.
+    int end_query;      // Of those that it stores, in a packed call.
     i64 split;
+  };
+
+  // The sums of a thread's rows.
+  struct Sums {
+    Output output;
+    RowTotal<Real> totals[Output::kRowSlots];
   };
 
   struct Row {
@@ -56,8 +65,8 @@ class PortableForward {
                           step.tile * (kKeys / 32) + word);
     };
     return fragment_place<!kDecoding>(
-        tiles_.info(), warp_row(), step.tile * kKeys,
-        [this]() -> BatchIndex { return this->job().b; }, locate, mask_word);
+        tiles_.info(), warp_row(), step.tile * kKeys, [this] { return entry(this->job()); }, locate,
+        mask_word);
   }
 
  public:
@@ -67,10 +76,14 @@ class PortableForward {
         scales_(parameters.arguments.scales.get<Real>()) {}
 
   TRUEATTN_DEVICE void run() {
-    TileWalk walk = begin();
+    const Job found = find_job();
+    if (Settings::kPacked && row_at(found, 0).query >= found.end_query) return;
+    TileWalk walk = begin(found);
+    Sums sums;  // Of the chunks so far, or only set at the end.
     Output output;
     output.clear();
     Softmax softmax;
+    if constexpr (Settings::kFoldsChunks) sums = sums_of(output, softmax);
     seek(walk);
     if (const Step first = walk.front(); first.exists()) {
       prefetch(first);
@@ -98,11 +111,18 @@ class PortableForward {
         scores.pair(q, k) = kept ? scores.pair(q, k) : 0;
       });
       add_mma(output, scores, columns_of(tiles_.v()));
+      if constexpr (Settings::kFoldsChunks) {
+        constexpr int kTiles = kChunkKeys / kKeys;
+        const Step following = walk.front();
+        if (!following.exists() || following.tile / kTiles != current.tile / kTiles)
+          finish_chunk(output, softmax, sums);
+      }
     }
+    if constexpr (!Settings::kFoldsChunks) sums = sums_of(output, softmax);
     if (kDecoding && parameters_.splits.count > 1) {
-      store_split(output, softmax);
+      store_split(sums);
     } else {
-      store_result(output, softmax);
+      store_result(sums);
     }
   }
 
@@ -110,6 +130,10 @@ class PortableForward {
   TRUEATTN_DEVICE static int warp_row() { return ptx::warp_index() * kWarpRows; }
   TRUEATTN_DEVICE int heads() const { return kDecoding ? p_.group_size() : 1; }
   TRUEATTN_DEVICE Job job() const { return tiles_.template shared_value<Job>().load(); }
+  TRUEATTN_DEVICE Entry entry(const Job& job) const { return p_.entry(job.b, Settings::kPacked); }
+  TRUEATTN_DEVICE bool is_stored(const Job& job, Row row) const {
+    return row.query < (Settings::kPacked ? job.end_query : p_.q_len);
+  }
 
   TRUEATTN_DEVICE Row row_at(const Job& job, int row) const {
     if constexpr (!kDecoding) return {0, job.first_row + row};
@@ -124,16 +148,22 @@ class PortableForward {
     const int parts = slices * parameters_.row_tiles;
     const int part = ptx::block_index() % parts;
     const WorkItem item = parameters_.order.at(ptx::block_index() / parts);
+    const TileGrid& grid = parameters_.query_tiles;
     // Under a causal mask the last queries have the most work, so they start first.
-    const int row_tile = kDecoding ? part / slices : parameters_.order.tiles - 1 - item.tile;
+    const int slots = kDecoding && Settings::kPacked ? grid.slots : 1;
+    const TilePlace at =
+        grid.at(p_, item.entry / slots, kDecoding ? item.entry % slots : grid.slots - 1 - item.tile,
+                Settings::kPacked);
+    const int first_row =
+        kDecoding ? at.tile * grid.tile_size * heads() + part / slices * Settings::kQueries
+                  : at.tile * Settings::kQueries;
     const int head = item.unit * heads();
     const int first_column = part % slices * Settings::kVDim;
-    const BatchIndex32 b = BatchIndex32::of(p_.batch, item.entry);
+    const Entry b = p_.entry(at.b, Settings::kPacked);
     const EntryRanges ranges(p_, b);
     const KeySource keys(p_, b, head);
-    const Classes classes(p_, parameters_.arguments.summaries, b, head, kDecoding ? 0 : row_tile,
-                          heads());
-    return {b,
+    const Classes classes(p_, parameters_.arguments.summaries, b, head, at.tile, heads());
+    return {at.b,
             classes.memory(),
             element<Stored>(p_.q, b, 0, head),
             keys.row<Stored>(p_.k),
@@ -141,12 +171,13 @@ class PortableForward {
             element<StoredBias>(p_.bias, b, head),
             element<u32>(p_.kv_dropout_words, b, head),
             MaskBits(p_, parameters_.arguments.summaries, b),
-            item.entry,
+            Settings::kPaged ? PageTable(p_, b) : PageTable{},
             head,
-            row_tile * Settings::kQueries,
+            first_row,
             first_column,
             ranges.q_len,
             ranges.kv_len,
+            lesser(b.queries.count, (at.tile + 1) * grid.tile_size),
             item.tile};
   }
 
@@ -154,12 +185,11 @@ class PortableForward {
     return {parameters_.arguments.summaries, job.classes, heads()};
   }
 
-  TRUEATTN_DEVICE TileWalk begin() const {
-    const Job job = find_job();
+  TRUEATTN_DEVICE TileWalk begin(const Job& job) const {
     if (ptx::thread_index() == 0) tiles_.template shared_value<Job>().store(job);
     if (ptx::thread_index() < Settings::kQueries) {
       const Row row = row_at(job, ptx::thread_index());
-      tiles_.info().describe(p_, job.b, job.head + row.head, row.query, ptx::thread_index());
+      tiles_.info().describe(p_, entry(job), job.head + row.head, row.query, ptx::thread_index());
     }
     const Classes visible = classes(job);
     ptx::sync_block();
@@ -194,8 +224,8 @@ class PortableForward {
   TRUEATTN_DEVICE void copy_keys(int first_key, int column) const {
     const Job job = this->job();
     if constexpr (Settings::kDimSlices > 1) copy_queries(column);
-    tiles_.k().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.k, job.k, job.kv_len, p_.dim).from(first_key, column));
+    copy_key_tile<Settings>(tiles_.k(), head_matrix<kType>(p_.k, job.k, job.kv_len, p_.dim),
+                            first_key, column, p_, job.pages, p_.pages.k_stride);
   }
 
   TRUEATTN_DEVICE void copy_bias(int first_key) const {
@@ -223,9 +253,10 @@ class PortableForward {
 
   TRUEATTN_DEVICE void copy_values(int first_key) const {
     const Job job = this->job();
-    tiles_.v().template copy<kThreads, kVectors>(
-        head_matrix<kType>(p_.v, job.v, job.kv_len, p_.v_dim).from(first_key, job.first_column));
-    if constexpr (Settings::kDropout) tiles_.copy_key_words(p_, job.key_words, first_key);
+    copy_key_tile<Settings>(tiles_.v(), head_matrix<kType>(p_.v, job.v, job.kv_len, p_.v_dim),
+                            first_key, job.first_column, p_, job.pages, p_.pages.v_stride);
+    if constexpr (Settings::kDropout)
+      tiles_.copy_key_words(p_, job.key_words, job.kv_len, first_key);
   }
 
   TRUEATTN_DEVICE Scores dot_products(int first_key) const {
@@ -243,41 +274,59 @@ class PortableForward {
     return scores;
   }
 
-  TRUEATTN_DEVICE void store_split(const Output& output, const Softmax& softmax) const {
+  TRUEATTN_DEVICE Sums sums_of(const Output& output, const Softmax& softmax) const {
+    Sums sums{output, {}};
+    repeat<Output::kRowSlots>([&](int r) { sums.totals[r] = softmax.total(r, scales_); });
+    return sums;
+  }
+
+  // Adds a chunk to the sums, and returns to the empty state.
+  TRUEATTN_DEVICE void finish_chunk(Output& output, Softmax& softmax, Sums& sums) const {
+    repeat<Output::kRowSlots>([&](int r) {
+      const ChunkMerge<Real> merge(sums.totals[r], softmax.total(r, scales_));
+      repeat<Output::kColumnSlots>(
+          [&](int c) { sums.output.at(r, c) = merge.add(sums.output.at(r, c), output.at(r, c)); });
+    });
+    output.clear();
+    softmax = {};
+  }
+
+  TRUEATTN_DEVICE void store_split(const Sums& sums) const {
     const Job job = this->job();
     const KeySplits& splits = parameters_.splits;
     Real* addresses[Output::kRowSlots];
     repeat<Output::kRowSlots>([&](int r) {
-      const RowTotal<Real> total = softmax.total(r, scales_);
+      const RowTotal<Real> total = sums.totals[r];
       const Row row = slot_row(job, r);
       addresses[r] = nullptr;
-      if (row.query >= p_.q_len) return;
-      const i64 flat_head = i64{job.entry} * p_.heads + job.head + row.head;
-      const i64 place = (flat_head * p_.q_len + row.query) * splits.count + job.split;
+      if (!is_stored(job, row)) return;
+      const i64 place = splits.totals.offset(entry(job), row.query, job.head + row.head, job.split);
       if (job.first_column == 0 && Output::lane_column() == 0)
-        ptx::store_global(static_cast<RowTotal<Real>*>(splits.totals) + place, total);
+        ptx::store_global(static_cast<RowTotal<Real>*>(splits.totals.data) + place, total);
       if (total.sum == 0) return;
       addresses[r] = static_cast<Real*>(splits.outputs) + place * splits.pitch + job.first_column;
     });
     store_fragment<sum_type(kType), true>(
-        output, [&](int r) { return addresses[r]; }, p_.v_dim - job.first_column);
+        sums.output, [&](int r) { return addresses[r]; }, p_.v_dim - job.first_column);
   }
 
-  TRUEATTN_DEVICE void store_result(Output& output, const Softmax& softmax) const {
+  TRUEATTN_DEVICE void store_result(Sums& sums) const {
     const Job job = this->job();
+    Output& output = sums.output;
     const Outputs& outputs = parameters_.arguments.outputs;
     // The lanes of a row take one slot each.
     static_assert(Output::kRowSlots <= 4);
     const int slot = ptx::lane_index() % 4;
     RowTotal<Real> mine{};
     repeat<Output::kRowSlots>([&](int r) {
-      const RowTotal<Real> total = softmax.total(r, scales_);
-      if (r == slot) mine = total;
+      // With `r == slot` the compiler would index by the slot, and move the sums out of registers.
+      const RowTotal<Real> total = sums.totals[r];
+      if (r <= slot) mine = total;
     });
     const Row row = slot_row(job, slot);
     const FinishedRow<Real> finished(mine, sink_of<Real>(p_, job.b, job.head + row.head), scales_);
-    if (slot < Output::kRowSlots && row.query < p_.q_len && job.first_column == 0) {
-      finished.store_statistics(outputs, job.b, job.head + row.head, row.query);
+    if (slot < Output::kRowSlots && is_stored(job, row) && job.first_column == 0) {
+      finished.store_statistics(outputs, entry(job), job.head + row.head, row.query);
     }
     repeat<Output::kRowSlots>([&](int r) {
       const FinishedRow<Real> theirs = finished.of_lane(ptx::lane_index() - slot + r);
@@ -293,8 +342,8 @@ class PortableForward {
   TRUEATTN_DEVICE void store_rows(const Output& output, const Operand& to, const Job& job) const {
     const auto row_address = [&](int r) {
       const Row row = slot_row(job, r);
-      return row.query < p_.q_len
-                 ? element<Stored>(to, job.b, row.query, job.head + row.head, job.first_column)
+      return is_stored(job, row)
+                 ? element<Stored>(to, entry(job), row.query, job.head + row.head, job.first_column)
                  : nullptr;
     };
     store_fragment<kType, kVectors>(output, row_address, p_.v_dim - job.first_column, to.stride[2]);

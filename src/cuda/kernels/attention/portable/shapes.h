@@ -54,22 +54,31 @@ TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
   return at;
 }
 
+// In a row-invariant call every row folds its keys in chunks of this many.
+constexpr int kChunkKeys = 512;
+
 // The ranges of keys that decoding gives to separate blocks, and their results if there are
 // several.
 struct KeySplits {
-  static constexpr int kMaxCount = 64;
-
   int count, keys;
   int pitch;
-  void* outputs;  // Real [entry][head][query][split][pitch], not normalised; unwritten if sum is 0.
-  void* totals;   // RowTotal [entry][head][query][split]
+  Operand totals;  // RowTotal (T, H, split)
+  void* outputs;   // `pitch` Reals for each total, not normalised; unwritten if its sum is 0.
 };
 
 struct PortableForwardParameters {
   ForwardArguments arguments;
-  WorkOrder order;  // Over query tiles, or in decoding over splits.
+  TileGrid query_tiles;
+  // Over `query_tiles`. In decoding its entries are all of their slots, and its tiles the splits.
+  WorkOrder order;
   int v_slices;
-  int row_tiles;  // Decoding: of a key head's queries times heads. Else 1.
+  int row_tiles;  // Decoding: of a tile's queries times a key head's heads. Else 1.
+  KeySplits splits;
+};
+
+struct MergeSplitsParameters {
+  ForwardArguments arguments;
+  TileGrid queries;  // With tiles of one.
   KeySplits splits;
 };
 

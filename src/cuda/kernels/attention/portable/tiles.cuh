@@ -50,10 +50,11 @@ struct PortableTiles {
     return {at(layout().job)};
   }
 
-  // `words` are those of a head, from key 0 on.
-  TRUEATTN_DEVICE void copy_key_words(const Problem& p, const u32* words, int first_key) const {
+  // `words` are those of a head's `keys`, from key 0 on.
+  TRUEATTN_DEVICE void copy_key_words(const Problem& p, const u32* words, int keys,
+                                      int first_key) const {
     for (int n = ptx::thread_index(); n < 2 * kKeys; n += Settings::kThreads) {
-      const int key = lesser(first_key + n / 2, p.kv_len - 1);
+      const int key = lesser(first_key + n / 2, keys - 1);
       ptx::copy_async<4>(
           staged(layout().key_words) + 4 * n,
           words + key * p.kv_dropout_words.stride[1] + n % 2 * p.kv_dropout_words.stride[2]);
@@ -98,6 +99,36 @@ template <DType Type>
 TRUEATTN_DEVICE GlobalMatrix<Type> head_matrix(const Operand& tensor, const StoredOf<Type>* data,
                                                int rows, int columns) {
   return {data, tensor.stride[0], tensor.stride[2], rows, columns};
+}
+
+// Starts to copy a tile of one head of k or v, whose corner is (first_key, column) in `head`. For
+// paged keys `head` is as if all lay in page 0. All threads must call it.
+template <class Settings, class Tile>
+TRUEATTN_DEVICE void copy_key_tile(Tile to, const GlobalMatrix<Tile::kType>& head, int first_key,
+                                   int column, const Problem& p, PageTable table, i64 page_stride) {
+  if constexpr (!Settings::kPaged) {
+    to.template copy<Settings::kThreads, Settings::kVectors>(head.from(first_key, column));
+  } else {
+    // A lane looks up every 32nd key, and passes it to the lanes that copy its pieces.
+    constexpr int kEach = Tile::kRows / kWarpSize;
+    i64 offsets[kEach];
+    repeat<kEach>([&](int i) {
+      const int key = first_key + i * kWarpSize + ptx::lane_index();
+      const int page = key < head.rows ? table.page(p, key / p.pages.size) : 0;
+      offsets[i] = page * page_stride + key % p.pages.size * head.row_stride;
+    });
+    const auto row_address = [&](int row) {
+      i64 offset = 0;
+      repeat<kEach>([&](int i) {
+        const i64 theirs = ptx::shuffle(offsets[i], row % kWarpSize);
+        if (row / kWarpSize == i) offset = theirs;
+      });
+      return first_key + row < head.rows ? head.data + offset + column * head.column_stride
+                                         : nullptr;
+    };
+    to.template copy_rows<Settings::kThreads, Settings::kVectors>(row_address, head.column_stride,
+                                                                  head.columns - column);
+  }
 }
 
 // A bias that does not vary by query has as many rows as any tile needs.

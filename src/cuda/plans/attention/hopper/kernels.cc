@@ -14,11 +14,11 @@ namespace {
 using Mapped = std::optional<MappedOperand>;
 
 Mapped map_queries(const Operand& operand, const Problem& p, int columns) {
-  return MappedOperand::of_tokens(operand, p.batch, p.q_len, p.heads, columns);
+  return MappedOperand::of_tokens(operand, p.batch, p.q_tokens, p.heads, columns);
 }
 
 Mapped map_keys(const Operand& operand, const Problem& p, int columns) {
-  return MappedOperand::of_tokens(operand, p.batch, p.kv_len, p.kv_heads, columns);
+  return MappedOperand::of_tokens(operand, p.batch, p.kv_tokens, p.kv_heads, columns);
 }
 
 Mapped map_scores(const Operand& operand, const Problem& p) {
@@ -33,12 +33,13 @@ bool can_map_scores(const Operand& operand, const Problem& p) {
 bool serves(const Problem& p) {
   // So that the tickets drawn past the last item still fit an int.
   constexpr i64 kMostTiles = i64{1} << 30;
-  const i64 tiles = ceil_div(greater(p.q_len, p.kv_len), kGroupRows) * p.heads;
+  const i64 tiles =
+      greater(tile_grid(p, "T", kGroupRows).count(), tile_grid(p, "S", kGroupRows).count());
   const bool bias_has_rows = !p.bias.present || p.bias.stride[2] != 0 || p.kv_len == 1;
-  return size_of(p.q.type) == 2 && p.kv_len > 0 && greater(p.dim, p.v_dim) <= kWidestHead &&
-         p.batch.count() <= kMostTiles / tiles && map_queries(p.q, p, p.dim) &&
-         map_keys(p.k, p, p.dim) && map_keys(p.v, p, p.v_dim) && bias_has_rows &&
-         can_map_scores(p.bias, p);
+  return size_of(p.q.type) == 2 && p.kv_len > 0 && p.kv_tokens > 0 && !p.paged() &&
+         greater(p.dim, p.v_dim) <= kWidestHead && tiles <= kMostTiles / p.heads &&
+         map_queries(p.q, p, p.dim) && map_keys(p.k, p, p.dim) && map_keys(p.v, p, p.v_dim) &&
+         bias_has_rows && can_map_scores(p.bias, p);
 }
 
 // Fills in an operand's part of a launch's parameters.
@@ -82,10 +83,11 @@ Grid persistent_grid(const WorkOrder& order, const DeviceProperties& device) {
 class Forward : public ForwardKernel {
  public:
   Forward(const Problem& p, const ForwardShape& choice, const DeviceProperties& device)
-      : shape_(choice.shape), value_stages_(choice.value_stages) {
+      : shape_(choice.shape),
+        value_stages_(choice.value_stages),
+        tiles_(tile_grid(p, "T", shape_.queries)) {
     const i64 key_bytes = i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.k.type);
-    order_ = work_order(p, whole(p), 1, ceil_div(p.q_len, shape_.queries),
-                        key_bytes / p.group_size(), device.l2_bytes);
+    order_ = work_order(p, tiles_, p.heads, key_bytes / p.group_size(), device.l2_bytes);
     needs_tickets_ = order_.count() > device.multiprocessors;
   }
 
@@ -104,7 +106,7 @@ class Forward : public ForwardKernel {
     kernel.set({{"kValueStages", value_stages_},
                 {"kVectors", writes_by_vector(arguments.outputs.out, p.v_dim) &&
                                  writes_by_vector(arguments.outputs.out_residue, p.v_dim)}});
-    ForwardParameters parameters{{}, {}, arguments, order_, tickets_};
+    ForwardParameters parameters{{}, {}, arguments, tiles_, order_, tickets_};
     attach_inputs(stream, shape_, parameters);
     if (needs_tickets_) stream.fill_bytes(tickets_, 0, sizeof(int));
     stream.launch(kernel, persistent_grid(order_, stream.device()),
@@ -114,6 +116,7 @@ class Forward : public ForwardKernel {
  private:
   Shape shape_;
   int value_stages_;
+  TileGrid tiles_;
   WorkOrder order_{};
   bool needs_tickets_ = false;
   int* tickets_ = nullptr;
@@ -193,7 +196,8 @@ bool can_store_in(Operand d_bias, const Problem& p) {
 }  // namespace hopper
 
 std::unique_ptr<ForwardKernel> hopper_forward(const Problem& p, const DeviceProperties& device) {
-  if (is_decoding(p) || !hopper::serves(p)) return nullptr;
+  // Decoding is for the portable kernel, so a row-invariant call must use that for any length.
+  if (is_decoding(p) || p.row_invariant || !hopper::serves(p)) return nullptr;
   const auto shape = hopper::choose_forward_shape(p, device.shared_bytes_per_block);
   return shape ? std::make_unique<hopper::Forward>(p, *shape, device) : nullptr;
 }
@@ -205,7 +209,10 @@ std::unique_ptr<BackwardKernel> hopper_backward(const Problem& p, const Gradient
     return nullptr;
   }
   const auto shape = hopper::choose_backward_shape(p, gradients, device.shared_bytes_per_block);
-  return shape ? std::make_unique<hopper::Backward>(p, *shape) : nullptr;
+  if (!shape) return nullptr;
+  // Only a bias tells how much dS a packed sequence may have.
+  if (p.packed && shape->uses.stored && !gradients.d_bias.present) return nullptr;
+  return std::make_unique<hopper::Backward>(p, *shape);
 }
 
 }  // namespace trueattn::cuda

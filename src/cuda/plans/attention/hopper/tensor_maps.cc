@@ -14,9 +14,9 @@ constexpr i64 kStrideLimit = i64{1} << 40;
 
 }  // namespace
 
-std::optional<MappedOperand> MappedOperand::of_tokens(const Operand& operand,
-                                                      const BatchShape& batch, int rows, int heads,
-                                                      int columns) {
+std::optional<MappedOperand> MappedOperand::of_tokens(Operand operand, const BatchShape& batch,
+                                                      int rows, int heads, int columns) {
+  if (operand.packing != Packing::kNone) operand.batch_stride[kMaxBatchAxes - 1] = 0;
   return of(operand, batch, {columns, operand.stride[2]}, {rows, operand.stride[0]},
             {heads, operand.stride[1]});
 }

@@ -11,9 +11,9 @@ namespace trueattn::cuda::hopper {
 class MappedOperand {
  public:
   // These are empty if TMA cannot address the operand.
-  // (rows, heads, columns), like q, k and v.
-  static std::optional<MappedOperand> of_tokens(const Operand& operand, const BatchShape& batch,
-                                                int rows, int heads, int columns);
+  // (rows, heads, columns), like q, k and v. A pack is one matrix.
+  static std::optional<MappedOperand> of_tokens(Operand operand, const BatchShape& batch, int rows,
+                                                int heads, int columns);
   // (heads, rows, columns), like the bias. If its rows are all the same, it has one.
   static std::optional<MappedOperand> of_scores(const Operand& operand, const BatchShape& batch,
                                                 int heads, int rows, int columns);

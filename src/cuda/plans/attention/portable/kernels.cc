@@ -13,11 +13,14 @@ bool reads_inputs_by_vector(const Problem& p) {
 }
 
 // The boundaries follow from S alone, so a result does not depend on what else is in the batch.
-KeySplits split_keys(int kv_len) {
+KeySplits split_keys(const Problem& p) {
   constexpr int kKeyMultiple = 256;
+  constexpr int kMostSplits = 64;
   KeySplits splits{};
-  const i64 keys = greater(kv_len, 1);
-  splits.keys = static_cast<int>(round_up(ceil_div(keys, KeySplits::kMaxCount), kKeyMultiple));
+  const i64 keys = greater(p.kv_len, 1);
+  splits.keys = p.row_invariant
+                    ? kChunkKeys
+                    : static_cast<int>(round_up(ceil_div(keys, kMostSplits), kKeyMultiple));
   splits.count = static_cast<int>(ceil_div(keys, splits.keys));
   return splits;
 }
@@ -36,13 +39,15 @@ class PortableForward : public ForwardKernel {
 
   void reserve(Workspace& workspace) override {
     if (!decoding_) return;
-    splits_ = split_keys(p_.kv_len);
+    splits_ = split_keys(p_);
     if (splits_.count == 1) return;
     const DType real = sum_type(p_.q.type);
     splits_.pitch = static_cast<int>(round_up(p_.v_dim, piece_elements(real)));
-    const Extents parts{p_.batch, {p_.heads, p_.q_len, splits_.count}};
+    Extents parts = extents_of(p_, "TH");
+    parts.size[2] = splits_.count;
     splits_.outputs = take_array(workspace, real, splits_.pitch * size_of(real), parts).data;
-    splits_.totals = take_array(workspace, real, 2 * size_of(real), parts).data;
+    splits_.totals = take_array(workspace, real, 2 * size_of(real), parts);
+    set_packing(splits_.totals, p_, "TH");
   }
 
   void launch(const Stream& stream, const ForwardArguments& arguments) const override {
@@ -53,29 +58,39 @@ class PortableForward : public ForwardKernel {
                          writes_by_vector(outputs.out_residue, p.v_dim);
     Kernel kernel = portable_kernel("cuda/kernels/attention/portable/forward.cuh",
                                     "portable_forward", p, choice_);
-    kernel.set(
-        {{"kDimSlices", choice_.dim_slices}, {"kDecoding", decoding_}, {"kVectors", vectors}});
+    kernel.set({{"kDimSlices", choice_.dim_slices},
+                {"kDecoding", decoding_},
+                {"kFoldsChunks", p.row_invariant && !decoding_},
+                {"kVectors", vectors}});
 
     const int heads = decoding_ ? p.group_size() : 1;
-    const i64 row_tiles = ceil_div(i64{p.q_len} * heads, choice_.shape.queries);
+    const TileGrid tiles = tile_grid(p, "T", tile().queries);
+    const i64 rows = i64{lesser(p.q_tokens, kMostDecodingQueries)} * heads;
+    const int row_tiles = decoding_ ? static_cast<int>(ceil_div(rows, choice_.shape.queries)) : 1;
+    TileGrid work = tiles;
+    if (decoding_) {
+      work.batch.size[kMaxBatchAxes - 1] *= tiles.slots;
+      work.slots = splits_.count;
+    }
     const i64 key_bytes = i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.q.type);
-    const WorkOrder order = work_order(p, whole(p), heads, decoding_ ? splits_.count : row_tiles,
-                                       key_bytes, stream.device().l2_bytes);
-    const PortableForwardParameters parameters{
-        arguments, order, choice_.v_slices, decoding_ ? static_cast<int>(row_tiles) : 1, splits_};
-    stream.launch(kernel, {order.count() * parameters.v_slices * parameters.row_tiles},
-                  choice_.shared_bytes, parameters);
-    if (decoding_) merge_splits(stream, parameters);
+    const WorkOrder order =
+        work_order(p, work, p.heads / heads, key_bytes, stream.device().l2_bytes);
+    stream.launch(
+        kernel, {order.count() * choice_.v_slices * row_tiles}, choice_.shared_bytes,
+        PortableForwardParameters{arguments, tiles, order, choice_.v_slices, row_tiles, splits_});
+    if (decoding_) merge_splits(stream, arguments);
   }
 
  private:
-  void merge_splits(const Stream& stream, const PortableForwardParameters& parameters) const {
+  void merge_splits(const Stream& stream, const ForwardArguments& arguments) const {
     Kernel kernel("cuda/kernels/attention/portable/merge_splits.cuh", "merge_splits", 128, 4);
     kernel.set({{"kType", p_.q.type}});
     if (splits_.count == 1) {
-      stream.prepare<PortableForwardParameters>(kernel);
+      stream.prepare<MergeSplitsParameters>(kernel);
     } else {
-      stream.launch(kernel, {p_.batch.count() * p_.heads * p_.q_len}, 0, parameters);
+      const TileGrid queries = tile_grid(p_, "T", 1);
+      stream.launch(kernel, {queries.count() * p_.heads}, 0,
+                    MergeSplitsParameters{arguments, queries, splits_});
     }
   }
 
@@ -148,8 +163,13 @@ class PortableBackward : public BackwardKernel {
 
 // With dropout every head has its own words for the keys, so the heads cannot share a tile.
 bool is_decoding(const Problem& p) {
-  const bool rows_fit_an_int = p.group_size() <= kMaxLength / kMostDecodingQueries;
-  return p.q_len <= kMostDecodingQueries && !p.has_dropout() && rows_fit_an_int;
+  // A serving step has a token or a few for most sequences, and pages bound their keys.
+  constexpr int kMostMeanQueries = 4;
+  const bool few = p.q_tokens <= kMostDecodingQueries ||
+                   (p.packed && p.paged() && p.q_tokens <= kMostMeanQueries * p.batch.sequences());
+  const bool rows_fit_an_int =
+      p.group_size() <= kMaxLength / (i64{p.q_tokens} + 2 * kMostDecodingQueries);
+  return few && !p.has_dropout() && rows_fit_an_int;
 }
 
 std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& /*outputs*/,

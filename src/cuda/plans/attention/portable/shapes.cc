@@ -87,10 +87,14 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
   for (const Tile& tile : tiles) {
     if (!decoding && !admit(overrides, tile)) continue;
     if (tile.keys > 64 && !plain && !overrides.of("keys")) continue;
+    // Of the whole shape, only a tile's keys decide a row's bits.
+    if (p.row_invariant && tile.keys != (is_narrow(p) ? 64 : 32)) continue;
     if (tile.queries > 64 && !is_narrow(p) && !decoding) continue;
     const PortableChoice choice =
         describe(p, tile, dim_slices, v_slices, shared_options(p, decoding), false);
-    if (!fits_registers(p, tile.queries * (tile.keys + choice.shape.v_dim), tile.warps)) continue;
+    const int outputs = p.row_invariant && !decoding ? 2 : 1;  // A chunk's, and their sum.
+    if (!fits_registers(p, tile.queries * (tile.keys + outputs * choice.shape.v_dim), tile.warps))
+      continue;
     const int blocks = resident_blocks(choice, device);
     if (blocks * tile.warps >= 8 || blocks >= 4) return choice;
     if (blocks > 0 && !fallback) fallback = choice;
