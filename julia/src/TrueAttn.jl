@@ -12,7 +12,7 @@ using Libdl: Libdl
 using LinearAlgebra: Adjoint, Transpose
 using Random: rand!
 
-export attention
+export attention, packed_attention
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
 public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
 public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
@@ -37,8 +37,8 @@ include("overrides.jl")
 
 "The functions that have a method of `forward`."
 const LAYERS = (
-    attention, softmax, logsoftmax, logitcrossentropy, ACTIVATIONS..., maxpool, meanpool,
-    layernorm, rmsnorm, batchnorm, linear,
+    attention, packed_attention, softmax, logsoftmax, logitcrossentropy, ACTIVATIONS..., maxpool,
+    meanpool, layernorm, rmsnorm, batchnorm, linear,
 )
 
 end

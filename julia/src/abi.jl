@@ -44,6 +44,7 @@ const HAS_SOFTCAP = 4
 const HAS_WINDOW_LEFT = 8
 const HAS_WINDOW_RIGHT = 16
 const HAS_Q_OFFSET = 32
+const ROW_INVARIANT = 64
 
 struct DropoutArguments
     struct_size::Csize_t
@@ -54,6 +55,8 @@ struct DropoutArguments
     seed::UInt64
     origin::NTuple{4,Int64}
     mapped_axes::Int64
+    q_starts::Ptr{Tensor}
+    kv_starts::Ptr{Tensor}
 end
 
 const FORWARD, BACKWARD = Cint(0), Cint(1)

@@ -26,10 +26,28 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 | `dropout` | in `[0, 1)` | The share of the weights that is dropped. |
 | `seed` | integer or 0-d array | Fixes the dropout mask. Drawn with `rand` by default. |
 | `dropout_origin` | four integers | Added to the mask's batch, head, query and key indices. |
+| `page_table` | `(P, B...)` | `k` and `v` are `(D, G, page size, pages)`. Pages count from 1. |
+| `row_invariant` | `false` | A query has the same bits alone as in the whole pass, on a GPU too. |
 
-`q`, `k`, `v`, `bias` and `sinks` are differentiable, through `out` and `lse`.
+`q`, `k`, `v`, `bias` and `sinks` are differentiable, through `out` and `lse`. Paged `k` and `v` are
+not.
 """
 attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
+
+"""
+    packed_attention(q, k, v, q_starts, kv_starts; options...)
+
+[`attention`](@ref) on `N` sequences whose tokens lie one after another: `q` is `(D, H, tokens)`, and
+the starts are `[0; cumsum(lengths)]`. The result is that of the batch which padding each sequence
+would give.
+
+Options have `N` for `B...`, but `q_positions` and segment ids are packed like their tokens. By
+default `q_offset` is each sequence's keys less its queries. With `page_table`, pass `nothing` for
+`kv_starts`, and `kv_lengths`.
+"""
+function packed_attention(q, k, v, q_starts, kv_starts; options...)
+    return evaluate(packed_attention, (q, k, v, q_starts, kv_starts), values(options))
+end
 
 const OPTIONAL = inputs_where(:presence, :optional)
 const READERS = map(spec -> spec.types == :index ? integers : strided, INPUTS[OPTIONAL])
@@ -64,10 +82,20 @@ function forward(
     return (isnothing(lse) ? out : (out, lse)), pullback
 end
 
+function forward(
+    ::typeof(packed_attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray,
+    q_starts::AbstractArray, kv_starts::Optional{AbstractArray}; options...,
+)
+    y, pullback = forward(attention, keep, q, k, v; q_starts, kv_starts, options...)
+    in_order = (; q=nothing, k=nothing, v=nothing, q_starts=nothing, kv_starts=nothing)
+    return y, dy -> merge(in_order, pullback(dy))
+end
+
 function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gradient::Bool)
     d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
     trained = merge(NamedTuple{TRAINED}(inputs), (; bias=bias_gradient ? inputs.bias : nothing))
-    results = map(allocate, trained)
+    paged = isnothing(inputs.page_table) ? (;) : (; inputs.k, inputs.v)
+    results = map(allocate, merge(trained, map(Returns(nothing), paged)))
     gradients = (;
         d_out=cotangent(outputs.out, d_out),
         d_lse=isnothing(d_lse) ? nothing : cotangent(outputs.lse, d_lse),
@@ -77,7 +105,7 @@ function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gr
         :trueattn_attention_backward, inputs.q, pack(AttentionInputs, inputs),
         pack(AttentionOutputs, outputs), pack(AttentionGradients, gradients),
     )
-    return results
+    return merge(results, map(no_derivative, paged))
 end
 
 "The fields of `AttentionInputs`, but for those of dropout."
@@ -97,6 +125,10 @@ function attention_fields(
     softcap::Optional{Real}=nothing,
     alibi_slopes::Optional{AbstractArray}=nothing,
     sinks::Optional{AbstractArray}=nothing,
+    page_table::Optional{AbstractArray}=nothing,
+    row_invariant::Bool=false,
+    q_starts::Optional{AbstractArray}=nothing,
+    kv_starts::Optional{AbstractArray}=nothing,
 )
     window isa Optional{NTuple{2,Optional{Integer}}} || throw(ArgumentError(
         "window is $(repr(window)); expected (left, right), each an integer or nothing"))
@@ -104,14 +136,16 @@ function attention_fields(
     q_offsets, offset = q_offset isa AbstractArray ? (q_offset, nothing) : (nothing, q_offset)
     flags = CAUSAL * causal | HAS_SCALE * !isnothing(scale) | HAS_SOFTCAP * !isnothing(softcap) |
             HAS_WINDOW_LEFT * !isnothing(window_left) |
-            HAS_WINDOW_RIGHT * !isnothing(window_right) | HAS_Q_OFFSET * !isnothing(offset)
+            HAS_WINDOW_RIGHT * !isnothing(window_right) | HAS_Q_OFFSET * !isnothing(offset) |
+            ROW_INVARIANT * row_invariant
     given = (;
         bias, mask, q_offsets, q_positions, q_lengths, kv_lengths, q_segment_ids, kv_segment_ids,
-        alibi_slopes, sinks,
+        alibi_slopes, sinks, q_starts, kv_starts, page_table,
     )
     arrays = map((read, x) -> read(q, x), READERS, NamedTuple{OPTIONAL}(given))
     return (;
         q, k, v, arrays..., q_positions=counted_from_zero(arrays.q_positions),
+        page_table=counted_from_zero(arrays.page_table),
         flags, window_left, window_right, scale, softcap, q_offset=offset,
     )
 end
@@ -127,10 +161,15 @@ function dropout_words(fields::NamedTuple, dropout::Real, seed, origin)
     dropout > 0 || return (; q_dropout_words=nothing, kv_dropout_words=nothing)
     # A wrong shape is to be blamed on the argument, not on the words that are sized after it.
     call(:trueattn_attention_check, pack(AttentionInputs, fields))
-    (; q, k) = fields
-    words(x) = allocate(q, UInt32, (2, size(x, 3), size(q, 2), size(q)[4:end]...))
-    q_words, kv_words = words(q), words(k)
-    arguments = (; q_words, kv_words, seed_field(q, seed)..., origin_field(q, origin)...)
+    (; q, k, q_starts, kv_starts, page_table) = fields
+    words(count, more...) = allocate(q, UInt32, (2, count, size(q, 2), more..., size(q)[4:end]...))
+    key_count = size(k, 3) * (isnothing(page_table) ? 1 : size(page_table, 1))
+    # Paged keys are not packed.
+    sequences = isnothing(q_starts) || !isnothing(kv_starts) ? () : (size(q_starts, 1) - 1,)
+    q_words, kv_words = words(size(q, 3)), words(key_count, sequences...)
+    arguments = (;
+        q_words, kv_words, q_starts, kv_starts, seed_field(q, seed)..., origin_field(q, origin)...,
+    )
     call(:trueattn_dropout_words, pack(DropoutArguments, arguments), context(q))
     return (; q_dropout_words=q_words, kv_dropout_words=kv_words)
 end

@@ -60,7 +60,8 @@ end
 
 function refuse_derivative()
     names = join(UNDERIVED, ", ", " or ")
-    throw(ArgumentError("TrueAttn has no derivative with respect to $names; keep them constant"))
+    throw(ArgumentError("TrueAttn has no derivative with respect to $names, " *
+                        "nor to paged keys and values; keep them constant"))
 end
 
 (::Type{<:AbstractFloat})(::NoDerivative) = refuse_derivative()

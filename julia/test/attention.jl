@@ -43,6 +43,36 @@ end
     end
 end
 
+@testset "packed sequences and pages" begin
+    q, k, v, d_out = (random(4, 2, 6, 3) for _ in 1:4)
+    q_lengths, kv_lengths = [2, 0, 6], [5, 3, 6]
+    packed(x, lengths) = cat((x[:, :, 1:n, b] for (b, n) in enumerate(lengths))...; dims=3)
+    q_starts, kv_starts = [0; cumsum(q_lengths)], [0; cumsum(kv_lengths)]
+    options = (; causal=true, dropout=0.3, seed=5, bias=random(6, 6), row_invariant=true)
+    q_offset = kv_lengths - q_lengths
+    padded, padded_pullback = vjp(attention, q, k, v; q_lengths, kv_lengths, q_offset, options...)
+    expected = padded_pullback(d_out)
+
+    tokens = (packed(q, q_lengths), packed(k, kv_lengths), packed(v, kv_lengths))
+    out, pullback = vjp(packed_attention, tokens..., q_starts, kv_starts; options...)
+    gradients = pullback(packed(d_out, q_lengths))
+    @test same_bits(out, packed(padded, q_lengths))
+    @test same_bits(out, packed_attention(tokens..., q_starts, kv_starts; options...))
+    @test keys(gradients)[1:5] == (:q, :k, :v, :q_starts, :kv_starts)
+    @test is_close(gradients.k, packed(expected.k, kv_lengths))
+    @test is_close(gradients.bias, expected.bias)
+
+    pages = map(x -> reverse(reshape(x, 4, 2, 2, 9); dims=4), (k, v))
+    paging = (; page_table=reshape(9:-1:1, 3, 3), kv_lengths)
+    arguments = (tokens[1], pages..., q_starts, nothing)
+    paged, pullback = vjp(packed_attention, arguments...; paging..., options...)
+    gradients = pullback(packed(d_out, q_lengths))
+    @test same_bits(paged, out) && is_close(gradients.q, packed(expected.q, q_lengths))
+    @test_throws "paged keys" Float32.(gradients.k)
+    @test_throws "page_table holds" attention(q, pages...; page_table=zeros(Int, 3, 3))
+    @test_throws "q_starts" packed_attention(tokens..., reverse(q_starts), kv_starts)
+end
+
 @testset "batch dimensions" begin
     for (batch, kv_batch) in [() => (), (2, 3) => (1, 3), (2, 3) => (2,)]
         q, kv = random(4, 2, 3, batch...), random(4, 1, 5, kv_batch...)

@@ -1,12 +1,14 @@
 """The benchmark on tiny problems: what it counts and compares, never how long anything takes."""
 
 import json
+from argparse import Namespace
 
 import pytest
 import torch
 
 from bench import contenders, measure, targets, workloads
 from bench.__main__ import main
+from bench.commands import sequences
 from bench.problem import Problem, Reference
 
 EVERYTHING = "batch=2,heads=4,kv_heads=2,q_len=40,dim=16,causal,window=9,documents=25+15,key_mask"
@@ -52,6 +54,19 @@ def test_models_are_compared_with_ours(table_of):
     assert (ours["model"], ours["attention"]) == ("t5", "trueattn")
     assert stock
     assert all(row["time / ours"] == pytest.approx(row["ms"] / ours["ms"]) for row in stock)
+
+
+def test_sequences_have_their_targets(monkeypatch):
+    sizes = sequences.Cached(batch=2, q_len=1, kv_len=32, heads=2, kv_heads=1, dim=8)
+    monkeypatch.setattr(sequences, "CACHED", {"small": sizes})
+    monkeypatch.setattr(sequences, "SEQUENCE_LENGTH", 8)
+    monkeypatch.setattr(measure, "TURN_SECONDS", 1e-4)
+    tables = sequences.run(Namespace(device="cpu", dtype=None, rounds=1, sequences=2))
+    assert [{row["target"] for row in table.rows} for table in tables] == [
+        {"<= 12"},
+        {"<= 1.1"},
+        {"<= 1.03"},
+    ]
 
 
 def test_layers_are_chosen_by_name(table_of):

@@ -1,7 +1,7 @@
 """The attention problems of the self-test. No length is a multiple of a tile."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trueattn import _native
 from trueattn._arguments import Layout, read_scalars
@@ -27,9 +27,14 @@ class Problem:
     softcap: float | None = None
     alibi_and_sinks: bool = False
     trains: bool = True
+    packed: bool = False  # Each entry is a pack of three sequences.
+    page_size: int | None = None
+    row_invariant: bool = False
 
     def inputs(self, dtype: str) -> dict[str, Array]:
         keys: tuple[int, ...] = (_BATCH, self.kv_len, self.kv_heads, self.dim)
+        if self.page_size is not None:
+            keys = (_BATCH * self.kv_len // self.page_size, self.page_size, *keys[2:])
         shapes = {"q": (_BATCH, self.q_len, self.heads, self.dim), "k": keys, "v": keys}
         if self.bias:
             shapes["bias"] = (self.heads, self.q_len, self.kv_len)
@@ -38,9 +43,15 @@ class Problem:
             if self.ragged:
                 lengths = [length, math.ceil(0.7 * length)]
                 arrays[f"{side}_lengths"] = array_of("int32", (_BATCH,), lengths)
+            if self.packed:
+                starts = [0, 1, math.ceil(0.4 * length), length - 9]
+                arrays[f"{side}_starts"] = array_of("int32", (len(starts),), starts)
             if self.masks:
                 ids = [token // 190 for token in range(length)]
                 arrays[f"{side}_segment_ids"] = array_of("int32", (length,), ids)
+        if self.page_size is not None:
+            pages = list(reversed(range(keys[0])))
+            arrays["page_table"] = array_of("int32", (_BATCH, len(pages) // _BATCH), pages)
         if self.masks:
             arrays["mask"] = random_array("mask", "bool", (_BATCH, 1, self.q_len, self.kv_len))
         if self.alibi_and_sinks:
@@ -56,8 +67,9 @@ class Problem:
             arrays |= self._dropout_words(device)
         inputs = Inputs(**arrays)
         window = (150, 90) if self.masks else None
+        offset = None if self.packed else self.kv_len - self.q_len
         scalars = read_scalars(
-            self.causal, window, self.kv_len - self.q_len, None, self.softcap, self.dropout
+            self.causal, window, offset, None, self.softcap, self.dropout, self.row_invariant
         )
         shape, rows = tuple(inputs.q.shape), (_BATCH, self.heads, self.q_len)
         out, lse = device.empty(dtype, shape), device.empty("float32", rows)
@@ -93,8 +105,13 @@ TRAINING = {
     "bias": Problem(333, 517, 4, 4, 64, bias=True),
     "bias-dropout": Problem(333, 517, 4, 2, 64, ragged=True, bias=True, dropout=0.2),
     "masks": Problem(411, 411, 4, 1, 64, masks=True, softcap=5.0, alibi_and_sinks=True),
+    "packed": Problem(397, 461, 4, 2, 128, causal=True, packed=True),
 }
 DECODING = Problem(1, 1500, 8, 2, 128, causal=True, ragged=True, trains=False)
+ROW_INVARIANT = {
+    "paged-decoding": replace(DECODING, page_size=12, row_invariant=True),
+    "paged-prefill": replace(DECODING, q_len=70, page_size=12, row_invariant=True),
+}
 
 
 def check_cpu() -> None:
