@@ -1,7 +1,7 @@
 """The C ABI. Tuples follow the order of the operand table; failures become exceptions."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from trueattn._operands import Scalars
 
@@ -11,6 +11,7 @@ _Arrays: TypeAlias = tuple[object, ...]
 # The context's flags may follow.
 _Allocate: TypeAlias = Callable[[int], object]
 _Context: TypeAlias = tuple[int, int, _Allocate] | tuple[int, int, _Allocate, int]
+_Tensor = TypeVar("_Tensor")
 
 def version() -> str: ...
 def library_path() -> str: ...
@@ -44,3 +45,6 @@ def activation(backward: bool, context: _Context | None, /, **fields: object) ->
 def pool(backward: bool, context: _Context | None, /, **fields: object) -> None: ...
 def norm(backward: bool, context: _Context | None, /, **fields: object) -> None: ...
 def linear(backward: bool, context: _Context | None, /, **fields: object) -> None: ...
+
+# The forward pass on PyTorch's tensors, into a new one.
+def new_linear(x: _Tensor, weight: _Tensor, bias: _Tensor | None, context: _Context, /) -> _Tensor: ...

@@ -189,6 +189,7 @@ def test_cross_entropy_keeps_nothing_of_the_logits_size():
         (lambda x: ours.max_pool2d(x, (1, 1, 1)), ValueError, "kernel_size is"),
         (lambda x: ours.avg_pool3d(x, 1), ValueError, "expected 4 or 5 axes"),
         (lambda x: ours.avg_pool2d(x, 1, divisor_override=0), ValueError, "divisor_override is 0"),
+        (lambda x: ours.linear(x, [1.0]), TypeError, "weight is of type list"),
         (lambda x: ours.linear(x, None), TypeError, "weight is None"),
         (lambda x: ours.linear(x, x[0].double()), TypeError, "weight has type float64"),
         (lambda x: ours.linear(x, x[0].T), ValueError, r"\(N, 3\), since input has shape"),

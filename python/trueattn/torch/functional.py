@@ -99,19 +99,25 @@ def _broadcast_bias(bias: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias. The bits of a row of the result depend on no other row."""
-    if weight is None:
-        raise TypeError("weight is None; expected a tensor")
-    _check_tensors(input=input, weight=weight, bias=bias)
+    # The full check would be a good part of a small call's time, so it waits for a reason.
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and bias is None):
+        _check_tensors(input=input, weight=weight, bias=bias)
+        if weight is None:
+            raise TypeError("weight is None; expected a tensor")
     device = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device) and input.device.type == device:
         dtype = torch.get_autocast_dtype(device)
         input, weight = _lowered("input", input, dtype), _lowered("weight", weight, dtype)
         bias = _lowered("bias", bias, dtype)
+    result = linear_layer.run_directly(input, weight, bias)
+    if result is not None:
+        return result
+    _check_tensors(input=input, weight=weight)
     if weight.ndim == 1:
         return linear(input, weight[None], None if bias is None else bias[..., None]).squeeze(-1)
-    if bias is not None and weight.ndim == 2 and bias.shape != (weight.shape[0],):
+    if bias is not None and weight.ndim == 2 and bias.shape != weight.shape[:1]:
         bias = _broadcast_bias(bias, (*input.shape[:-1], weight.shape[0]))
-    return linear_layer.compute(input, weight, bias)
+    return linear_layer.run(linear_layer.Call(input, weight, bias))[0]
 
 
 def _activate(input: Tensor, kind: int, inplace: bool = False, alpha: float = 1.0) -> Tensor:

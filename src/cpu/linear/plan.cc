@@ -23,8 +23,8 @@ int block_size(i64 total, i64 blocks, int grain) {
 template <class Real>
 void* take_scratch(const ProductProblem& p, const ProductPlan& plan, Workspace& workspace) {
   if (plan.has_few_rows) {
-    return reads_left_in_place(p) ? nullptr
-                                  : workspace.take<Real>(p.rows * round_up(p.depth, kDepthGrain));
+    return left_is_in_order(p) ? nullptr
+                               : workspace.take<Real>(p.rows * round_up(p.depth, kDepthGrain));
   }
   return workspace.take<char>(BlockBuffers<Real>::bytes(p, plan) * plan.threads);
 }

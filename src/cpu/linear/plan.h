@@ -77,8 +77,9 @@ struct BlockBuffers {
   Matrix<Real> left, right, sums;
 };
 
-// Whether few rows serve as they lie. Otherwise the scratch holds them, padded to kDepthGrain.
-inline bool reads_left_in_place(const ProductProblem& p) {
+// Whether the left factor's rows are padded cells as they lie. If not, the scratch of few rows
+// holds such a copy.
+inline bool left_is_in_order(const ProductProblem& p) {
   return p.type == sum_type(p.type) && p.left.keeps_lines && is_dense(p.left) &&
          p.depth % kDepthGrain == 0;
 }

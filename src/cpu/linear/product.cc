@@ -42,6 +42,26 @@ TypedKernels<Real> kernels_for(DType type) {
   }
 }
 
+// The kernels may differ in the sign of a zero and in which NaN they pass on, so this leaves one of
+// each. `sums` holds whole vectors.
+template <class Real>
+HWY_NOINLINE void store_canonical(Real* sums, int count, const Line& to) {
+  const auto canonical = [&](int i) HWY_ATTR {
+    const auto sum = load_as<Real>(sums + i) + splat<Real>(0);
+    return hn::IfThenElse(hn::IsNaN(sum), splat(std::numeric_limits<Real>::quiet_NaN()), sum);
+  };
+  int done = 0;
+  with_stored_type<Real>(to.type, [&]<class Stored>(Stored) HWY_ATTR {
+    auto* elements = reinterpret_cast<Stored*>(to.data);
+    for (const int end = to.stride == 1 ? count : 0; done + kLanes<Real> <= end;
+         done += kLanes<Real>) {
+      store_as<Real>(canonical(done), elements + done);
+    }
+  });
+  for (int i = done; i < count; i += kLanes<Real>) store_as<Real>(canonical(i), sums + i);
+  for (; done < count; ++done) to.set(done, sums[done]);
+}
+
 template <class Format>
 class Product {
   using Real = typename Format::Real;
@@ -66,7 +86,7 @@ class Product {
   Span depth_from(i64 k) const { return Span::of(k, plan_.block_depth, p_.depth); }
 
   HWY_NOINLINE Matrix<Real> whole_left() const {
-    if (reads_left_in_place(p_)) return {static_cast<Real*>(p_.left.data), p_.left.stride[0]};
+    if (left_is_in_order(p_)) return {static_cast<Real*>(p_.left.data), p_.left.stride[0]};
     const FloatingPointMode keep_subnormals(false);
     const Matrix<Real> packed{static_cast<Real*>(p_.scratch), round_up(p_.depth, kDepthGrain)};
     FactorReader left(p_.left, p_.type);
@@ -91,7 +111,8 @@ class Product {
     const auto buffers = BlockBuffers<Real>::of_worker(p_, plan_, worker);
     FactorReader right(p_.right, p_.type);
     PrefetchQueue queue;
-    start_sums(rows, columns, buffers.sums);
+    const bool starts_from_nothing = !p_.has_bias && p_.depth > 0;
+    if (!starts_from_nothing) start_sums(rows, columns, buffers.sums);
     for (Span depth = depth_from(0); depth.count > 0; depth = depth_from(depth.end())) {
       pack_left(rows, depth, buffers.left);
       const auto panel_from = [&](i64 first) {
@@ -107,7 +128,9 @@ class Product {
           right.enqueue(panel_from(columns.first), depth_from(depth.end()), queue);
         }
         add_chains(buffers, panel.first - columns.first,
-                   {rows.count, panel.count, depth.padded() / kChains<Real>}, queue);
+                   {rows.count, panel.count, depth.padded() / kChains<Real>},
+                   starts_from_nothing && depth.first == 0 ? Result::kOverwrite : Result::kAdd,
+                   queue);
       }
     }
     store_sums(rows, columns, buffers.sums);
@@ -118,20 +141,25 @@ class Product {
     if (!left.keeps_lines()) return kernels_.pack_across(left, rows, depth, to);
     alignas(kCacheLine) std::array<Real, kMostDepth<Real>> in_order;
     for (int row = 0; row < rows.count; ++row) {
-      pack_in_order<Format>(left, rows.first + row, depth, in_order.data());
-      sort_into_chains(in_order.data(), cells<Format>(depth.padded()) / kChains<Real>, to[row]);
+      Real* from = in_order.data();
+      if (left_is_in_order(p_)) {
+        from = reinterpret_cast<Real*>(left.along(rows.first + row, depth).data);
+      } else {
+        pack_in_order<Format>(left, rows.first + row, depth, from);
+      }
+      sort_into_chains(from, cells<Format>(depth.padded()) / kChains<Real>, to[row]);
     }
   }
 
   void add_chains(const BlockBuffers<Real>& buffers, i64 column, ProductShape of_chain,
-                  PrefetchQueue& queue) const {
+                  Result first, PrefetchQueue& queue) const {
     const bool as_stored = p_.left.keeps_lines;
     const auto multiply = as_stored ? matmul<Format> : matmul<Format, Left::kTransposed>;
     for (int chain = 0; chain < kChains<Real>; ++chain) {
       const int cell = chain * cells<Format>(of_chain.depth);
       multiply(as_stored ? buffers.left.from(0, cell) : buffers.left.from(cell),
-               buffers.right.from(cell), buffers.sums.from(0, column), of_chain, Result::kAdd,
-               queue.unless_empty());
+               buffers.right.from(cell), buffers.sums.from(0, column), of_chain,
+               chain == 0 ? first : Result::kAdd, queue.unless_empty());
     }
   }
 
@@ -146,15 +174,9 @@ class Product {
   }
 
   HWY_NOINLINE void store_sums(Span rows, Span columns, Matrix<Real> sums) const {
-    // The kernels may differ in which of two NaNs they pass on, so there is only one.
-    const auto not_a_number = splat(std::numeric_limits<Real>::quiet_NaN());
     for (int row = 0; row < rows.count; ++row) {
-      for (int column = 0; column < columns.count; column += kWidth) {
-        const auto sum = load_as<Real>(sums[row] + column);
-        store_as<Real>(hn::IfThenElse(hn::IsNaN(sum), not_a_number, sum), sums[row] + column);
-      }
-      const Line to = line_of(p_.result, p_.type, rows.first + row, columns.first);
-      store_row<Real>(sums[row], 1, columns.count, to.data, to.type, to.stride);
+      store_canonical(sums[row], columns.count,
+                      line_of(p_.result, p_.type, rows.first + row, columns.first));
     }
   }
 

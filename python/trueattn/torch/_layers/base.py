@@ -197,11 +197,8 @@ class Layer(Generic[Arguments]):
         try:
             self.native(backward, where, **fields)
         except (TypeError, ValueError) as error:
-            raise self.in_users_names(error) from None
-
-    def in_users_names(self, error: Exception) -> Exception:
-        message = re.sub(r"\w+", lambda word: self.user_names.get(word[0], word[0]), str(error))
-        return type(error)(message)
+            message = re.sub(r"\w+", lambda word: self.user_names.get(word[0], word[0]), str(error))
+            raise type(error)(message) from None
 
     def _forward_vmap(self, size: int, dims: Any, call: Arguments) -> Sequence[Tensor]:
         return self._map(self._forward_operator, size, dims, call)

@@ -22,13 +22,6 @@ class Call(NamedTuple):
     bias: Tensor | None
 
 
-def _new_result(input: Tensor, weight: Tensor) -> Tensor:
-    """The core refuses arguments with too few axes, so their result may have any shape."""
-    sizes = [*input.shape] or [0]
-    sizes[-1] = weight.shape[0] if weight.ndim else 0
-    return input.new_empty(*sizes)
-
-
 class _Linear(Layer[Call]):
     name = "linear"
     native = staticmethod(_native.linear)
@@ -37,7 +30,7 @@ class _Linear(Layer[Call]):
     trainable = 3
 
     def new_outputs(self, call: Call) -> list[Tensor]:
-        return [_new_result(call.input, call.weight)]
+        return [call.input.new_empty((*call.input.shape[:-1], *call.weight.shape[:1]))]
 
     def input_fields(self, call: Call) -> Fields:
         return {"x": call.input, "weight": call.weight, "bias": call.bias}
@@ -69,13 +62,14 @@ run = _Linear(Call)
 flops.count_linear()
 
 
-def compute(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Generation makes many products so small that `run` would take as long as they do."""
+def run_directly(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Generation makes many products so small that `run` would take as long as they do.
+
+    Gives None if the call needs more than the kernel: a gradient, a broadcast or an explanation.
+    """
     if not is_plain(input, weight, bias) or needs_gradient(input, weight, bias) or is_profiling():
-        return run(Call(input, weight, bias))[0]
-    y = _new_result(input, weight)
+        return None
     try:
-        _native.linear(False, context(y), x=input, weight=weight, bias=bias, y=y)
-    except (TypeError, ValueError) as error:
-        raise run.in_users_names(error) from None
-    return y
+        return _native.new_linear(input, weight, bias, context(input))
+    except (TypeError, ValueError):
+        return None
