@@ -160,7 +160,7 @@ def _linear_table(args: argparse.Namespace) -> Table:
             seconds = measure.interleaved_times(calls, args.device, args.rounds)
             row = _compared("linear", (count, inputs, outputs), seconds)
             met = targets.linear_is_met(row["speedup"], count, args.dtype, args.device)
-            rows.append(row | {"met": met})
+            rows.append({**row, "met": met})
     columns = COLUMNS | {"ours ms": ">8.3f", "torch ms": ">8.3f"}
     note = "A shape is rows x input features x output features."
     return Table(f"Linear: a {args.dtype} forward pass", columns, rows, note)
@@ -186,7 +186,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         seconds = measure.interleaved_times(steps, args.device, args.rounds)
         row = _compared(layer.name, layer.shape, seconds)
         bounds = {VOCABULARY.name: CROSS_ENTROPY_SPEEDUP, "linear": targets.CPU_LINEAR_SPEEDUP}
-        rows.append(row | {"met": row["speedup"] >= bounds.get(layer.name, 1)})
+        rows.append({**row, "met": row["speedup"] >= bounds.get(layer.name, 1)})
         if layer is VOCABULARY:
             memory += _memory_table(steps, args.device)
     yield Table(f"Layers: a {args.dtype} step", COLUMNS, rows)

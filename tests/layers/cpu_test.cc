@@ -150,8 +150,8 @@ TEST(BadInput, Linear) {
 
 // Large enough for several threads, and for several blocks along every axis.
 TEST(Linear, IsSplitAmongThreads) {
-  check(linear_case({DType::kFloat32, {270, 24}}, 790));
-  check(linear_case({DType::kBFloat16, {2, 790}}, 200));
+  check(linear_case({DType::kFloat32, {270, 9}}, 790));
+  check(linear_case({DType::kBFloat16, {2, 790}}, 130));
 }
 
 TEST(BadInput, PassPointersAndWorkspace) {

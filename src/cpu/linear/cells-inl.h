@@ -83,7 +83,7 @@ struct Cells {
   static void transpose_lines(Lines from, int columns, int rounds, Matrix<Real> to) {
     for (int column = 0; column < columns; column += kWidth) {
       for (int round = 0; round < rounds; round += kRoundsAtOnce) {
-        std::array<Blocks<Real>, kRoundsAtOnce> blocks;
+        std::array<Blocks<Real>, kRoundsAtOnce> blocks{};
 #pragma GCC unroll 4
         for (int j = 0; j < kChains<Real>; ++j) {
           const auto loaded = along(from.from(column + j, round * kRound));

@@ -1,7 +1,8 @@
 #include "cpu/linear/factor_reader.h"
 
 #include <cstring>
-#include <ranges>
+#include <numeric>
+#include <span>
 
 namespace trueattn::cpu {
 namespace {
@@ -50,8 +51,10 @@ void FactorReader::enqueue(Span kept, Span depth, PrefetchQueue& queue) const {
   const Span lines = keeps_lines() ? kept : depth;
   const Span elements = keeps_lines() ? depth : kept;
   if (lines.count == 0 || elements.count == 0) return;
+  std::array<i64, kMostDepth<float>> indices;
+  std::iota(indices.begin(), indices.begin() + lines.count, lines.first);
   queue.add(LinesFrom{factor_, elements.first, line_of(factor_, type_, 0, 0)},
-            std::views::iota(lines.first, lines.end()), 0, elements.count);
+            std::span(indices.data(), lines.count), 0, elements.count);
 }
 
 void FactorReader::copy(Span lines, Span elements, int stride) {

@@ -33,6 +33,7 @@ class FactorReader {
   // One place of the kept axis. If that takes a copy, it lasts until the next call.
   Line along(i64 kept, Span depth);
 
+  // For one panel and one block of the summed axis.
   void enqueue(Span kept, Span depth, PrefetchQueue& queue) const;
 
  private:

@@ -79,13 +79,13 @@ class FewRows {
   // One vector of columns, each of which is a line. A vector of sums holds all chains of a few.
   template <int kRows>
   static HWY_NOINLINE void add_rows_along(const Block& block) {
-    std::array<Blocks<Real>, kRows> sums;
+    std::array<Blocks<Real>, kRows> sums{};
 #pragma GCC unroll 12
     for (int i = 0; i < kRows * kChains<Real>; ++i) sums[i % kRows][i / kRows] = splat<Real>(0);
     Matrix<Real> left = block.left;
     Matrix<const Stored> right = block.right;
     for (const Stored* end = right.data + block.depth; right.data < end;) {
-      std::array<std::array<V, From::kRoundsAtOnce>, kRows> rounds;
+      std::array<std::array<V, From::kRoundsAtOnce>, kRows> rounds{};
 #pragma GCC unroll 6
       for (int i = 0; i < kRows * From::kRoundsAtOnce; ++i) {
         rounds[i % kRows][i / kRows] =
@@ -122,7 +122,7 @@ class FewRows {
       for (int k = chain * Format::kDepth; k < block.depth; k += kAtOnce * From::kRound) {
         const Matrix<Real> left = block.left.from(0, k / Format::kDepth);
         for (int column = 0; column < columns; column += kWidth) {
-          std::array<V, kAtOnce> right;
+          std::array<V, kAtOnce> right{};
 #pragma GCC unroll 4
           for (int i = 0; i < kAtOnce; ++i) {
             right[i] = From::across(block.right.from(k + i * From::kRound, column));
