@@ -132,9 +132,9 @@ def _hard_mean(races: Sequence[Race]) -> Iterator[Row]:
         yield {"workload": f"{len(ratios)} hard", "type": "bfloat16", "mode": "step", **mean}
 
 
-def linear_is_met(speedup: float, rows: int, dtype: str, device: str) -> bool | None:
-    """None where the forward pass of a linear layer has no target."""
-    has_target = (device, dtype) == ("cpu", "float32") and rows in CPU_LINEAR_ROWS
+def linear_is_met(speedup: float, rows: int, device: str) -> bool | None:
+    """None where the float32 forward pass of a linear layer has no target."""
+    has_target = device == "cpu" and rows in CPU_LINEAR_ROWS
     return speedup >= CPU_LINEAR_SPEEDUP if has_target else None
 
 

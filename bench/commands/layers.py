@@ -150,20 +150,23 @@ def _compared(name: str, shape: Sequence[int], seconds: dict[str, float]) -> Row
 
 
 def _linear_table(args: argparse.Namespace) -> Table:
-    draw = functools.partial(torch.randn, dtype=getattr(torch, args.dtype), device=args.device)
-    rows = []
+    # The CPU's target is for float32. Without dot products, PyTorch's 16-bit types take minutes.
+    dtype = "float32" if args.device == "cpu" else args.dtype
+    draw = functools.partial(torch.randn, dtype=getattr(torch, dtype), device=args.device)
+    rows: list[Row] = []
     for inputs, outputs in LINEAR_WEIGHTS:
         weight = draw(outputs, inputs)
         for count in LINEAR_ROWS:
             x = draw(count, inputs)
             calls = {name: functools.partial(f.linear, x, weight) for name, f in MODULES.items()}
+            narrow = x.bfloat16(), weight.bfloat16()
+            calls["ours bfloat16"] = functools.partial(MODULES["ours"].linear, *narrow)
             seconds = measure.interleaved_times(calls, args.device, args.rounds)
             row = _compared("linear", (count, inputs, outputs), seconds)
-            met = targets.linear_is_met(row["speedup"], count, args.dtype, args.device)
-            rows.append({**row, "met": met})
-    columns = COLUMNS | {"ours ms": ">8.3f", "torch ms": ">8.3f"}
+            rows.append({**row, "met": targets.linear_is_met(row["speedup"], count, args.device)})
+    columns = COLUMNS | dict.fromkeys(("ours ms", "torch ms", "ours bfloat16 ms"), ">8.3f")
     note = "A shape is rows x input features x output features."
-    return Table(f"Linear: a {args.dtype} forward pass", columns, rows, note)
+    return Table(f"Linear: a {dtype} forward pass", columns, rows, note)
 
 
 def _keep_freed_memory() -> None:

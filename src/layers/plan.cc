@@ -1,6 +1,7 @@
 #include "layers/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/call_counts.h"
 
@@ -9,6 +10,8 @@ namespace {
 
 // One thread merges a row's parts, one after the other.
 constexpr i64 kMaxSummarizedParts = 256;
+// Between closer columns, too few rows fit to fill a vector.
+constexpr i64 kAcrossStride = 8;
 
 bool is_split(const RowProblem& problem) { return problem.summarizes && problem.parts > 1; }
 
@@ -17,7 +20,7 @@ bool goes_across(const RowProblem& problem) {
   const Role lead = problem.has(kX) ? kX : problem.has(kY) ? kY : kDY;
   const i64 column_stride = problem.column_strides(lead)[0];
   // The two ways sum in different orders, and a row that is alone has no neighbour to judge by.
-  if (problem.is_row_invariant()) return column_stride > 1 || column_stride < -1;
+  if (problem.is_row_invariant()) return std::abs(column_stride) >= kAcrossStride;
   return distance(problem[lead].stride[0]) < distance(column_stride);
 }
 
