@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from transformers_support import CACHE, use
+from transformers_support import CACHE, assert_same_bits, use
+from trueattn.torch import attention
 
 SMALL = {
     "hidden_size": 32,
@@ -231,6 +232,45 @@ def test_position_ids_and_boundaries_both_separate():
     logits = model(tokens, position_ids=positions, use_cache=False, **boundaries(0, 5, 7)).logits
     alone = [model(part).logits for part in tokens.split([2, 3, 2], 1)]
     assert_close(logits, torch.cat(alone, 1))
+
+
+def first_layers_attention(q, k, v, by, dropout=0.0):
+    """Over sequences of 70 and 130 tokens."""
+    model, keywords = llama().train(), boundaries(0, 70, 200) if by == "cu_seq_lens" else {}
+    positions = torch.cat([torch.arange(70), torch.arange(130)])[None]
+    mask = transformers.masking_utils.create_causal_mask(
+        model.config, torch.empty(1, 200, 1), None, **{CACHE: None},
+        position_ids=None if keywords else positions,
+    )  # fmt: skip
+    attend = transformers.AttentionInterface()["trueattn"]
+    layer, heads_first = model.model.layers[0].self_attn, (x.transpose(1, 2) for x in (q, k, v))
+    torch.manual_seed(1)
+    return attend(layer, *heads_first, mask, dropout=dropout, **keywords)[0]
+
+
+@pytest.mark.parametrize("by", ["cu_seq_lens", "position_ids"])
+def test_a_packed_sequence_attends_with_the_bits_that_it_has_alone(by):
+    qkv = torch.randn(3, 1, 200, 2, 16)
+    alone = [attention(*part, causal=True) for part in qkv.split([70, 130], 2)]
+    assert_same_bits(first_layers_attention(*qkv, by), torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("by", ["cu_seq_lens", "position_ids"])
+def test_dropout_draws_the_mask_of_the_row(by):
+    qkv, ids = torch.randn(3, 1, 200, 2, 16), (torch.arange(200)[None] >= 70).int()
+    ours = first_layers_attention(*qkv, by, 0.5)
+    torch.manual_seed(1)
+    options = {"causal": True, "q_segment_ids": ids, "kv_segment_ids": ids, "dropout": 0.5}
+    assert_same_bits(ours, attention(*qkv, **options))
+
+
+def test_a_models_own_ids_may_be_in_any_order():
+    qkv, ids = torch.randn(3, 1, 2, 6, 4), torch.tensor([[1, 1, 0, 0, 1, 1]])
+    function = transformers.masking_utils.packed_sequence_mask_function(ids)
+    mask = transformers.AttentionMaskInterface()["trueattn"](1, 6, 6, mask_function=function)
+    out, _ = transformers.AttentionInterface()["trueattn"](torch.nn.Module(), *qkv, mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(*qkv, ids == ids.mT)
+    assert_close(out, expected.transpose(1, 2))
 
 
 @pytest.mark.parametrize("how", ["compiled", "exported"])

@@ -1,12 +1,49 @@
 """Compares a transformers model under trueattn with the same model under eager attention."""
 
 import torch
+import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import trueattn.compat.transformers  # noqa: F401
 from compat_support import kernel_calls
 
 CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
+
+# No size is a multiple of a vector's width, so PyTorch's kernels have tails.
+_TINY = {"vocab_size": 61, "hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 2}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 10}
+_TINY |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_SLIDING = {"sliding_window": 9}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+_BY_FAMILY = {
+    "mistral": _SLIDING,
+    "gemma2": _SLIDING,
+    "gemma3_text": _SLIDING,
+    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "gpt_oss": _SLIDING | _EXPERTS,
+    "mixtral": _EXPERTS,
+    "qwen2_moe": {"num_experts": 5, "moe_intermediate_size": 20}
+    | {"shared_expert_intermediate_size": 20},
+}
+
+
+def tiny_model(kind, attention="eager", dtype=torch.float32, **options):
+    """A causal language model whose norms have weights of their own."""
+    config = transformers.AutoConfig.for_model(kind, **_TINY | _BY_FAMILY.get(kind, {}) | options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention, experts_implementation="eager", dtype=dtype
+    )
+    with torch.no_grad():
+        for vector in (x for x in model.parameters() if x.ndim == 1):
+            vector += torch.randn_like(vector) / 5
+    return model.eval()
+
+
+def assert_same_bits(ours, theirs):
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    assert ours.isfinite().all()
+    assert torch.equal(*(x.detach().contiguous().view(torch.uint8) for x in (ours, theirs)))
 
 
 def use(model, attention):

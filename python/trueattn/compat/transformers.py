@@ -3,6 +3,8 @@
 import trueattn.compat.transformers
 
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="trueattn")
+
+`make_row_invariant(model)` also gives a generated token the bits that it has in training.
 """
 
 from typing import Any
@@ -15,15 +17,17 @@ from torch import Tensor
 from trueattn.compat._transformers import (
     internals,  # noqa: F401
     models,
+    paged,
+    routes,
 )
+from trueattn.compat._transformers.invariance import make_row_invariant
 from trueattn.compat._transformers.layers import heeds_is_causal
 from trueattn.compat._transformers.mask import CompactMask, build_mask
 from trueattn.compat._transformers.packing import explicit_packing
 from trueattn.compat._transformers.watch import NAME, note_call
-from trueattn.torch import attention
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
-__all__: list[str] = []
+__all__ = ["make_row_invariant"]
 
 _ADVICE = 'use attn_implementation="eager"'
 _REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cache"}
@@ -33,8 +37,9 @@ def _refuse_the_impossible(keywords: dict[str, Any], mask: Tensor | None) -> Non
     advice = f"which trueattn cannot do; {_ADVICE}"
     if keywords.get("output_attentions"):
         raise NotImplementedError(f"output_attentions returns the weights, {advice}")
-    if type(keywords.get("cache")).__name__.startswith("Paged"):
-        raise NotImplementedError(f"cache is paged, and must be read page by page, {advice}")
+    is_paged = type(keywords.get("cache")).__name__.startswith("Paged") or "read_index" in keywords
+    if is_paged and paged.STEP not in keywords:
+        raise NotImplementedError(f"cache is paged, and the layer has not updated it, {advice}")
     for name, meaning in _REFUSED.items():
         if keywords.get(name) is not None:
             raise NotImplementedError(f"{name} {meaning}, {advice}")
@@ -124,7 +129,15 @@ def _attention_forward(
     q_len, kv_len = q.shape[1], k.shape[1]
     dropout = dropout if getattr(module, "training", True) else 0.0
     _, bias = mask_or_bias("position_bias", position_bias, q)
+    terms = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
 
+    if paged.STEP in keywords:
+        if any(x is not None for x in (attention_mask, bias, sinks, indices)):
+            raise NotImplementedError(
+                f"{type(module).__name__} has a mask, a bias or a selection of keys of its own, "
+                "which trueattn cannot apply to a paged cache; call generate"
+            )
+        return routes.attend_to_pages(q, key, value, terms, keywords), None
     if isinstance(attention_mask, CompactMask) and attention_mask.dense is not None:
         attention_mask = attention_mask.dense
     if isinstance(attention_mask, CompactMask):
@@ -141,17 +154,18 @@ def _attention_forward(
     if indices is not None:
         selected, visible = _selected_keys(indices, q_len, kv_len), options.get("mask")
         options["mask"] = selected if visible is None else selected & visible
-    options.update(bias=bias, scale=scaling, softcap=softcap, sinks=s_aux)
+    options.update(terms, bias=bias, return_lse=sinks is not None)
 
     if sinks is None:
-        return attention(q, k, v, dropout=dropout, **options), None
+        return routes.attend(q, k, v, attention_mask, options, keywords), None
     check_rank("sinks", sinks, "(batch, heads, queries, 1)", 4, 4)
     if sinks.shape[-1] != 1:
         raise ValueError(f"sinks has shape {tuple(sinks.shape)}; expected one for each query")
-    out, lse = attention(q, k, v, dropout=dropout, return_lse=True, **options)
+    out, lse = routes.attend(q, k, v, attention_mask, options, keywords)
     return _with_sink_per_query(out, lse, sinks), None
 
 
 transformers.AttentionInterface.register(NAME, _attention_forward)
 transformers.AttentionMaskInterface.register(NAME, build_mask)
 models.install()
+paged.install()

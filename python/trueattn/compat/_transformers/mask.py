@@ -16,7 +16,7 @@ from trueattn.torch import _private
 MaskFunction = Callable[..., Any]
 Window = tuple[int | None, int | None]
 
-_PARTS = ("visible", "q_offset", "segment_ids", "dense")
+_PARTS = ("visible", "q_offset", "segment_ids", "dropped", "dense")
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _CONFIGS_OF_READERS: set[type] = set()
 
@@ -42,6 +42,8 @@ class CompactMask(Tensor):
     only such masks on unchanged. It stays compact when detached, moved or cut to some queries. A
     model that computes with it gets what eager attention would have got: zeros and the type's
     minimum. From then on `dense` is the truth, since the model may write to it.
+
+    `dropped`, (B), counts the real keys of each row that a sliding cache no longer holds.
     """
 
     causal: bool
@@ -49,6 +51,7 @@ class CompactMask(Tensor):
     visible: Tensor | None
     q_offset: Tensor | None
     segment_ids: Tensor | None
+    dropped: Tensor | None
     dense: Tensor | None
 
     __torch_function__ = _private.no_torch_function
@@ -66,11 +69,12 @@ class CompactMask(Tensor):
         visible: Tensor | None,
         q_offset: Tensor | None,
         segment_ids: Tensor | None,
+        dropped: Tensor | None = None,
         dense: Tensor | None = None,
     ) -> None:
         self.like, self.causal, self.window = like, causal, window
         self.visible, self.q_offset, self.segment_ids = visible, q_offset, segment_ids
-        self.dense = dense
+        self.dropped, self.dense = dropped, dense
         self.viewed: CompactMask | None = None
         self.views: list[tuple[weakref.ref[CompactMask], Callable[[Tensor], Tensor]]] = []
 
@@ -120,7 +124,8 @@ class CompactMask(Tensor):
             visible = visible[:, :, start:end]
         offset = rows[0] + (0 if self.q_offset is None else self.q_offset)
         shape = (*self.shape[:2], rows.shape[0], self.shape[3])
-        return CompactMask(shape, self.like, self.causal, self.window, visible, offset, None)
+        parts = (visible, offset, None, self.dropped)
+        return CompactMask(shape, self.like, self.causal, self.window, *parts)
 
     def _link(self, view: "CompactMask", take: Callable[[Tensor], Tensor]) -> "CompactMask":
         """Once either is spelled out, the two share memory, so that a write reaches both."""
@@ -260,4 +265,11 @@ def build_mask(
     offsets = None
     if not is_aligned and (rule.causal or rule.window is not None):
         offsets = torch.zeros((), dtype=torch.int64, device=device) + offset
-    return CompactMask(shape, like, rule.causal, rule.window, visible, offsets, rule.segment_ids)
+    dropped = None
+    # Only a row-invariant model reads this, and that is never compiled.
+    if rule.window is not None and not torch.compiler.is_compiling() and kv_offset > 0:
+        dropped = torch.full((batch_size,), kv_offset, device=device)
+        if attention_mask is not None:
+            dropped = attention_mask[:, :kv_offset].bool().sum(1)
+    parts = (visible, offsets, rule.segment_ids, dropped)
+    return CompactMask(shape, like, rule.causal, rule.window, *parts)

@@ -32,7 +32,7 @@ def _calls() -> int:
     return _interface_calls + trueattn.call_counts().total()
 
 
-def _may_use_the_interface(model: Module) -> bool:
+def may_use_the_interface(model: Module) -> bool:
     """False if no class in the model comes from a file that knows the attention interface."""
     classes = {base for cls in set(map(type, model.modules())) for base in cls.__mro__}
     files = {cls.__module__ for cls in classes} - {PreTrainedModel.__module__}
@@ -61,7 +61,7 @@ class _Watch:
     def __init__(self, model: PreTrainedModel, parts: list[PreTrainedModel]) -> None:
         # The compiler would make an integer symbolic, and `_warn_once` needs constants.
         self.name_and_serial = (type(model).__name__, str(next(_serials)))
-        self.may_call = _may_use_the_interface(model)
+        self.may_call = may_use_the_interface(model)
         self.has_started, self.calls_before = False, _calls()
         # `generate` runs an encoder before the whole, and may run nothing but parts. One part's
         # silence counts only if all must be silent.
