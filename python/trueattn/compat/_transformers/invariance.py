@@ -138,5 +138,6 @@ def make_row_invariant(model: Model) -> Model:
         forward = module.forward
         if type(module).forward is not Module.forward and getattr(forward, "func", 0) is not _run:
             # `generate` reads the signature. Unlike a closure, this can be copied and pickled.
-            module.forward = functools.update_wrapper(functools.partial(_run, forward), forward)
+            wrapper = functools.partial(_run, forward)
+            module.forward = functools.update_wrapper(wrapper, forward, ("__name__", "__doc__"), ())
     return model
