@@ -1,7 +1,8 @@
 """trueattn and its peers, each set up for a problem in the way that suits it best.
 
-A peer gets contiguous tensors in its own layout, and masks are built before the clock starts.
-Only joining a trainable bias with a mask is timed, because its gradient passes through that.
+A peer gets contiguous tensors in its own layout unless the workload names one. Masks are built
+before the clock starts. Only joining a trainable bias with a mask is timed, because its gradient
+passes through that.
 """
 
 import contextlib
@@ -48,7 +49,11 @@ def _torch_contender(
         swapped = [x.transpose(1, 2) if heads_first else x for x in tensors[:count]]
         return [*swapped, *tensors[count:]]
 
-    d_out, *inputs = (x.contiguous() for x in swap([problem.d_out, *problem.inputs], 4))
+    layout = problem.workload.layout or ("heads" if heads_first else "tokens")
+    given = [problem.d_out, *problem.inputs]
+    if layout == "heads":
+        given[:4] = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in given[:4])
+    d_out, *inputs = swap(given, 4)
     leaves = [x.detach().requires_grad_(problem.is_step) for x in inputs]
 
     def run() -> list[Tensor]:
@@ -174,9 +179,9 @@ def flash_attention_3(problem: Problem, deterministic: bool = False) -> Contende
     return _torch_contender(problem, attend)
 
 
-def _from_jax_module(name: str, problem: Problem) -> Contender:
-    contender: Contender = getattr(importlib.import_module("bench.jax_contenders"), name)(problem)
-    return contender
+def _from_module(module: str, name: str) -> Callable[[Problem], Contender]:
+    """A contender whose module is imported only if it runs."""
+    return lambda problem: getattr(importlib.import_module(f"bench.{module}"), name)(problem)
 
 
 @dataclass(frozen=True)
@@ -202,9 +207,10 @@ def _sdpa_entries(name: str, backend: SDPBackend) -> dict[str, Entry]:
 
 ENTRIES = {
     OURS: Entry(ours, ("cpu", "cuda")),
-    f"{OURS}-jax": Entry(functools.partial(_from_jax_module, "ours"), ("cpu",), "jax"),
+    f"{OURS}-jax": Entry(_from_module("jax_contenders", "ours"), ("cpu",), "jax"),
     "sdpa": Entry(sdpa, ("cpu",)),
-    "jax": Entry(functools.partial(_from_jax_module, "stock"), ("cpu",), "jax"),
+    "jax": Entry(_from_module("jax_contenders", "stock"), ("cpu",), "jax"),
+    "ort": Entry(_from_module("ort_contender", "group_query_attention"), ("cpu",), "onnxruntime"),
     **_sdpa_entries("cudnn", SDPBackend.CUDNN_ATTENTION),
     **_sdpa_entries("flash2", SDPBackend.FLASH_ATTENTION),
     **_sdpa_entries("efficient", SDPBackend.EFFICIENT_ATTENTION),

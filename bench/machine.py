@@ -1,4 +1,4 @@
-"""What the benchmark runs on, and how many multiply-adds that can do in a second."""
+"""What the benchmark runs on, and how fast that multiplies and reads."""
 
 import ctypes
 import functools
@@ -21,6 +21,7 @@ from bench import measure
 PEAK_TRIALS = 8
 LOOP_ROUNDS = 20_000_000
 MATRIX_SIZE = 8192
+READ_BYTES = 2**29
 
 
 def _processor() -> str:
@@ -107,3 +108,11 @@ def peak_flops(device: str, dtype: torch.dtype) -> float | None:
         return _cuda_peak(dtype)
     uses_dots = dtype == torch.bfloat16 and has_bfloat16_dot_products()
     return _cpu_peak("bfloat16_loop" if uses_dots else "float32_loop", torch.get_num_threads())
+
+
+@functools.cache
+def read_bandwidth(device: str) -> float:
+    """Bytes a second of a plain sum over far more memory than any cache holds."""
+    numbers = torch.ones(READ_BYTES // 4, device=device)
+    times = [measure.seconds_per_call(numbers.sum, device) for _ in range(PEAK_TRIALS)]
+    return READ_BYTES / min(times)

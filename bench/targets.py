@@ -10,8 +10,10 @@ from bench.measure import MIB
 from bench.report import Row, Table
 from bench.workloads import Workload
 
-CPU_SPEEDUPS = {"plain": 1.15, "masked": 3.0, "hard": 3.0, "decode": 1.5}
-CPU_SHARE_OF_PEAK = 0.65
+CPU_SPEEDUPS = {"masked": 3.0, "hard": 3.0, "decode": 1.5}
+CPU_ANY_SPEEDUP, CPU_SHORT_SPEEDUP, SHORT_SECONDS = 1.2, 1.0, 1e-4
+CPU_SHARES_OF_PEAK = {"plain": 0.8, "masked": 0.65, "hard": 0.62}
+CPU_SHARES_OF_BANDWIDTH = {"float32": 0.75, "bfloat16": 0.55, "float16": 0.55}
 CPU_BFLOAT16_GAIN = 1.4
 CPU_LINEAR_SPEEDUP = 0.9
 CPU_LINEAR_ROWS = (1, 512)
@@ -28,6 +30,7 @@ class Outcome:
 
     seconds: float = math.nan
     share_of_peak: float | None = None
+    share_of_bandwidth: float | None = None
     peak_bytes: int | None = None
     scratch_bytes: int | None = None
     error: float | None = None
@@ -49,10 +52,16 @@ class Race:
     @property
     def is_headline(self) -> bool:
         """Targets are for a step, but decoding has no backward pass."""
-        return self.mode == "step" or self.workload.kind == "decode"
+        return self.mode == "step" or self.workload.is_decoding
+
+    @property
+    def label(self) -> Row:
+        w = self.workload
+        return {"workload": w.name, "layout": w.layout, "type": self.dtype, "mode": self.mode}
 
     def pytorch_peers(self) -> list[str]:
-        return [name for name in self.outcomes if not name.startswith((OURS, "jax", "flash3"))]
+        others = (OURS, "jax", "ort", "flash3")
+        return [name for name in self.outcomes if not name.startswith(others)]
 
     def speedup(self, peers: Iterable[str]) -> tuple[str, float] | None:
         """The fastest of these peers, and its time over ours."""
@@ -83,12 +92,20 @@ def _against(race: Race, peers: Iterable[str], bound: float | None) -> Iterator[
 
 
 def _cpu(race: Race) -> Iterator[Row]:
-    if not race.is_headline:
-        return
-    yield from _against(race, ["sdpa"], CPU_SPEEDUPS[race.workload.kind])
-    share = race.outcomes[OURS].share_of_peak
-    if race.workload.kind == "plain" and race.dtype == "float32" and share is not None:
-        yield verdict("share of the multiply-add peak", share, CPU_SHARE_OF_PEAK)
+    kind, ours = race.workload.kind, race.outcomes[OURS]
+    if race.is_headline and kind in CPU_SPEEDUPS:
+        yield from _against(race, ["sdpa"], CPU_SPEEDUPS[kind])
+    else:
+        bound = CPU_SHORT_SPEEDUP if ours.seconds < SHORT_SECONDS else CPU_ANY_SPEEDUP
+        yield from _against(race, ["sdpa", "ort"], bound)
+    has_share = (race.dtype, race.mode) == ("float32", "step") and kind in CPU_SHARES_OF_PEAK
+    if has_share and ours.share_of_peak is not None:
+        yield verdict(
+            "share of the multiply-add peak", ours.share_of_peak, CPU_SHARES_OF_PEAK[kind]
+        )
+    if ours.share_of_bandwidth is not None:
+        bound = CPU_SHARES_OF_BANDWIDTH[race.dtype]
+        yield verdict("share of the read bandwidth", ours.share_of_bandwidth, bound)
 
 
 def _portable(race: Race) -> Iterator[Row]:
@@ -105,7 +122,7 @@ def _hopper(race: Race) -> Iterator[Row]:
     if not race.is_headline:
         yield from _against(race, race.pytorch_peers(), 1 if race.workload.kind == "plain" else 0)
         return
-    yield from _against(race, race.pytorch_peers(), HOPPER_SPEEDUPS[race.workload.kind])
+    yield from _against(race, race.pytorch_peers(), HOPPER_SPEEDUPS.get(race.workload.kind))
     ours = race.outcomes[OURS]
     if ours.error is not None:
         yield verdict("relative error", ours.error, HOPPER_ERROR, at_most=True)
@@ -147,10 +164,9 @@ def table(races: Sequence[Race], kernels: str, has_bfloat16_dots: bool = False) 
         verdicts = list({"cpu": _cpu, "portable": _portable, "hopper": _hopper}[kernels](race))
         if has_bfloat16_dots:
             verdicts += _bfloat16_gain(race, races)
-        label = {"workload": race.workload.name, "type": race.dtype, "mode": race.mode}
-        rows += [{**label, **row} for row in verdicts]
+        rows += [{**race.label, **row} for row in verdicts]
     if kernels == "hopper":
         rows += _hard_mean(races)
-    columns = {"workload": "<14", "type": "<8", "mode": "<7", **VERDICT_COLUMNS}
+    columns = {"workload": "<14", "layout": "<6", "type": "<8", "mode": "<7", **VERDICT_COLUMNS}
     met = sum(row["met"] for row in rows)
     return Table(f"Targets of the {kernels} kernels", columns, rows, f"{met} of {len(rows)} met.")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-CLASSES = ("plain", "masked", "hard", "decode")
+CLASSES = ("plain", "masked", "hard", "decode", "real")
+LAYOUTS = ("tokens", "heads")
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,8 @@ class Workload:
     """`bias` spells a trainable bias's shape: "1hqk" is (1, heads, q_len, kv_len).
 
     `window` is the left bound, `documents` are packed lengths, and `key_mask` hides a random tenth
-    of each batch entry's keys. The last query stands at the last key.
+    of each batch entry's keys. The last query stands at the last key. `layout` says which of the
+    two axes comes first in memory, for trueattn and PyTorch; with None each has its own.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Workload:
     dropout: float = 0.0
     bias: str | None = None
     key_mask: bool = False
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         for size in ("batch", "heads", "kv_heads", "q_len", "kv_len", "dim"):
@@ -42,6 +45,7 @@ class Workload:
         self._expect("kv_len", self.kv_len >= self.q_len or not self.is_banded, "q_len or more")
         self._expect("window", (self.window or 0) >= 0, "0 or more")
         self._expect("dropout", 0 <= self.dropout < 1, "a probability in [0, 1)")
+        self._expect("layout", self.layout in (None, *LAYOUTS), " or ".join(LAYOUTS))
         if self.bias is not None:
             is_shape = re.fullmatch("[b1][h1][q1][k1]", self.bias) is not None
             self._expect("bias", is_shape, "bhqk, with 1 for each shared axis")
@@ -56,6 +60,10 @@ class Workload:
     @property
     def is_banded(self) -> bool:
         return self.causal or self.window is not None
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.kind == "decode" or self.q_len == 1
 
     @property
     def q_offset(self) -> int:
@@ -75,7 +83,7 @@ def _flag(text: str) -> bool:
 
 
 _READERS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(("name", "class", "bias"), str),
+    **dict.fromkeys(("name", "class", "bias", "layout"), str),
     **dict.fromkeys(("batch", "heads", "kv_heads", "q_len", "kv_len", "dim", "window"), int),
     **dict.fromkeys(("causal", "key_mask"), _flag),
     "dropout": float,
@@ -115,8 +123,13 @@ def parse(description: str) -> Workload:
 
 
 def named(device: str) -> list[Workload]:
+    """Real models' shapes come in both layouts."""
     entries = json.loads(Path(__file__).with_name("workloads.json").read_text())[device]
-    return [_from_fields(entry) for entry in entries]
+    return [
+        _from_fields({**entry, "layout": layout})
+        for entry in entries
+        for layout in (LAYOUTS if entry["class"] == "real" else [None])
+    ]
 
 
 def select(wishes: Sequence[str], device: str) -> list[Workload]:

@@ -1,6 +1,7 @@
 """Times trueattn beside its peers, and checks the targets.
 
-A workload is a name from bench/workloads.json, a class (plain, masked, hard, decode), or a line:
+A workload is a name from bench/workloads.json, a class (plain, masked, hard, decode, real), or a
+line:
 
     batch=2,heads=8,kv_heads=2,q_len=1024,kv_len=1024,dim=96,causal,window=255
     heads=4,q_len=512,bias=1hqk,dropout=0.1,key_mask,documents=400+112
@@ -24,13 +25,16 @@ from bench.targets import Outcome, Race
 
 FORCE_PORTABLE = "TRUEATTN_CUDA_PORTABLE"
 REFUSAL_LENGTH = 60
+LARGE_CACHE_BYTES = 64 * measure.MIB
 COLUMNS = {
     "workload": "<14",
+    "layout": "<6",
     "mode": "<7",
     "contender": "<13",
     "ms": ">9.3f",
     "GFLOP/s": ">9.1f",
     "of peak": ">7.0%",
+    "of bandwidth": ">7.0%",
     "time / ours": ">6.2f",
     "peak MiB": ">8.1f",
     "scratch MiB": ">8.1f",
@@ -116,22 +120,26 @@ def _race(workload: workloads.Workload, dtype: str, mode: str, args: argparse.Na
         {name: contender.setting for name, contender in entrants.items()},
     )
     peak = machine.peak_flops(args.device, problem.q.dtype)
+    cache_bytes = problem.k.nbytes + problem.v.nbytes
     for name, seconds in times.items():
-        race.outcomes[name] = Outcome(seconds, race.flops / seconds / peak if peak else None)
+        outcome = Outcome(seconds, race.flops / seconds / peak if peak else None)
+        if workload.is_decoding and cache_bytes >= LARGE_CACHE_BYTES:
+            outcome.share_of_bandwidth = cache_bytes / seconds / machine.read_bandwidth(args.device)
+        race.outcomes[name] = outcome
     if not args.time_only:
         _inspect(problem, entrants, race)
     return race
 
 
 def _rows(race: Race) -> Iterator[Row]:
-    label = {"workload": race.workload.name, "type": race.dtype, "mode": race.mode}
     for name, outcome in race.outcomes.items():
         yield {
-            **label,
+            **race.label,
             "contender": name,
             "ms": 1e3 * outcome.seconds,
             "GFLOP/s": race.flops / outcome.seconds / 1e9,
             "of peak": outcome.share_of_peak,
+            "of bandwidth": outcome.share_of_bandwidth,
             "time / ours": outcome.seconds / race.outcomes[OURS].seconds,
             "peak MiB": measure.mebibytes(outcome.peak_bytes),
             "scratch MiB": measure.mebibytes(outcome.scratch_bytes),
@@ -139,7 +147,7 @@ def _rows(race: Race) -> Iterator[Row]:
             "repeats": outcome.repeats,
         }
     for name, reason in race.refusals.items():
-        yield {**label, "contender": name, "refusal": reason[:REFUSAL_LENGTH]}
+        yield {**race.label, "contender": name, "refusal": reason[:REFUSAL_LENGTH]}
 
 
 def _kernels(device: str) -> str:
@@ -157,7 +165,7 @@ def _draw_charts(races: Sequence[Race], args: argparse.Namespace) -> None:
         return
     setting = machine.describe(args.device)
     for dtype, group in itertools.groupby(races, lambda race: race.dtype):
-        if headlines := [race for race in group if race.is_headline]:
+        if headlines := [r for r in group if r.is_headline and r.workload.kind != "real"]:
             title = f"Forward and backward in {dtype}\n{setting.get('gpu', setting['processor'])}"
             chart.draw(headlines, title, args.report / f"{args.device}-{dtype}.svg")
 
@@ -175,15 +183,16 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
 
     def measured_rows(dtype: str) -> Iterator[Row]:
         for workload in chosen:
-            for mode in ["forward"] if workload.kind == "decode" else args.mode:
+            for mode in ["forward"] if workload.is_decoding else args.mode:
                 races.append(_race(workload, dtype, mode, args))
                 yield from _rows(races[-1])
 
     is_cpu = args.device == "cpu"
     for dtype in args.dtype or (["float32", "bfloat16"] if is_cpu else ["bfloat16"]):
         peak = machine.peak_flops(args.device, getattr(torch, dtype))
-        title = f"Attention in {dtype}" + (f" (peak {peak / 1e9:.0f} GFLOP/s)" if peak else "")
-        yield Table(title, COLUMNS, measured_rows(dtype), NOTE)
+        limits = f"peak {peak / 1e9:.0f} GFLOP/s, " if peak else ""
+        limits += f"read bandwidth {machine.read_bandwidth(args.device) / 1e9:.0f} GB/s"
+        yield Table(f"Attention in {dtype} ({limits})", COLUMNS, measured_rows(dtype), NOTE)
     has_dots = is_cpu and machine.has_bfloat16_dot_products()
     yield targets.table(races, _kernels(args.device), has_dots)
     if args.report:

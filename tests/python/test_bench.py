@@ -8,7 +8,7 @@ import torch
 
 from bench import contenders, measure, targets, workloads
 from bench.__main__ import main
-from bench.commands import sequences
+from bench.commands import generate, sequences
 from bench.problem import Problem, Reference
 
 EVERYTHING = "batch=2,heads=4,kv_heads=2,q_len=40,dim=16,causal,window=9,documents=25+15,key_mask"
@@ -54,6 +54,14 @@ def test_models_are_compared_with_ours(table_of):
     assert (ours["model"], ours["attention"]) == ("t5", "trueattn")
     assert stock
     assert all(row["time / ours"] == pytest.approx(row["ms"] / ours["ms"]) for row in stock)
+
+
+def test_generation_has_its_targets(table_of, monkeypatch):
+    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "intermediate_size": 8}
+    monkeypatch.setattr(generate, "SMOLLM2", generate.SMOLLM2 | sizes)
+    judged, other = table_of("generate", "--contexts", "32", "5", "--tokens=2")
+    assert judged["value"] == pytest.approx(judged["sdpa ms"] / judged["trueattn ms"])
+    assert (judged["context"], other["context"], other.get("target")) == (32, 5, None)
 
 
 def test_sequences_have_their_targets(monkeypatch):
@@ -107,7 +115,7 @@ def test_a_ring_holds_less_on_each_rank(table_of, device):
     [
         f"{EVERYTHING},bias=1hqk",
         "batch=2,heads=2,q_len=5,kv_len=300,causal,bias=b11k",
-        "heads=2,q_len=300,dim=8,causal",
+        "heads=2,q_len=300,dim=8,causal,layout=heads",
     ],
 )
 def test_every_contender_solves_the_same_problem(line):
@@ -120,6 +128,15 @@ def test_every_contender_solves_the_same_problem(line):
         assert all(reference.error(entrant.results()) < 1e-5 for entrant in entrants)
     results = entrants[0].results()
     assert reference.error([*results[:-1], 2 * results[-1]]) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("line", ["q_len=1,kv_len=50", "q_len=20,causal", "q_len=20"])
+def test_onnx_runtime_solves_the_same_problem(line):
+    if "ort" not in contenders.importable_peers("cpu"):
+        pytest.skip("needs onnxruntime")
+    workload = workloads.parse(f"batch=2,heads=4,kv_heads=2,{line}")
+    problem = Problem(workload, torch.float32, "cpu", is_step=False)
+    assert Reference(problem).error(contenders.ENTRIES["ort"].prepare(problem).results()) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -162,9 +179,19 @@ def test_gpu_targets_choose_their_peers():
     ]
 
 
+@pytest.mark.parametrize(("seconds", "met"), [(5e-5, True), (5e-3, False)])
+def test_cpu_targets_take_the_faster_peer_and_spare_short_calls(seconds, met):
+    race = targets.Race(workloads.select(["llm-512"], "cpu")[0], "float32", "forward", 1, 1)
+    ratios = {"trueattn": 1, "sdpa": 2, "ort": 1.1}
+    race.outcomes = {name: targets.Outcome(seconds * ratio) for name, ratio in ratios.items()}
+    (row,) = targets.table([race], "cpu").rows
+    assert (row["measure"], row["met"]) == ("speed over ort", met)
+
+
 def test_workloads_by_name_and_class():
     names = [w.name for w in workloads.select(["masked", "bert", "packed"], "cpu")]
     assert names == ["packed", "bert"]
+    assert [w.layout for w in workloads.select(["swin"], "cpu")] == ["tokens", "heads"]
     assert len(workloads.select([], "cuda")) == 14
 
 
