@@ -10,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/attention/forward.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/attention/few_rows-inl.h"
 #include "cpu/attention/logits-inl.h"
 #include "cpu/matmul/matmul-inl.h"
 
@@ -178,12 +179,51 @@ class RowBlock {
       matmul<Format>(q_.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
                      buffers_.scores, {count, columns.width(), p_.dim}, Result::kOverwrite,
                      queue.unless_empty());
-      p_.has_dropout() ? weigh<true>(rows, columns, logits, dropout, sums)
-                       : weigh<false>(rows, columns, logits, dropout, sums);
+      weigh(rows, columns, logits, dropout, buffers_.scores, sums);
       matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,
                      {count, p_.v_dim, columns.keys}, Result::kAdd);
     }
   }
+
+  // The same for a bundle of blocks with few rows, whose queries lie one block after another.
+  static void attend_together(std::span<std::optional<RowBlock>> blocks, int first_key, int keys,
+                              int end_key) {
+    const RowBlock& leader = *blocks[0];
+    const Problem& p = leader.p_;
+    const ForwardBuffers<Real>& buffers = leader.buffers_;
+    const std::span<const Row> rows = leader.rows_;
+    const int count = static_cast<int>(rows.size());
+    std::array<std::optional<KeyTile>, kMaxBundle> tiles;
+    std::array<Columns, kMaxBundle> all_columns;
+    const std::span<Columns> columns(all_columns.data(), blocks.size());
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      tiles[i].emplace(blocks[i]->unit_, first_key, keys, kGrain);
+      columns[i] = tiles[i]->visible_columns(leader.summaries_[0], rows);
+    }
+    const KeyStream k{leader.unit_, p.k, p.pages.k_stride, first_key, tiles[0]->count()};
+    const KeyStream v{leader.unit_, p.v, p.pages.v_stride, first_key, k.count};
+    const KeyStream next_k{leader.unit_, p.k, p.pages.k_stride, first_key + keys,
+                           clamped(end_key - first_key - keys, 0, keys)};
+    multiply_by_keys<Format>(
+        {k, v, count, columns, leader.q_, buffers.scores, buffers.staging.data});
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (columns[i].empty()) continue;
+      const RowBlock& block = *blocks[i];
+      TileDropout dropout(block.unit_, *tiles[i]);
+      TileLogits<Real> logits(block.unit_, *tiles[i], columns[i]);
+      block.weigh(rows, columns[i], logits, dropout, buffers.scores.from(i * count), block.sums_);
+    }
+    buffers.tile_values.clear(std::ssize(blocks) * count);
+    multiply_by_values<Format>(
+        {v, next_k, count, columns, buffers.scores, buffers.tile_values, buffers.staging.data});
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      for (int row = 0; row < count; ++row)
+        add_scaled<Real>(buffers.tile_values[i * count + row], 1, p.v_dim,
+                         blocks[i]->sums_.values[row]);
+    }
+  }
+
+  int real_rows() const { return static_cast<int>(rows_.size()); }
 
  private:
   int strips() const { return static_cast<int>(ceil_div(std::ssize(rows_), kStripRows)); }
@@ -202,22 +242,27 @@ class RowBlock {
   }
 
   // Turns the dot products into weights, in place and in the product's format.
+  void weigh(std::span<const Row> rows, const Columns& columns, TileLogits<Real>& logits,
+             TileDropout& dropout, Matrix<Real> scores, const RowSums<Real>& sums) const {
+    p_.has_dropout() ? weigh_rows<true>(rows, columns, logits, dropout, scores, sums)
+                     : weigh_rows<false>(rows, columns, logits, dropout, scores, sums);
+  }
+
   template <bool kDropout>
-  HWY_NOINLINE void weigh(std::span<const Row> rows, const Columns& columns,
-                          TileLogits<Real>& logits, TileDropout& dropout,
-                          const RowSums<Real>& sums) const {
+  HWY_NOINLINE void weigh_rows(std::span<const Row> rows, const Columns& columns,
+                               TileLogits<Real>& logits, TileDropout& dropout, Matrix<Real> scores,
+                               const RowSums<Real>& sums) const {
     const Tag<Real> d;
     // Dividing by the sum of the rounded weights keeps the output a true mean of the values, which
     // the backward pass relies on where they are all much alike.
     constexpr bool kSumRounded = Format::kDepth == 2 && !kDropout;
     const int width = columns.width();
     // Each row's maximum is found one row early, so that nothing waits for it.
-    V row_max = logits.compute(rows[0], buffers_.scores[0], nullptr);
+    V row_max = logits.compute(rows[0], scores[0], nullptr);
     for (int i = 0; i < std::ssize(rows); ++i) {
       raise_row_max(sums.states[i], sums.values[i], p_.v_dim, hn::ReduceMax(d, row_max));
-      if (i + 1 < std::ssize(rows))
-        row_max = logits.compute(rows[i + 1], buffers_.scores[i + 1], nullptr);
-      Real* x = buffers_.scores[i];
+      if (i + 1 < std::ssize(rows)) row_max = logits.compute(rows[i + 1], scores[i + 1], nullptr);
+      Real* x = scores[i];
       RowState<Real>& state = sums.states[i];
       const V shift = splat(state.row_max == -kInfinity<Real> ? 0 : state.row_max);
       TileDropout::RowMask<Real> mask{};
@@ -268,8 +313,11 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
                            : buffers.sums.from(i * count);
   };
   std::array<std::optional<RowBlock<Format>>, kMaxBundle> blocks;
-  for (int i = 0; i < task.bundle; ++i)
-    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(i * count), sums_of(i));
+  for (int i = 0; i < task.bundle; ++i) {
+    const i64 first_row = i == 0 ? 0 : i64{i} * blocks[0]->real_rows();
+    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(first_row), sums_of(i));
+  }
+  const bool in_place = blocks[0]->real_rows() <= kFewRows && can_read_in_place(p, kLanes<Real>);
   const KeyRange visible = blocks[0]->visible_keys();
   const int tile_keys = most_tile_keys(p);
   const auto fold = [&](int chunk) {
@@ -279,7 +327,12 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
     }
     const KeyRange keys = visible.within({chunk * kChunkKeys, (chunk + 1) * kChunkKeys});
     for (int first = keys.begin / tile_keys * tile_keys; first < keys.end; first += tile_keys) {
-      for (int i = 0; i < task.bundle; ++i) blocks[i]->attend(first, tile_keys);
+      if (in_place) {
+        RowBlock<Format>::attend_together({blocks.data(), static_cast<size_t>(task.bundle)}, first,
+                                          tile_keys, task.chunks > 1 ? keys.end : visible.end);
+      } else {
+        for (int i = 0; i < task.bundle; ++i) blocks[i]->attend(first, tile_keys);
+      }
     }
   };
   if (task.chunks > 1) return fold(task.chunk);

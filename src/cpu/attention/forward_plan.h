@@ -1,6 +1,7 @@
 // The forward pass's workspace.
 #pragma once
 
+#include "cpu/attention/few_rows.h"
 #include "cpu/attention/forward_schedule.h"
 #include "cpu/attention/key_tile.h"
 #include "cpu/attention/preparation.h"
@@ -35,17 +36,20 @@ struct ForwardBuffers {
   RowSums<Real> sums;      // Of one chunk.
   RowSums<double> totals;  // Of the chunks so far, if there are several.
   Matrix<Real> q, staging, k, v, v_across, scores;
+  Matrix<Real> tile_values;  // For few rows.
 
   ForwardBuffers(Workspace& w, const Problem& p, int task_rows, int keys)
       : rows(w.take<Row>(task_rows)),
         sums(RowSums<Real>::take(w, task_rows, p.v_dim)),
         totals(RowSums<double>::take(w, p.kv_len > kChunkKeys ? task_rows : 0, p.v_dim)),
         q(take_matrix<Real>(w, task_rows, p.dim)),
-        staging(take_matrix<Real>(w, kMaxLanes, p.dim)),
+        staging(take_matrix<Real>(w, kMaxGrain, greater(p.dim, p.v_dim))),
         k(take_matrix<Real>(w, round_up(p.dim, 4), keys)),
         v(take_matrix<Real>(w, keys, p.v_dim)),
         v_across(take_matrix<Real>(w, p.q.type == DType::kBFloat16 ? keys / 2 : 0, p.v_dim)),
-        scores(take_matrix<Real>(w, lesser(task_rows, kStripRows), keys)) {}
+        scores(take_matrix<Real>(w, lesser(task_rows, greater(kStripRows, kMaxBundle * kFewRows)),
+                                 keys)),
+        tile_values(take_matrix<Real>(w, lesser(task_rows, kMaxBundle * kFewRows), p.v_dim)) {}
 };
 
 template <class Real>

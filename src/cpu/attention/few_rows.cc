@@ -1,0 +1,304 @@
+// A step takes two vectors' worth of keys through all units of a bundle, so that memory is read
+// nearly in order in either layout, and fetches a later step's lines as it goes.
+#include <cstring>
+
+#include "cpu/attention/few_rows.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention/few_rows.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention/few_rows-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trueattn::cpu::HWY_NAMESPACE {
+namespace {
+
+// A run is one vector's worth of keys whose lines are evenly spaced.
+struct Step {
+  std::array<const char*, 2> runs, later_runs;
+  i64 stride, later_stride;  // In bytes.
+};
+
+// The runs of a stream.
+template <int kRun>
+class Runs {
+ public:
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only those of the stream are read.
+  Runs(const KeyStream& keys, int most, int columns)
+      : keys_(keys),
+        lines_(keys.unit.by_key(keys.x)),
+        line_bytes_(columns * size_of(keys.x.type)),
+        count_(static_cast<int>(lesser<i64>(ceil_div(keys.count, kRun), most))) {
+    const Problem& p = keys.unit.problem;
+    const int page_size = p.paged() ? p.pages.size : kMaxLength;
+    int index = keys.first / page_size;
+    int slot = keys.first % page_size;
+    for (int run = 0; run < count_; ++run, slot += kRun) {
+      for (; slot >= page_size; slot -= page_size) ++index;
+      starts_[run] = line(index, slot);
+      is_even_[run] = slot + kRun <= page_size && (run + 1) * kRun <= keys.count;
+    }
+  }
+
+  int count() const { return count_; }
+  i64 stride() const { return lines_.token_bytes; }
+  const char* start(int run, int unit) const { return starts_[run] + unit * lines_.head_bytes; }
+
+  // The step of runs `run` and the next. Uneven ones are copied, with zeros past the last key.
+  HWY_INLINE Step step(int run, int unit, char* staging) const {
+    if (run + 1 < count_ && is_even_[run] && is_even_[run + 1])
+      return {{start(run, unit), start(run + 1, unit)}, {}, stride(), 0};
+    gather(run * kRun, unit, staging);
+    return {{staging, staging + i64{kRun} * line_bytes_}, {}, line_bytes_, 0};
+  }
+
+ private:
+  const char* line(int index, int slot) const {
+    const Problem& p = keys_.unit.problem;
+    const i64 page = p.paged() ? PageTable(p, keys_.unit.batch).page(p, index) : 0;
+    return lines_.first.data + page * keys_.page_stride * size_of(keys_.x.type) + slot * stride();
+  }
+
+  HWY_NOINLINE void gather(int first, int unit, char* to) const {
+    const Problem& p = keys_.unit.problem;
+    const int page_size = p.paged() ? p.pages.size : kMaxLength;
+    const int count = lesser(keys_.count - first, 2 * kRun);
+    for (int key = keys_.first + first; key < keys_.first + first + count; ++key, to += line_bytes_)
+      std::memcpy(to, line(key / page_size, key % page_size) + unit * lines_.head_bytes,
+                  line_bytes_);
+    std::memset(to, 0, i64{2 * kRun - count} * line_bytes_);
+  }
+
+  const KeyStream& keys_;
+  Lines lines_;
+  int line_bytes_, count_;
+  std::array<const char*, kMaxTileKeys / kRun> starts_;
+  std::array<bool, kMaxTileKeys / kRun> is_even_;
+};
+
+template <class Format, class Stored>
+class FewRows {
+  using Real = typename Format::Real;
+  using V = Vec<Real>;
+  using Tile = FewRowsTile<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+  static constexpr int kRegisters = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 16 : 32;
+  static constexpr int kMostRows = 4;
+  static constexpr bool kWidens = sizeof(Stored) == 2 && Format::kDepth == 1;
+
+ public:
+  static void by_keys(const Tile& tile) {
+    const int dim = tile.keys.unit.problem.dim;
+    constexpr std::array kKernels = {dot<1>, dot<2>, dot<3>, dot<4>};
+    for_each_step(tile, dim, [&](const Step& step, i64 row, int rows, int column) HWY_ATTR {
+      kKernels[rows - 1](step, dim, tile.left.from(row), tile.result.from(row, column));
+    });
+  }
+
+  static void by_values(const Tile& tile) {
+    const int dim = tile.keys.unit.problem.v_dim;
+    constexpr std::array kKernels = {weigh<1>, weigh<2>, weigh<3>, weigh<4>};
+    for_each_step(tile, dim, [&](const Step& step, i64 row, int rows, int column) HWY_ATTR {
+      kKernels[rows - 1](step, dim, tile.left.from(row, column / Format::kDepth),
+                         tile.result.from(row));
+    });
+  }
+
+ private:
+  // Calls multiply(step, first row, rows, first column of the scores).
+  template <class Multiply>
+  static HWY_INLINE void for_each_step(const Tile& tile, int dim, const Multiply& multiply) {
+    constexpr int kBytesAhead = 8192;
+    const int units = static_cast<int>(tile.columns.size());
+    const int step_bytes = 2 * kWidth * units * dim * static_cast<int>(sizeof(Stored));
+    const int ahead = 2 * static_cast<int>(ceil_div(kBytesAhead, step_bytes));
+    const Runs<kWidth> runs(tile.keys, kMaxTileKeys, dim);
+    const Runs<kWidth> next(tile.next, ahead, dim);
+    for (int run = 0; run < runs.count(); run += 2) {
+      const int beyond = run + ahead - static_cast<int>(round_up(runs.count(), 2));
+      const Runs<kWidth>& later = beyond < 0 || next.count() == 0 ? runs : next;
+      const int later_run = &later == &runs ? run + ahead : beyond;
+      for (int unit = 0; unit < units; ++unit) {
+        const int column = run * kWidth - tile.columns[unit].begin;
+        if (column < 0 || column >= tile.columns[unit].keys) continue;
+        Step step = runs.step(run, unit, reinterpret_cast<char*>(tile.staging));
+        for (int i = 0; i < 2; ++i)
+          step.later_runs[i] = later.start(lesser(later_run + i, later.count() - 1), unit);
+        step.later_stride = later.stride();
+        for (int done = 0; done < tile.rows;) {
+          const int left = tile.rows - done;
+          const int rows =
+              left > kMostRows && left < 2 * kMostRows ? left / 2 : lesser(left, kMostRows);
+          multiply(step, i64{unit} * tile.rows + done, rows, column);
+          done += rows;
+        }
+      }
+    }
+  }
+
+  // One of the two 16-bit elements in each lane.
+  static HWY_INLINE V widened(V pairs, int which) {
+    const Tag<uint32_t> words;
+    const auto bits = hn::BitCast(words, pairs);
+    if constexpr (hwy::IsSame<Stored, hwy::bfloat16_t>()) {
+      return hn::BitCast(Tag<Real>(), which == 0 ? hn::ShiftLeft<16>(bits)
+                                                 : hn::And(bits, hn::Set(words, 0xffff0000U)));
+    } else {
+      const hn::Rebind<uint16_t, Tag<Real>> halves;
+      std::array<Stored, kWidth> elements;
+      hn::StoreU(hn::TruncateTo(halves, which == 0 ? bits : hn::ShiftRight<16>(bits)), halves,
+                 reinterpret_cast<uint16_t*>(elements.data()));
+      return load_as<Real>(elements.data());
+    }
+  }
+
+  // Transposes 16 bytes of each key in registers, so that keys lie in the lanes.
+  template <int kRows>
+  static HWY_NOINLINE void dot(const Step& step, int dim, Matrix<Real> q, Matrix<Real> scores) {
+    constexpr int kBlock = 16 / sizeof(Real);
+    constexpr int kPieces = kCacheLine / 16;
+    constexpr int kCells = kWidens ? 2 : 1;
+    std::array<std::array<V, kRows>, 2> sums;
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kRows; ++i) sums[i % 2][i / 2] = splat<Real>(0);
+    const i64 stride = step.stride;
+    const i64 later_stride = step.later_stride;
+    const int pieces = dim * static_cast<int>(sizeof(Stored)) / 16;
+    const std::array runs = step.runs;
+    for (int piece = 0; piece < pieces; ++piece, q.data += kBlock * kCells) {
+      // A quarter of the later keys' lines at this place.
+      constexpr int kEach = greater(2 * kWidth / kPieces, 1);
+      const int first_key = piece % kPieces * kEach;
+      const char* later = step.later_runs[first_key / kWidth % 2] +
+                          first_key % kWidth * later_stride + piece / kPieces * kCacheLine;
+#pragma GCC unroll 8
+      for (int i = 0; i < kEach; ++i) __builtin_prefetch(later + i * later_stride, 0, 3);
+#pragma GCC unroll 2
+      for (int run = 0; run < 2; ++run) {
+        Blocks<Real> lines;
+#pragma GCC unroll 4
+        for (int i = 0; i < kBlock; ++i) {
+          const auto* from = reinterpret_cast<const u8*>(runs[run]) + i * stride + piece * 16;
+          lines[i] = hn::BitCast(Tag<Real>(), load_blocks(Tag<u8>(), from, kBlock * stride));
+        }
+        const Blocks<Real> columns = transpose_blocks<Real>(lines);
+#pragma GCC unroll 8
+        for (int cell = 0; cell < kBlock * kCells; ++cell) {
+          V keys = columns[cell / kCells];
+          if constexpr (kWidens) keys = widened(keys, cell % 2);
+#pragma GCC unroll 4
+          for (int row = 0; row < kRows; ++row)
+            sums[run][row] = Format::multiply_add(splat(q[row][cell]), keys, sums[run][row]);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kRows; ++i)
+      store_as<Real>(sums[i % 2][i / 2], scores[i / 2] + i % 2 * kWidth);
+  }
+
+  static HWY_INLINE V load_cells(const char* line, i64 stride) {
+    const V first = load_as<Real>(reinterpret_cast<const Stored*>(line));
+    if constexpr (Format::kDepth == 1) {
+      return first;
+    } else {
+      const Tag<uint32_t> words;
+      const V second = load_as<Real>(reinterpret_cast<const Stored*>(line + stride));
+      return hn::BitCast(Tag<Real>(), hn::Or(hn::ShiftRight<16>(hn::BitCast(words, first)),
+                                             hn::BitCast(words, second)));
+    }
+  }
+
+  template <int kRows, int kVectors>
+  static HWY_INLINE void weigh_panel(const Step& step, int column, Matrix<Real> weights,
+                                     Matrix<Real> result) {
+    constexpr int kVectorBytes = kWidth * sizeof(Stored);
+    std::array<V, size_t{kRows} * kVectors> sums;
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i)
+      sums[i] = load_as<Real>(result[i / kVectors] + column + i % kVectors * kWidth);
+    const i64 stride = step.stride;
+    const i64 later_stride = step.later_stride;
+    for (int run = 0; run < 2; ++run) {
+      const char* line = step.runs[run] + column * sizeof(Stored);
+      const char* later = step.later_runs[run] + column * sizeof(Stored);
+#pragma GCC unroll 2
+      for (int cell = 0; cell < kWidth / Format::kDepth; ++cell, ++weights.data) {
+#pragma GCC unroll 2
+        for (int key = 0; key < Format::kDepth; ++key, later += later_stride) {
+#pragma GCC unroll 8
+          for (int byte = 0; byte < kVectors * kVectorBytes; byte += kCacheLine)
+            __builtin_prefetch(later + byte, 0, 3);
+        }
+        std::array<V, kRows> factors;
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) factors[row] = splat(*weights[row]);
+#pragma GCC unroll 8
+        for (int j = 0; j < kVectors; ++j) {
+          const V values = load_cells(line + j * kVectorBytes, stride);
+#pragma GCC unroll 4
+          for (int row = 0; row < kRows; ++row) {
+            V& sum = sums[row * kVectors + j];
+            sum = Format::multiply_add(factors[row], values, sum);
+          }
+        }
+        line += Format::kDepth * stride;
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i)
+      store_as<Real>(sums[i], result[i / kVectors] + column + i % kVectors * kWidth);
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void weigh(const Step& step, int dim, Matrix<Real> weights,
+                                 Matrix<Real> result) {
+    // Beside the sums, registers hold a weight for each row and a vector of values.
+    constexpr int kVectors = kRegisters == 32 ? 4 : kRows == 1 ? 8 : kRows < 4 ? 4 : 2;
+    int column = 0;
+    for (; column + kVectors * kWidth <= dim; column += kVectors * kWidth)
+      weigh_panel<kRows, kVectors>(step, column, weights, result);
+    for (; kVectors > 2 && column + 2 * kWidth <= dim; column += 2 * kWidth)
+      weigh_panel<kRows, 2>(step, column, weights, result);
+    if (column < dim) weigh_panel<kRows, 1>(step, column, weights, result);
+  }
+};
+
+// Calls visit(FewRows{}) for the type of the keys.
+template <class Format, class Visit>
+void with_kernels(DType type, const Visit& visit) {
+  using Real = typename Format::Real;
+  if constexpr (kCompiledHere<Format>) {
+    if constexpr (sizeof(Real) == 4) {
+      if (type == DType::kBFloat16) return visit(FewRows<Format, hwy::bfloat16_t>{});
+    }
+    if constexpr (sizeof(Real) == 4 && Format::kDepth == 1) {
+      if (type == DType::kFloat16) return visit(FewRows<Format, hwy::float16_t>{});
+    }
+    if constexpr (Format::kDepth == 1) visit(FewRows<Format, Real>{});
+  }
+}
+
+}  // namespace
+
+template <class Format>
+void multiply_by_keys(const FewRowsTile<typename Format::Real>& tile) {
+  with_kernels<Format>(tile.keys.x.type, [&]<class Kernels>(Kernels) { Kernels::by_keys(tile); });
+}
+
+template <class Format>
+void multiply_by_values(const FewRowsTile<typename Format::Real>& tile) {
+  with_kernels<Format>(tile.keys.x.type, [&]<class Kernels>(Kernels) { Kernels::by_values(tile); });
+}
+
+#define INSTANTIATE(Format)                                                 \
+  template void multiply_by_keys<Format>(const FewRowsTile<Format::Real>&); \
+  template void multiply_by_values<Format>(const FewRowsTile<Format::Real>&)
+INSTANTIATE(PlainFormat<float>);
+INSTANTIATE(PlainFormat<double>);
+INSTANTIATE(PairFormat);
+#undef INSTANTIATE
+
+}  // namespace trueattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
