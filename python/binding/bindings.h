@@ -6,6 +6,7 @@
 namespace trueattn::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_shortcut(nanobind::module_& module);
 void bind_layers(nanobind::module_& module);
 
 }  // namespace trueattn::python

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -174,6 +175,15 @@ Context::Context(const nb::tuple& context) {
 }
 
 void Context::allocate_workspace(size_t bytes) {
+  // A CPU call ends before its thread makes the next, so small ones share a block that stays in
+  // cache.
+  constexpr size_t kKeptBytes = size_t{4} << 20;
+  if (context_.threads > 0 && bytes <= kKeptBytes) {
+    thread_local const auto kept = std::make_unique_for_overwrite<std::array<char, kKeptBytes>>();
+    context_.workspace = kept->data();
+    context_.workspace_bytes = bytes;
+    return;
+  }
   workspace_ = allocate_(bytes);
   Tensors tensors;
   const trueattn_tensor* workspace = tensors.add_new("workspace", workspace_);

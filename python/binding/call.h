@@ -41,7 +41,7 @@ class Tensors {
 };
 
 // Reads the tuple (stream, threads, allocate[, flags]). `allocate(bytes)` returns an array of that
-// many bytes on the call's device.
+// many bytes on the call's device. Only a CPU call has a thread count.
 class Context {
  public:
   explicit Context(const nb::tuple& context);
@@ -60,10 +60,18 @@ class Context {
   // First allocates the workspace that `query(context, &bytes)` asks for.
   template <class Query, class Call>
   void run(const Query& query, const Call& call) {
+    raise_on_failure(run_unless_refused(query, call));
+  }
+
+  // The same, but returns the query's status in place of raising for it.
+  template <class Query, class Call>
+  trueattn_status run_unless_refused(const Query& query, const Call& call) {
     size_t bytes = 0;
-    raise_on_failure(query(&context_, &bytes));
+    const trueattn_status status = query(&context_, &bytes);
+    if (status != TRUEATTN_OK) return status;
     if (bytes > 0) allocate_workspace(bytes);
     run(call);
+    return status;
   }
 
  private:

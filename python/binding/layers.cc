@@ -97,13 +97,6 @@ void read_fields(Keywords& from, trueattn_linear_arguments& to) {
 
 #undef TRUEATTN_READ
 
-template <auto kQuery, auto kCall, class Arguments>
-void run_pass(const Arguments& arguments, trueattn_pass pass, const nb::tuple& context) {
-  Context(context).run(
-      [&](const trueattn_context* c, size_t* bytes) { return kQuery(&arguments, pass, c, bytes); },
-      [&](const trueattn_context* c) { return kCall(&arguments, pass, c); });
-}
-
 // Without a context, only checks the arguments.
 template <class Arguments, auto kQuery, auto kCall>
 void run_layer(bool backward, const std::optional<nb::tuple>& context, const nb::kwargs& fields) {
@@ -116,35 +109,9 @@ void run_layer(bool backward, const std::optional<nb::tuple>& context, const nb:
     size_t bytes = 0;
     return raise_on_failure(kQuery(&arguments, pass, nullptr, &bytes));
   }
-  run_pass<kQuery, kCall>(arguments, pass, *context);
-}
-
-// `x.new_empty(...)`, with `last` as its last size.
-nb::object new_empty(nb::handle x, const trueattn_tensor& layout, int64_t last) {
-  static PyObject* const name = PyUnicode_InternFromString("new_empty");
-  std::vector<nb::int_> sizes(layout.shape, layout.shape + layout.ndim);
-  sizes.back() = nb::int_(last);
-  std::vector<PyObject*> arguments{x.ptr()};
-  arguments.reserve(sizes.size() + 1);
-  for (const nb::int_& size : sizes) arguments.push_back(size.ptr());
-  PyObject* result = PyObject_VectorcallMethod(name, arguments.data(), arguments.size(), nullptr);
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-nb::object new_linear(nb::handle x, nb::handle weight, nb::handle bias, const nb::tuple& context) {
-  Tensors tensors;
-  auto arguments = empty_struct<trueattn_linear_arguments>();
-  arguments.x = tensors.add("x", x);
-  arguments.weight = tensors.add("weight", weight);
-  arguments.bias = tensors.add("bias", bias);
-  if (arguments.x->ndim == 0 || arguments.weight->ndim != 2) {
-    throw nb::value_error("expected x of shape (..., K) and weight of shape (N, K)");
-  }
-  nb::object y = new_empty(x, *arguments.x, arguments.weight->shape[0]);
-  arguments.y = tensors.add_new("y", y);
-  run_pass<trueattn_linear_workspace, trueattn_linear>(arguments, TRUEATTN_FORWARD, context);
-  return y;
+  Context(*context).run(
+      [&](const trueattn_context* c, size_t* bytes) { return kQuery(&arguments, pass, c, bytes); },
+      [&](const trueattn_context* c) { return kCall(&arguments, pass, c); });
 }
 
 }  // namespace
@@ -161,7 +128,6 @@ void bind_layers(nb::module_& module) {
   TRUEATTN_BIND(norm);
   TRUEATTN_BIND(linear);
 #undef TRUEATTN_BIND
-  module.def("new_linear", new_linear, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace trueattn::python

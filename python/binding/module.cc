@@ -59,5 +59,6 @@ void bind_base(nb::module_& module) {
 NB_MODULE(_native, module) {
   trueattn::python::bind_base(module);
   trueattn::python::bind_attention(module);
+  trueattn::python::bind_shortcut(module);
   trueattn::python::bind_layers(module);
 }

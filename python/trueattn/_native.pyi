@@ -1,7 +1,7 @@
 """The C ABI. Tuples follow the order of the operand table; failures become exceptions."""
 
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from trueattn._operands import Scalars
 
@@ -11,7 +11,6 @@ _Arrays: TypeAlias = tuple[object, ...]
 # The context's flags may follow.
 _Allocate: TypeAlias = Callable[[int], object]
 _Context: TypeAlias = tuple[int, int, _Allocate] | tuple[int, int, _Allocate, int]
-_Tensor = TypeVar("_Tensor")
 
 def version() -> str: ...
 def library_path() -> str: ...
@@ -25,6 +24,9 @@ def attention_check_indices(inputs: _Arrays, scalars: Scalars, /) -> None: ...
 def attention_forward(
     inputs: _Arrays, scalars: Scalars, outputs: _Arrays, context: _Context, /
 ) -> None: ...
+def attention_shortcut(
+    members: tuple[object, ...], inputs: _Arrays, numbers: tuple[object, ...], heads_first: bool, /
+) -> Any: ...
 def attention_backward(
     inputs: _Arrays, scalars: Scalars, outputs: _Arrays, gradients: _Arrays, context: _Context, /
 ) -> None: ...
@@ -47,6 +49,4 @@ def norm(backward: bool, context: _Context | None, /, **fields: object) -> None:
 def linear(backward: bool, context: _Context | None, /, **fields: object) -> None: ...
 
 # The forward pass on PyTorch's tensors, into a new one.
-def new_linear(
-    x: _Tensor, weight: _Tensor, bias: _Tensor | None, context: _Context, /
-) -> _Tensor: ...
+def linear_shortcut(members: tuple[object, ...], x_weight_and_bias: _Arrays, /) -> Any: ...

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trueattn._arguments import NAN_FOR_BAD_INDICES, read_flag, read_scalars
 from trueattn._operands import INPUTS, Inputs, Scalars, replaced
+from trueattn.torch import _shortcut
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
@@ -238,6 +239,10 @@ def _fail(error: Exception, q: Any, k: Any, v: Any) -> Sequence[Tensor]:
 def _call(
     given: Inputs[Any], numbers: tuple[Any, ...], seed: Any, origin: Any, return_lse: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
+    if return_lse is False and not torch.compiler.is_compiling():
+        out: Tensor | None = _shortcut.attend(given, numbers, False)
+        if out is not None:
+            return out
     try:
         inputs, scalars = read_inputs(given), read_scalars(*numbers)
         return_lse = read_flag("return_lse", return_lse)

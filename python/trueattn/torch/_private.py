@@ -71,6 +71,8 @@ is_subclass_like: Callable[[Tensor], bool] = _find("_C._dispatch_isTensorSubclas
 is_zero_tensor: Callable[[Tensor], bool] = _find("Tensor._is_zerotensor", _yes)
 transforms_are_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _yes)
+has_function_mode: Callable[[], bool] = _find("_C._is_torch_function_mode_enabled", _yes)
+autocasts: Callable[[], bool] = _find("_C._is_any_autocast_enabled", _yes)
 current_cuda_stream: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )

@@ -43,25 +43,27 @@ def is_on_tpu(tensor: Tensor) -> bool:
     return tensor.device.type in ("tpu", "jax")
 
 
+# What may watch or transform a call, and what makes a tensor other than its memory says. Autograd
+# makes zero tensors, which have no memory.
+WATCHERS = (_private.transforms_are_active, _private.is_in_dual_level, _private.is_jit_tracing)
+DISGUISES = (is_subclass_like, Tensor.is_neg, is_zero_tensor)
+
+
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in memory, and nothing watches or transforms the call.
 
     `_native` may then read them directly, which takes a fraction of an operator's time.
     """
-    if (
-        torch.compiler.is_compiling()
-        or _private.transforms_are_active()
-        or _private.is_in_dual_level()
-        or _private.is_jit_tracing()
-        or has_torch_function(tensors)
-    ):
+    if torch.compiler.is_compiling() or has_torch_function(tensors):
         return False
-    for tensor in tensors:
-        # Autograd makes zero tensors, which have no memory.
-        if tensor is not None and (
-            is_subclass_like(tensor) or tensor.is_neg() or is_zero_tensor(tensor)
-        ):
+    for watches in WATCHERS:
+        if watches():
             return False
+    for tensor in tensors:
+        if tensor is not None:
+            for disguises in DISGUISES:
+                if disguises(tensor):
+                    return False
     return True
 
 

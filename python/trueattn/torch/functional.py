@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import read_flag, read_integer, read_real
-from trueattn.torch import _private
+from trueattn.torch import _private, _shortcut
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers import activation, norm, pool
 from trueattn.torch._layers import cross_entropy as cross_entropy_layer
@@ -99,20 +99,18 @@ def _broadcast_bias(bias: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias. The bits of a row of the result depend on no other row."""
-    # The full check would be a good part of a small call's time, so it waits for a reason.
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and bias is None):
-        _check_tensors(input=input, weight=weight, bias=bias)
-        if weight is None:
-            raise TypeError("weight is None; expected a tensor")
+    if not torch.compiler.is_compiling():
+        result: Tensor | None = _shortcut.linear((input, weight, bias))
+        if result is not None:
+            return result
+    _check_tensors(input=input, weight=weight, bias=bias)
+    if weight is None:
+        raise TypeError("weight is None; expected a tensor")
     device = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device) and input.device.type == device:
         dtype = torch.get_autocast_dtype(device)
         input, weight = _lowered("input", input, dtype), _lowered("weight", weight, dtype)
         bias = _lowered("bias", bias, dtype)
-    result = linear_layer.run_directly(input, weight, bias)
-    if result is not None:
-        return result
-    _check_tensors(input=input, weight=weight)
     if weight.ndim == 1:
         return linear(input, weight[None], None if bias is None else bias[..., None]).squeeze(-1)
     if bias is not None and weight.ndim == 2 and bias.shape != weight.shape[:1]:

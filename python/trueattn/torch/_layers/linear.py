@@ -10,9 +10,6 @@ from trueattn import _native
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._layers.base import Cotangent, Fields, Layer, Sharding
 from trueattn.torch._operators import flops
-from trueattn.torch._private import is_profiling
-from trueattn.torch._registration import needs_gradient
-from trueattn.torch._runtime import context, is_plain
 
 
 class Call(NamedTuple):
@@ -60,16 +57,3 @@ class _Linear(Layer[Call]):
 
 run = _Linear(Call)
 flops.count_linear()
-
-
-def run_directly(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Generation makes many products so small that `run` would take as long as they do.
-
-    Gives None if the call needs more than the kernel: a gradient, a broadcast or an explanation.
-    """
-    if not is_plain(input, weight, bias) or needs_gradient(input, weight, bias) or is_profiling():
-        return None
-    try:
-        return _native.new_linear(input, weight, bias, context(input))
-    except (TypeError, ValueError):
-        return None

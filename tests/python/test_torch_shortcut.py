@@ -1,0 +1,125 @@
+"""Eager calls that the binding reads whole: the bits of the long way, or no answer."""
+
+import threading
+
+import pytest
+import torch
+
+import problems
+from torch_support import to_torch
+from trueattn.torch import _shortcut, attention, functional, scaled_dot_product_attention
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """Whether each call so far was answered."""
+    answers = []
+
+    def recording(function):
+        def call(*arguments):
+            result = function(*arguments)
+            answers.append(result is not None)
+            return result
+
+        return call
+
+    for name in ("attend", "linear"):
+        monkeypatch.setattr(_shortcut, name, recording(getattr(_shortcut, name)))
+    return answers
+
+
+def the_long_way(call):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_shortcut, "attend", lambda *_: None)
+        patch.setattr(_shortcut, "linear", lambda *_: None)
+        return call()
+
+
+def expect_same(call):
+    got, expected = call(), the_long_way(call)
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(got, expected)
+    strides = zip(got.shape, got.stride(), expected.stride(), strict=True)
+    assert all(size == 1 or ours == theirs for size, ours, theirs in strides)
+
+
+@pytest.mark.parametrize("option", [o for o in problems.OPTIONS if o != "dropout"])
+def test_each_option_gives_the_same_bits(option, device):
+    arguments = to_torch(problems.problem((option,)), device)
+    with torch.no_grad():
+        expect_same(lambda: attention(**arguments))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "q_offset": 3, "row_invariant": True},
+        {"window": (2, None), "scale": 0.3, "softcap": 1.5},
+    ],
+)
+@pytest.mark.parametrize("v_dim", [8, 5])
+def test_usual_calls_are_taken(options, v_dim, taken, device):
+    q, k, v = (torch.randn(2, 3, 4, n, device=device).transpose(1, 2) for n in (8, 8, v_dim))
+    expect_same(lambda: attention(q, k, v, **options))
+    assert taken == [True]
+
+
+@pytest.mark.parametrize("bias", [None, (5,), (2, 3, 5), (1,)])
+def test_linear(bias, taken, device):
+    x, weight = torch.randn(2, 3, 8, device=device), torch.randn(5, 8, device=device)
+    added = bias and torch.randn(bias, device=device)
+    with torch.no_grad():
+        expect_same(lambda: functional.linear(x, torch.nn.Parameter(weight), added))
+    assert taken == [bias != (1,)]
+
+
+def test_gradients_and_autocast_take_the_long_way(taken):
+    q = torch.randn(1, 3, 2, 8)
+    assert attention(q, q, q, bias=torch.zeros(3, 3, requires_grad=True)).requires_grad
+    with torch.autocast("cpu"):
+        assert attention(q, q, q).dtype == functional.linear(q, q[0, 0]).dtype == torch.bfloat16
+    assert not any(taken)
+
+
+def test_threads_have_their_own_workspace():
+    inputs = torch.randn(4, 3, 1, 100, 2, 32)
+    expected = [attention(*qkv) for qkv in inputs]
+    agrees = []
+
+    def work(qkv, out):
+        agrees.extend(torch.equal(attention(*qkv), out) for _ in range(50))
+
+    threads = [
+        threading.Thread(target=work, args=pair) for pair in zip(inputs, expected, strict=True)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert agrees == [True] * 200
+
+
+QUERIES = {
+    "contiguous": lambda: torch.randn(2, 4, 3, 8),
+    "tokens first": lambda: torch.randn(2, 3, 4, 8).transpose(1, 2),
+    "part of a projection": lambda: torch.randn(2, 3, 3, 4, 8)[:, :, 1].transpose(1, 2),
+    "batch inside": lambda: torch.randn(3, 2, 4, 8).permute(1, 2, 0, 3),
+    "broadcast": lambda: torch.randn(1, 4, 3, 8).expand(2, -1, -1, -1),
+    "head size outside": lambda: torch.randn(2, 4, 8, 3).mT,
+    "one token": lambda: torch.randn(2, 1, 4, 8).transpose(1, 2),
+    "one entry": lambda: torch.randn(1, 4, 3, 8),
+    "no batch": lambda: torch.randn(4, 3, 8),
+}
+
+
+@pytest.mark.parametrize("query", QUERIES)
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.float32, torch.float16])
+def test_the_drop_in(query, mask, taken):
+    q, (k, v) = QUERIES[query](), torch.randn(2, 2, 2, 5, 8)
+    attn_mask = mask and torch.randn(q.shape[-2], 5).relu().to(mask)
+    expect_same(
+        lambda: scaled_dot_product_attention(q, k, v, attn_mask, 0.0, True, enable_gqa=True)
+    )
+    if query in ("contiguous", "tokens first", "one token") and mask != torch.float16:
+        assert taken == [True]
