@@ -1,5 +1,6 @@
 """Tensors without data, in each argument of the calls that use PyTorch's own operators."""
 
+import functools
 import re
 
 import pytest
@@ -17,9 +18,14 @@ def flash_call(is_packed, names):
     numbers = {"dropout_p": 0.0, "softmax_scale": 0.5, "causal": True, "softcap": 1.0}
     numbers |= {"window_size": [1, 1], "alibi_slopes": [[1.0] * 2] * 2, "return_attn_probs": True}
     for side in ([""] if "qkv" in names else ["_q", "_k"]) if is_packed else []:
-        numbers |= {f"cu_seqlens{side}": [1, 3, 6], f"max_seqlen{side}": 3}
+        numbers |= {f"cu_seqlens{side}": [1, 3, 6]}
     form = "varlen_" * is_packed + (f"{names[-1]}packed_" if len(names) < 3 else "")
     function = getattr(flash_attn, f"flash_attn_{form}func")
+    if is_packed:  # The longest lengths are never read.
+        longest = ["max_seqlen"] if "qkv" in names else ["max_seqlen_q", "max_seqlen_k"]
+        function = functools.update_wrapper(
+            functools.partial(function, **dict.fromkeys(longest, 3)), function
+        )
     return function, arguments | {name: torch.tensor(x) for name, x in numbers.items()}
 
 
@@ -34,6 +40,13 @@ CALLS = [
         flash_call(is_packed, names)
         for is_packed in (False, True)
         for names in (["q", "k", "v"], ["q", "kv"], ["qkv"])
+    ),
+    (
+        flash_attn.flash_attn_with_kvcache,
+        {name: torch.ones(2, 1, 2, 4) for name in "qkv"}
+        | {name: torch.ones(2, 3, 2, 4) for name in ("k_cache", "v_cache")}
+        | dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(3, 2))
+        | dict.fromkeys(("cache_seqlens", "cache_batch_idx", "cache_leftpad"), torch.arange(2)),
     ),
     (
         flash_attention,

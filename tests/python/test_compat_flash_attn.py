@@ -1,51 +1,20 @@
 """The flash-attn drop-in against that library's formula in float64, a sequence at a time."""
 
+import functools
 import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from compat_support import assert_alike, normal, softmax_or_zeros
+import reference
+from compat_support import assert_alike, normal, with_gradients
+from flash_support import DIM, HEADS, boundaries, formula, paged, random_options
 from ranks import meshes, own_device
 from trueattn.compat import flash_attn
-
-HEADS, DIM = 4, 8
-
-
-def one_sequence(q, k, v, slopes, softmax_scale, causal, window_size, softcap):
-    """The output, (L, H, D), and the LSE, (H, L)."""
-    k, v = (x.repeat_interleave(HEADS // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q, k) * (softmax_scale or DIM**-0.5)
-    if softcap > 0:
-        scores = softcap * torch.tanh(scores / softcap)
-    i, j = torch.arange(len(q), device=q.device)[:, None], torch.arange(len(k), device=q.device)
-    behind = i + len(k) - len(q) - j
-    if slopes is not None:
-        scores = scores - slopes.double()[:, None, None] * behind.abs()
-    left, right = window_size[0], 0 if causal else window_size[1]
-    visible = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
-    lse = scores.masked_fill(~visible, -torch.inf).logsumexp(-1).where(visible.any(-1), torch.inf)
-    return torch.einsum("hij,jhd->ihd", softmax_or_zeros(scores, visible), v), lse
-
-
-def formula(qs, ks, vs, alibi_slopes, **options):
-    slopes = [None] * len(qs) if alibi_slopes is None else alibi_slopes.expand(len(qs), HEADS)
-    parts = [one_sequence(*x, **options) for x in zip(qs, ks, vs, slopes, strict=True)]
-    return zip(*parts, strict=True)
-
-
-def random_options(rng, sequences, device):
-    slopes = rng.choice([None, torch.rand(HEADS), torch.rand(sequences, HEADS)])
-    return {
-        "softmax_scale": rng.choice([None, 0.7]),
-        "causal": rng.random() < 0.5,
-        "window_size": (rng.choice([-1, -1, 0, 5]), rng.choice([-1, -1, 0, 3])),
-        "softcap": rng.choice([0.0, 1.5]),
-        "alibi_slopes": None if slopes is None else slopes.to(device),
-    }
 
 
 def make_inputs(form, q_tokens, kv_tokens, device):
@@ -79,10 +48,6 @@ def test_batched(form, seed, device):
     assert weights.numel() == 0
 
 
-def boundaries(lengths, device="cpu"):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-
-
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(16))
 def test_packed(form, seed, device):
@@ -105,7 +70,7 @@ def test_packed(form, seed, device):
     torch.testing.assert_close(lse, torch.cat(lses, 1))
 
 
-@pytest.mark.parametrize("how", ["segments", "padded", "compiled", "boundaries on the CPU"])
+@pytest.mark.parametrize("how", ["plain", "slopes", "compiled", "boundaries on the CPU"])
 @pytest.mark.parametrize(
     ("q_starts", "kv_starts"),
     [([0, 6, 6, 9], [0, 5, 5, 8]), ([2, 6, 7, 9], [1, 5, 8, 12]), ([0, 6, 6, 9], [0, 5, 8, 8])],
@@ -119,7 +84,7 @@ def test_unused_tokens_and_their_gradients_may_hold_nan(q_starts, kv_starts, how
             used[0, queries] = used[1, keys] = True
     home = "cpu" if how == "boundaries on the CPU" else device
     starts = [torch.tensor(x, dtype=torch.int32, device=home) for x in (q_starts, kv_starts)]
-    slopes = torch.rand(3, HEADS, device=device) if how == "padded" else None
+    slopes = torch.rand(3, HEADS, device=device) if how == "slopes" else None
     call = flash_attn.flash_attn_varlen_func
     if how == "compiled":
         call = torch.compile(call, fullgraph=True, backend="aot_eager")
@@ -160,7 +125,7 @@ def test_impossible_boundaries_raise(side, starts):
 
 
 @pytest.mark.parametrize("how", ["plain", "nested", "gradient", "compiled"])
-@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["segments", "padded"])
+@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["plain", "slopes"])
 def test_vmap_over_boundaries(slopes, how):
     def attend(x, starts):
         return flash_attn.flash_attn_varlen_func(x, x, x, starts, starts, 5, 5, alibi_slopes=slopes)
@@ -218,7 +183,7 @@ def mistakes_of_one_rank():
         (
             flash_attn.flash_attn_varlen_func,
             packed,
-            {"cu_seqlens_k": boundaries([4, 9]), "block_table": x, "dropout_p": "none"},
+            {"cu_seqlens_k": boundaries([4, 9]), "dropout_p": "none"},
         ),
     ]:
         for name, wrong in mistakes.items():
@@ -230,6 +195,11 @@ def mistakes_of_one_rank():
             flash_attn.flash_attn_varlen_func(**packed).full_tensor(),
             flash_attn.flash_attn_varlen_func(**packed | dict.fromkeys("qkv", x)),
         )
+    dropped = []
+    for tensors in ({}, dict.fromkeys("qkv", x)):
+        torch.manual_seed(1)
+        dropped.append(flash_attn.flash_attn_varlen_func(**packed | tensors, dropout_p=0.5))
+    torch.testing.assert_close(dropped[0].full_tensor(), dropped[1])
 
 
 def test_an_error_on_one_rank_is_an_error_on_all(on_ranks):
@@ -252,7 +222,7 @@ def test_numbers_may_be_tensors(window_size):
         assert out.flatten().tolist() == [1, 1.5, 2.5]
 
 
-@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["segments", "padded"])
+@pytest.mark.parametrize("slopes", [None, torch.rand(2, HEADS)], ids=["plain", "slopes"])
 def test_packing_reads_nothing_back_to_the_host(slopes):
     """Fake tensors have no values, so a read would raise."""
     with torch._subclasses.FakeTensorMode() as mode:
@@ -262,6 +232,77 @@ def test_packing_reads_nothing_back_to_the_host(slopes):
             q, k, k, starts, starts.clone(), 9, 12, causal=True, alibi_slopes=slopes
         )
     assert out.shape == q.shape
+
+
+@pytest.mark.parametrize("has_own_slopes", [False, True])
+def test_a_seed_keeps_its_released_mask(has_own_slopes, device):
+    """It counts tokens in the pack, or in each sequence if those have their own slopes."""
+    starts = [[1, 4, 4, 40], [2, 9, 11, 33]]
+    q, v = torch.zeros(40, 2, 33, device=device), torch.eye(33, device=device)[:, None]
+    slopes = torch.zeros(3, 2, device=device) if has_own_slopes else None
+    torch.manual_seed(5)
+    seed = int(torch.randint(2**63 - 1, (), device=device))
+    torch.manual_seed(5)
+    weights = flash_attn.flash_attn_varlen_func(
+        q, v, v, *torch.tensor(starts, device=device), 36, 22, 0.5, alibi_slopes=slopes
+    )
+    ones = np.ones((3, 40, 2, 40))
+    identity = ones * np.eye(40)[:, None]
+    kept = reference.Attention(ones, ones, identity, dropout=0.5, seed=seed).out != 0
+    for n in range(3):
+        queries, keys = (slice(*side[n : n + 2]) for side in starts)
+        got = weights[queries, :, keys].cpu().numpy() != 0
+        own = kept[n, : got.shape[0], :, : got.shape[2]]
+        np.testing.assert_array_equal(got, own if has_own_slopes else kept[0, queries, :, keys])
+
+
+def test_one_graph_serves_longest_lengths_that_are_tensors():
+    def attend(x, starts):
+        longest = starts.diff().max()
+        return flash_attn.flash_attn_varlen_func(
+            x, x, x, starts, starts, longest, longest, causal=True, alibi_slopes=slopes
+        )
+
+    slopes, counter = torch.rand(2, HEADS), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, backend=counter, fullgraph=True, dynamic=True)
+    for lengths in ([3, 6], [12, 1]):
+        x, starts = normal(sum(lengths), HEADS, DIM), boundaries(lengths)
+        results = [with_gradients(call(x, starts), [x]) for call in (compiled, attend)]
+        torch.testing.assert_close(*results)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_block_table(seed, device):
+    rng = random.Random(seed)
+    q_lengths, kv_lengths = [3, 0, 1, 20], [7, 4, 0, 31]
+    q = normal(sum(q_lengths), HEADS, DIM, device=device)
+    ks, vs = ([normal(n, 2, DIM, device=device).detach() for n in kv_lengths] for _ in range(2))
+    k, v, table = paged(ks, vs, rng.choice([1, 5, 16]))
+    options = random_options(rng, 4, device)
+    outs, lses = formula(q.split(q_lengths), ks, vs, **options)
+    starts = boundaries(q_lengths, device), boundaries(kv_lengths, device)
+    call = functools.partial(flash_attn.flash_attn_varlen_func, q, k, v, *starts, 20, 31, **options)
+    assert_alike(lambda: call(block_table=table), lambda: torch.cat(outs), [q])
+    lse = call(block_table=table, return_attn_probs=True)[1]
+    torch.testing.assert_close(lse, torch.cat(lses, 1))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ([[0, 3]], "block_table names a page"),
+        ([[-1, 0]], "block_table names a page"),
+        ([[0]], "cu_seqlens_k gives a sequence"),
+        ([[0, 1]] * 2, r"block_table has shape \(2, 2\)"),
+    ],
+)
+def test_a_wrong_block_table_raises(table, message):
+    q, pool, starts = torch.ones(5, 1, 4), torch.ones(3, 4, 1, 4), boundaries([5])
+    with pytest.raises(ValueError, match=message):
+        flash_attn.flash_attn_varlen_func(
+            q, pool, pool, starts, starts, 5, 5, block_table=torch.tensor(table)
+        )
 
 
 def test_dropout_keeps_the_given_share():
@@ -275,7 +316,7 @@ def test_dropout_keeps_the_given_share():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"block_table": torch.zeros(1, 1)}, NotImplementedError, "block_table"),
+        ({"block_table": torch.zeros(1, 1)}, ValueError, r"k has shape .* pages"),
         ({"return_attn_probs": True, "dropout_p": 0.1}, NotImplementedError, "return_attn_probs"),
         ({"cu_seqlens_k": boundaries([6])}, ValueError, "cu_seqlens_k have 3 and 2"),
         ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q has type torch.float32"),
@@ -284,7 +325,6 @@ def test_dropout_keeps_the_given_share():
         ({"alibi_slopes": [1.0]}, TypeError, "alibi_slopes is of type list"),
         ({"window_size": 3}, TypeError, "window_size is 3"),
         ({"window_size": torch.ones(2)}, TypeError, "window_size is 1.0"),
-        ({"alibi_slopes": torch.ones(2, 1), "max_seqlen_k": 3}, RuntimeError, "max_seqlen_k"),
     ],
 )
 def test_refusals_name_the_argument(changes, error, message):

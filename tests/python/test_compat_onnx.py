@@ -111,7 +111,7 @@ class PackedLayer(torch.nn.Module):
         )
 
 
-@pytest.mark.parametrize("slopes", [None, torch.rand(2, 4)], ids=["segments", "padded"])
+@pytest.mark.parametrize("slopes", [None, torch.rand(2, 4)], ids=["plain", "slopes"])
 def test_an_exported_packed_call_takes_other_boundaries(slopes):
     layer, q, k = PackedLayer(slopes).eval(), torch.randn(9, 4, 8), torch.randn(11, 2, 8)
     example = q, k, torch.tensor([0, 4, 9]).int(), torch.tensor([0, 5, 11])

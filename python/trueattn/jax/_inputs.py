@@ -42,7 +42,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
     names = [name for name in ARGUMENTS if name in given or name in REQUIRED]
     arrays = {name: read_array(name, given.get(name)) for name in names}
     seed = None if "seed" not in given else _read_seed(given["seed"])
-    origin = _read_origin(given.get("dropout_origin"))
+    origin = _read_origin(given.get("dropout_origin"), arrays.get("q_starts"))
     if 0 < scalars.dropout < 1:
         if seed is None:
             raise ValueError(
@@ -107,10 +107,11 @@ def _read_seed(seed: Any) -> Any:
     return seed
 
 
-def _read_origin(origin: Any) -> Any:
-    """One array of four, or a list of four scalars."""
+def _read_origin(origin: Any, q_starts: Any) -> Any:
+    """One array of four, or a list of four scalars. Each packed sequence may have its own."""
     if isinstance(origin, (jax.Array, np.ndarray)):
-        return _read_indices(origin, (4,))
+        has_own = q_starts is not None and q_starts.ndim > 0 and origin.ndim > 1
+        return _read_indices(origin, (q_starts.shape[-1] - 1, 4) if has_own else (4,))
     items = [
         _read_indices(item, ())
         if isinstance(item, (jax.Array, np.ndarray))
@@ -142,4 +143,5 @@ def entry_origins(origin: Any, batch: tuple[int, ...]) -> Any:
     """Each batch entry's own origin, which stays true however the batch is mapped or sharded."""
     entries = lax.iota(jnp.uint32, math.prod(batch)).reshape(*batch, 1)
     indices = lax.pad(entries, np.uint32(0), [(0, 0, 0)] * len(batch) + [(0, 3, 0)])
-    return indices + lax.expand_dims(jnp.asarray(origin), range(len(batch)))
+    origin = jnp.asarray(origin)
+    return indices + lax.expand_dims(origin, range(indices.ndim - origin.ndim))

@@ -193,7 +193,7 @@ def packed_attention(
         return_lse: Also return the LSE, (H, tokens).
         **options: Those of `attention`, with N for B. `q_positions` and segment ids are packed like
             their tokens, and `bias` and `mask` are indexed within each sequence. By default
-            `q_offset` is each sequence's keys less its queries.
+            `q_offset` is each sequence's keys less its queries. `dropout_origin` may be (N, 4).
 
     Raises:
         TypeError, ValueError: An argument is wrong. Bad starts, a page out of range and a bias that
@@ -267,7 +267,7 @@ def _attend(
 
         return attend(inputs, scalars, seed, origin, lse)  # type: ignore[no-any-return]
     if scalars.dropout > 0:
-        origin = dropout_words.check_origin(origin, q.device)
+        origin = dropout_words.check_origin(origin, q.device, inputs.q_starts)
         seed = dropout_words.check_seed(seed, q.device)
         inputs = replaced(inputs, **dropout_words.words_of(inputs, seed, origin))
     return attend_locally(inputs, scalars, lse)

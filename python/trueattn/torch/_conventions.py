@@ -11,13 +11,19 @@ def check_rank(name: str, tensor: object, axes: str, lowest: int, highest: int |
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
     if tensor.is_nested:
-        raise NotImplementedError(f"{name} is a nested tensor; pack it and pass segment ids")
+        raise NotImplementedError(
+            f"{name} is a nested tensor; expected its values, in a packed call"
+        )
     if tensor.ndim < lowest or (highest is not None and tensor.ndim > highest):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {axes}")
 
 
 def score_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def without_autocast(q: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False)
 
 
 def mask_or_bias(

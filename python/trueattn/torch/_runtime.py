@@ -156,7 +156,7 @@ def to_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
         raise ValueError(f"{name} is on meta; expected the CPU or {device}")
     readable(name, tensor)
     # Under vmap a number may stand for a whole tensor.
-    if tensor.device.type != "cpu" or _private.transforms_are_active():
+    if tensor.device.type != "cpu" or tensor.ndim > 1 or _private.transforms_are_active():
         return tensor.to(device)
     if tensor.ndim:
         return torch.stack([to_device(name, item, device) for item in tensor.unbind()])

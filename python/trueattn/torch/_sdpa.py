@@ -11,7 +11,7 @@ from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
 from trueattn._operands import Inputs
 from trueattn.torch import _private
 from trueattn.torch._attention import attention
-from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
+from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias, without_autocast
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators.attention import allow_fallback_gradients
 from trueattn.torch._operators.fallback_gradients import Notify
@@ -211,7 +211,7 @@ def _attend_with_scaled_query(call: Call, ends_align: bool, notify: Notify | Non
         )
     if q.is_floating_point():
         q = readable("query", q) * scale
-    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+    with without_autocast(q):
         scaled = Call(q, k, v, call.attn_mask, call.dropout_p, call.is_causal, 1.0, call.enable_gqa)
         return _attend(scaled, ends_align, notify).to(dtype)
 

@@ -26,11 +26,13 @@ class Dropout(NamedTuple):
     origin: tuple[int, ...] | Tensor
 
 
-def read_dropout(scalars: Scalars, seed: Any, origin: Any, device: torch.device) -> Dropout | None:
+def read_dropout(
+    scalars: Scalars, seed: Any, origin: Any, device: torch.device, q_starts: Tensor | None = None
+) -> Dropout | None:
     if not scalars.dropout > 0:
         return None
     checked = None if seed is None else dropout_words.check_seed(seed, device)
-    return Dropout(checked, dropout_words.check_origin(origin, device))
+    return Dropout(checked, dropout_words.check_origin(origin, device, q_starts))
 
 
 def compare(

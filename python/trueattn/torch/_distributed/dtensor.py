@@ -141,7 +141,8 @@ def _read(
             raise ValueError(f"{name} is on {tensor.device}; expected q's {q.device}")
     if not scalars.dropout > 0:
         return partition, None
-    return partition, comparison.read_dropout(scalars, _whole(seed), _whole(origin), q.device)
+    seed, origin = _whole(seed), _whole(origin)
+    return partition, comparison.read_dropout(scalars, seed, origin, q.device, inputs.q_starts)
 
 
 def _local_inputs(

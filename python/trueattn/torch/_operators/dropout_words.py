@@ -32,13 +32,16 @@ def check_seed(seed: object, device: torch.device) -> int | Tensor:
     return _read_integers("seed", seed, (), device) if isinstance(seed, Tensor) else read_seed(seed)
 
 
-def check_origin(origin: object, device: torch.device) -> tuple[int, ...] | Tensor:
-    """Four ints, or one tensor of them if any is a tensor."""
+def check_origin(
+    origin: object, device: torch.device, q_starts: Tensor | None = None
+) -> tuple[int, ...] | Tensor:
+    """Four ints, or one tensor of them if any is a tensor. Each packed sequence may have its own."""
     name = "dropout_origin"
     if origin is None:
         return origin_items(None)
     if isinstance(origin, Tensor):
-        return _read_integers(name, origin, (4,), device)
+        sequences = (q_starts.shape[-1] - 1,) if q_starts is not None and origin.ndim > 1 else ()
+        return _read_integers(name, origin, (*sequences, 4), device)
     items: list[Any] = [
         _read_integers(name, item, (), device)
         if isinstance(item, Tensor)

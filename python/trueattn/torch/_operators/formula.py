@@ -13,6 +13,7 @@ from trueattn._arguments import CAUSAL, HAS_SCALE, HAS_SOFTCAP, HAS_WINDOW_LEFT,
 from trueattn._operands import INPUTS, REQUIRED, Inputs, Scalars, named
 from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
+from trueattn.torch._operators.unpacking import unpack
 
 # A new row of the operand table raises here until this file handles it.
 _KNOWN = {
@@ -28,6 +29,10 @@ def attention(inputs: Inputs[Any], scalars: Scalars, *, fuse: bool) -> tuple[Ten
     With `fuse` the output comes from `scaled_dot_product_attention` if that can give it, which
     exports as ONNX's Attention.
     """
+    if inputs.q_starts is not None:
+        whole, is_ordered = unpack(inputs, scalars, score_dtype(inputs.q))
+        out, lse = attention(whole, scalars, fuse=fuse)
+        return out.where(is_ordered, torch.nan), lse.where(is_ordered, torch.nan)
     for name in named(INPUTS, inputs).keys() - _KNOWN:
         raise NotImplementedError(f"{name} cannot be written in PyTorch's own operators")
     q = _heads_first(inputs.q, inputs.q_lengths, inputs.q)

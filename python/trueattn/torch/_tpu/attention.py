@@ -49,7 +49,7 @@ def attend(
     if 0 < scalars.dropout < 1:
         words = bridge.traced_seed(list(tensors.values())) if seed is None else None
         words = _read_seed(seed, device) if words is None else words
-        tensors |= {"seed": words, "origin": _read_origin(origin, device)}
+        tensors |= {"seed": words, "origin": _read_origin(origin, device, inputs.q_starts)}
 
     def run(arrays: Arrays, results: Sequence[str]) -> Sequence[Tensor]:
         return bridge.run(list(arrays.values()), request_for(arrays, scalars, results, backend))
@@ -75,8 +75,8 @@ def _read_seed(seed: Any, device: torch.device) -> Tensor:
     return checked if isinstance(checked, Tensor) else _words(divmod(checked, 2**32), device)
 
 
-def _read_origin(origin: Any, device: torch.device) -> Tensor:
-    checked = dropout_words.check_origin(origin, device)
+def _read_origin(origin: Any, device: torch.device, q_starts: Tensor | None) -> Tensor:
+    checked = dropout_words.check_origin(origin, device, q_starts)
     return checked if isinstance(checked, Tensor) else _words(checked, device)
 
 
