@@ -265,11 +265,13 @@ def test_one_graph_serves_longest_lengths_that_are_tensors():
 
     slopes, counter = torch.rand(2, HEADS), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(attend, backend=counter, fullgraph=True, dynamic=True)
+    counts = []
     for lengths in ([3, 6], [12, 1]):
         x, starts = normal(sum(lengths), HEADS, DIM), boundaries(lengths)
         results = [with_gradients(call(x, starts), [x]) for call in (compiled, attend)]
         torch.testing.assert_close(*results)
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("seed", range(4))

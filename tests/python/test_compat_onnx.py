@@ -11,7 +11,8 @@ from onnx.reference import ReferenceEvaluator
 
 from compat_support import kernel_calls
 from trueattn.compat.flash_attn import flash_attn_varlen_func
-from trueattn.torch import attention
+from trueattn.torch import _attention, attention, packed_attention
+from trueattn.torch._operators import formula
 
 INPUTS = ("q", "k", "v", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
 # These choose the type of the reference's softmax, and the contents of another output.
@@ -120,3 +121,19 @@ def test_an_exported_packed_call_takes_other_boundaries(slopes):
     feeds = {given.name: x.numpy() for given, x in zip(model.graph.input, inputs, strict=True)}
     (out,) = ReferenceEvaluator(model).run(None, feeds)
     torch.testing.assert_close(torch.tensor(out), layer(*inputs))
+    feeds[model.graph.input[2].name] = np.int32([0, 7, 3])
+    assert np.isnan(ReferenceEvaluator(model).run(None, feeds)[0]).all()
+
+
+@pytest.mark.parametrize("q_offset", [None, 1, torch.tensor([2, 0, -1])], ids=str)
+def test_the_formula_of_a_pack_gives_what_the_kernels_do(q_offset, monkeypatch):
+    q, k = (torch.randn(n, 2, 8, dtype=torch.float64) for n in (12, 14))
+    q[0] = q[11] = k[4] = torch.nan
+    arguments = q, k, k, torch.tensor([1, 6, 7, 11]), torch.tensor([0, 5, 5, 14])
+    options = {"q_lengths": torch.tensor([9, 1, 3]), "kv_lengths": torch.tensor([4, 2, 9])}
+    options |= {"window": (2, 1), "q_offset": q_offset, "alibi_slopes": torch.rand(2)}
+    expected = packed_attention(*arguments, **options, return_lse=True)
+    monkeypatch.setattr(
+        _attention, "attend_locally", lambda *x: formula.attention(*x[:2], fuse=True)
+    )
+    torch.testing.assert_close(packed_attention(*arguments, **options, return_lse=True), expected)

@@ -195,10 +195,10 @@ def attend(x, **options):
     return imported_early(x, x, x, **options)
 
 
-def nested(layout):
+def strided_nested():
     rows = [torch.linspace(-1, 1, length * 16).view(length, 2, 8) for length in (3, 5)]
-    x = torch.nested.nested_tensor(rows, layout=layout).transpose(1, 2)
-    return attend(x if layout == torch.jagged else x.contiguous()).unbind()
+    x = torch.nested.nested_tensor(rows).transpose(1, 2)
+    return attend(x.contiguous()).unbind()
 
 
 def dual_tensors(x):
@@ -217,8 +217,7 @@ def twice(transform, x):
 
 
 BEYOND_US = {
-    "jagged": (lambda x: nested(torch.jagged), "query is a nested tensor"),
-    "nested": (lambda x: nested(torch.strided), "query is a nested tensor"),
+    "nested": (lambda x: strided_nested(), "query is a nested tensor"),
     "wide": (lambda x: attend(x[..., :1].expand(1, 2, 3, 8193)), "head size 8193"),
     "scale": (lambda x: attend(x, scale=float("inf")).isnan(), "scale is inf"),
     "jvp": (lambda x: torch.func.jvp(attend, (x,), (x.cos(),)), "forward-mode"),

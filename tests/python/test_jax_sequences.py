@@ -114,6 +114,15 @@ def test_a_pack_with_nothing_in_it(backend, tokens, starts):
     assert total == 0 and gradient.shape == (tokens, 2, 8) and not gradient.any()
 
 
+def test_each_sequence_may_have_its_own_dropout_origin(backend):
+    x, origins = normal(11, 2, 8), np.array([[7, 1, 2, 3], [0, 0, 0, 0], [-2, 0, 5, 9]], np.int32)
+    options = {"dropout": 0.5, "seed": 1}
+    out = packed_attention(x, x, x, STARTS, STARTS, dropout_origin=origins, **options)
+    for tokens, origin in ((slice(5), (7, 1, 2, 3)), (slice(5, 11), (0, 0, 5, 9))):
+        alone = attention(*[x[tokens]] * 3, dropout_origin=origin, **options)
+        np.testing.assert_allclose(out[tokens], alone, atol=1e-5)
+
+
 def test_only_the_native_back_end_promises_row_invariance():
     with use_backend("xla"), pytest.raises(NotImplementedError, match="row_invariant"):
         attention(*[normal(3, 1, 8)] * 3, row_invariant=True)

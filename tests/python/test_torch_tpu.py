@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import jax_steps
 import problems
 import reference
-from trueattn.compat.flash_attn import flash_attn_varlen_func
+from trueattn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from trueattn.compat.torch_xla import flash_attention
 from trueattn.jax import use_backend
-from trueattn.torch import attention, functional, scaled_dot_product_attention
+from trueattn.torch import _private, attention, functional, scaled_dot_product_attention
 
 
 @pytest.fixture
@@ -122,6 +122,37 @@ def test_packed_sequences(torchax):
     np.testing.assert_allclose(fetch(attend([0, 3, 19])), expected, atol=1e-5)
     with pytest.raises(ValueError, match="cu_seqlens_q is impossible"):
         attend([0, 7, 3])
+
+
+def test_a_packed_call_drops_what_it_does_on_the_cpu(torchax):
+    q = problems.problem()["q"][0]
+    starts = np.int32([0, 3, 19])
+    torch.manual_seed(0)
+    seed = _private.draw_seed_on_host()
+    torch.manual_seed(0)
+    x, given = on_tpu(torchax, q), on_tpu(torchax, starts)
+    out = flash_attn_varlen_func(x, x, x, given, given, 19, 19, 0.5)
+    ids = dict.fromkeys(("q_segment_ids", "kv_segment_ids"), np.int32(np.arange(19) >= 3))
+    expected = reference.Attention(q, q, q, dropout=0.5, seed=seed, **ids).out
+    np.testing.assert_allclose(fetch(out), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("names", [["cache_batch_idx", "cache_leftpad"], ["block_table"], []])
+def test_a_cache_is_written_and_read_as_on_the_cpu(torchax, names):
+    generator = np.random.default_rng(0)
+    shapes = dict.fromkeys("qkv", (2, 2, 2, 8)) | dict.fromkeys(
+        ("rotary_cos", "rotary_sin"), (9, 2)
+    )
+    shapes |= dict.fromkeys(("k_cache", "v_cache"), (3, 6, 2, 8))
+    arrays = {name: generator.standard_normal(x, np.float32) for name, x in shapes.items()}
+    indices = {"cache_batch_idx": [2, 0], "cache_leftpad": [1, 3], "block_table": [[2], [1]]}
+    arrays |= {name: np.int32(indices[name]) for name in names}
+    arrays["cache_seqlens"] = np.int32([2, 4])
+    there = {name: on_tpu(torchax, x.copy()) for name, x in arrays.items()}
+    here = {name: torch.from_numpy(x) for name, x in arrays.items()}
+    outs = [flash_attn_with_kvcache(**tensors, causal=True) for tensors in (there, here)]
+    for got, expected in (outs, (there["k_cache"], here["k_cache"])):
+        np.testing.assert_allclose(fetch(got), expected.numpy(), atol=1e-5)
 
 
 def test_autocast(torchax):

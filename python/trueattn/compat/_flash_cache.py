@@ -81,10 +81,11 @@ def read_cache(
 ) -> tuple[Cache, Conditions]:
     """From `cache_seqlens`, `cache_batch_idx`, `cache_leftpad` and `block_table`."""
     batch, room = q.shape[0], k.shape[1]
+    dtype = torch.int32 if is_on_tpu(q) else torch.int64
 
     def read(name: str, indices: Any, columns: str | None = None) -> Tensor:
         check_rows(name, indices, batch, columns)
-        return beside(q, name, indices).long()
+        return beside(q, name, indices).to(dtype)
 
     table_name = "cache_batch_idx" if table is None else "block_table"
     if table is not None:
@@ -108,7 +109,7 @@ def read_cache(
     else:
         length = room if seqlens is None else seqlens
         length = read_integer("cache_seqlens", length, 0, room - new_keys + 1)
-        filled = torch.full((batch,), length, dtype=torch.int64, device=q.device)
+        filled = torch.full((batch,), length, dtype=dtype, device=q.device)
     end, begin = filled + new_keys, None
     if leftpad is not None:
         begin = read("cache_leftpad", leftpad)

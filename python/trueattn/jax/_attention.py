@@ -192,7 +192,7 @@ def packed_attention(
         return_lse: Also return the LSE, (H, tokens).
         options: Those of `attention`, with N for B. `q_positions` and segment ids are packed like
             their tokens, and `bias` and `mask` are indexed within each sequence. By default
-            `q_offset` is each sequence's keys less its queries.
+            `q_offset` is each sequence's keys less its queries. `dropout_origin` may be (N, 4).
 
     Raises:
         TypeError, ValueError: An argument is wrong. Bad starts, a page out of range and a bias that

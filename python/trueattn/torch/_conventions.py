@@ -1,5 +1,7 @@
 """Conventions that several of the PyTorch drop-ins translate."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,11 @@ def score_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def without_autocast(q: Tensor) -> torch.autocast:
-    return torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False)
+def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[object]:
+    device_type = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return contextlib.nullcontext()
+    return torch.autocast(device_type, enabled=False)
 
 
 def mask_or_bias(

@@ -45,6 +45,23 @@ def assert_on_device(holds: Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx  # type: ignore[no-any-return]
+
+
+def with_values(jagged: Any, values: Tensor) -> Tensor:
+    """The same sequences, along axis 1. The public constructor warns whenever it is traced."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(  # type: ignore[no-any-return, no-untyped-call]
+        values,
+        jagged.offsets(),
+        jagged.lengths(),
+        min_seqlen=jagged._maybe_min_seqlen,
+        max_seqlen=jagged._maybe_max_seqlen,
+    )
+
+
 def draw_seed_on_host() -> int:
     """From the CPU's generator, also where torchax's mode would serve the draw."""
     with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined, unused-ignore]
@@ -139,6 +156,13 @@ pytorch_attention: Callable[..., Tensor] = _find(
 # The module, class and name of what serves a subclass's call without reaching the operator.
 CAUSAL_BIAS_ATTENTION = ("torch.nn.attention.bias", "CausalBias", "_dispatch")
 JAGGED_ATTENTION = ("torch.nested._internal.ops", None, "jagged_scaled_dot_product_attention")
+# The module of `varlen_attn`, and its operators in `torch.ops.torch_attn`. 2.10 lacks the second.
+VARLEN_MODULE = "torch.nn.attention.varlen"
+VARLEN_OPERATORS = ("_varlen_attn", "_varlen_attn_out")
+
+
+def parameters_of(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
 from trueattn._operands import Inputs
-from trueattn.torch import _private
-from trueattn.torch._attention import attention
+from trueattn.torch import _jagged, _private
+from trueattn.torch._attention import attention, packed_attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias, without_autocast
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators.attention import allow_fallback_gradients
@@ -55,7 +56,8 @@ def scaled_dot_product_attention(
     """PyTorch's call of this name, computed by trueattn.
 
     Args:
-        query: (..., H, L, D). The leading dimensions of the three tensors broadcast.
+        query: (..., H, L, D). The leading dimensions of the three tensors broadcast. All three
+            may be jagged nested tensors, (B, H, ragged, D).
         key: (..., H, S, D).
         value: (..., H, S, E).
         attn_mask: Broadcasts to (..., H, L, S): boolean, where True means visible, or added to the
@@ -70,7 +72,10 @@ def scaled_dot_product_attention(
     """
     tensors = (query, key, value, attn_mask)
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if not (has_torch_function(tensors) and any(intercepts_functions(type(x)) for x in tensors)):
+    is_intercepted = has_torch_function(tensors) and any(
+        intercepts_functions(type(x)) and not _jagged.is_jagged(x) for x in tensors
+    )
+    if not is_intercepted:
         return attend(call)
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     if not all(x is None or isinstance(x, Tensor) for x in tensors):  # As under `torch.fx`.
@@ -112,6 +117,10 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     query, key, value = call[:3]
     if type(query) is type(key) is type(value) is Tensor:
         return _attend_or_explain(call, ends_align, notify)
+    if any(_jagged.is_jagged(x) for x in (query, key, value)):
+        layout = _jagged.read_layout(query, key, value, call.attn_mask)
+        values = Call(query.values(), key.values(), value.values(), *call[3:])
+        return _jagged.nest_like(query, _attend(values, ends_align, notify, layout))
     try:
         with dtensor.errors_reach_all_ranks(query, key, value):
             return _attend_or_explain(call, ends_align, notify)
@@ -132,12 +141,15 @@ def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> T
         raise
 
 
-def _attend(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
+def _attend(
+    call: Call, ends_align: bool, notify: Notify | None, pack: dict[str, Any] | None = None
+) -> Tensor:
+    """`pack` holds the keywords of `packed_attention`, if the tokens are packed sequences."""
     _check_tensors(call)
     if isinstance(call.scale, Tensor) and (
         torch.compiler.is_compiling() or _private.is_subclass_like(call.scale)
     ):
-        return _attend_with_scaled_query(call, ends_align, notify)
+        return _attend_with_scaled_query(call, ends_align, notify, pack)
     query, attn_mask = call.query, call.attn_mask
     causal = read_flag("is_causal", call.is_causal)
     # Known by its attribute, because importing CausalBias loads the whole compiler.
@@ -179,7 +191,8 @@ def _attend(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
         mask = snapshot("attn_mask", mask)
 
     q_offset = k_shape[-2] - q_shape[-2] if ends_align else 0
-    out = (_attend_dtensors if is_dtensor(q) else attention)(
+    run: Any = _attend_dtensors if is_dtensor(q) else attention
+    out = (run if pack is None else functools.partial(packed_attention, **pack))(
         q.transpose(-2, -3),
         k.transpose(-2, -3),
         v.transpose(-2, -3),
@@ -199,7 +212,9 @@ def _attend(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
     return out if max(query.ndim, call.key.ndim, call.value.ndim) > 2 else out[0]
 
 
-def _attend_with_scaled_query(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
+def _attend_with_scaled_query(
+    call: Call, ends_align: bool, notify: Notify | None, pack: dict[str, Any] | None
+) -> Tensor:
     """The kernels take a constant, so a scale whose value is not known yet goes into the query."""
     _check_constant("scale", call.scale)
     scale = to_device("scale", call.scale, call.query.device)
@@ -213,7 +228,7 @@ def _attend_with_scaled_query(call: Call, ends_align: bool, notify: Notify | Non
         q = readable("query", q) * scale
     with without_autocast(q):
         scaled = Call(q, k, v, call.attn_mask, call.dropout_p, call.is_causal, 1.0, call.enable_gqa)
-        return _attend(scaled, ends_align, notify).to(dtype)
+        return _attend(scaled, ends_align, notify, pack).to(dtype)
 
 
 def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:

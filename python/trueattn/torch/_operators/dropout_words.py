@@ -35,7 +35,7 @@ def check_seed(seed: object, device: torch.device) -> int | Tensor:
 def check_origin(
     origin: object, device: torch.device, q_starts: Tensor | None = None
 ) -> tuple[int, ...] | Tensor:
-    """Four ints, or one tensor of them if any is a tensor. Each packed sequence may have its own."""
+    """Four ints, or one tensor of them if any is a tensor. A packed sequence may have its own."""
     name = "dropout_origin"
     if origin is None:
         return origin_items(None)

@@ -13,7 +13,7 @@ import torch
 import trueattn
 from trueattn._arguments import read_flag
 from trueattn.torch import _private
-from trueattn.torch._patch import takeover
+from trueattn.torch._patch import takeover, varlen
 from trueattn.torch._patch.support import Reason
 
 _NO_CALL = (
@@ -53,6 +53,7 @@ class _Blocks:
             if not self._open:
                 with contextlib.ExitStack() as undo:
                     takeover.install(self, undo)
+                    varlen.install(undo)
                     self._undo = undo.pop_all()
             self._set_open((*self._open, block))
         return block
@@ -99,7 +100,7 @@ class _Blocks:
         is_new = not any(reason.kind in block.warned_of for block in blocks)
         for block in blocks:
             block.saw_call = True
-        message = f"trueattn cannot serve a call of scaled_dot_product_attention: {reason.text}"
+        message = f"trueattn cannot serve a call of PyTorch's attention: {reason.text}"
         if strict:
             raise NotImplementedError(f"{message}. Without strict=True, PyTorch would compute it")
         for block in blocks:
@@ -142,6 +143,7 @@ def patch(*, strict: bool = False) -> Iterator[None]:
     """Within this context, trueattn computes PyTorch's `scaled_dot_product_attention`.
 
     That covers diffusers, `nn.Transformer`, and `nn.MultiheadAttention` with `need_weights=False`.
+    It computes `torch.nn.attention.varlen.varlen_attn` too.
     The patch holds for all threads until the last such context ends. With activation
     checkpointing, keep the backward pass inside it, since that runs the forward code again.
     A block in which trueattn computes no attention, and none goes to PyTorch, warns when it ends.

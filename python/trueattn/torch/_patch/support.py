@@ -1,7 +1,7 @@
 """Which valid calls of PyTorch's `scaled_dot_product_attention` the kernels cannot serve."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from trueattn import _native
 from trueattn._arguments import CUDA, MAX_BATCH_AXES
-from trueattn.torch import _private
+from trueattn.torch import _jagged, _private
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._operators.fallback_gradients import SECOND_DERIVATIVE
 from trueattn.torch._sdpa import Call
@@ -30,6 +30,9 @@ class Reason(NamedTuple):
 
 def why_not(call: Call) -> Reason | None:
     """Why the call is beyond trueattn; None if it is not, or if it is wrong for PyTorch too."""
+    if any(_jagged.is_jagged(x) for x in call[:3]):
+        values: list[Any] = [x.values() if _jagged.is_jagged(x) else x for x in call[:4]]
+        call = Call(*values, *call[4:])
     query, value = call.query, call.value
     tensors = {"query": query, "key": call.key, "value": value}
     if call.attn_mask is not None:
@@ -58,7 +61,7 @@ def why_not(call: Call) -> Reason | None:
 
 def _why_unreadable(tensor: Tensor) -> str | None:
     if tensor.is_nested:
-        return "is a nested tensor"
+        return "is a nested tensor whose layout is not jagged"
     if tensor.layout is not torch.strided:
         return f"has layout {tensor.layout}"
     kind = type(tensor)

@@ -11,7 +11,7 @@ import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -59,12 +59,7 @@ _recent_kernels: collections.deque[Any] = collections.deque(maxlen=4096)
 def install(observer: Observer, undo: contextlib.ExitStack) -> None:
     global _observer
     _observer = observer
-    library = undo.enter_context(_private.scoped_library("aten"))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key in _DISPATCH_KEYS:
-            library.impl(_OPERATOR, _kernel_before(key), key, with_keyset=True)
-            _recent_kernels.append(_registered_kernel(key))
+    replace_kernels(undo, _OPERATOR, _DISPATCH_KEYS, _serve_operator)
     undo.enter_context(_private.export_kernel(_OPERATOR, _serve_operator))
     undo.enter_context(_private.compile_cache_suffix("+trueattn"))
     for detour in _DETOURS:
@@ -77,16 +72,28 @@ def install(observer: Observer, undo: contextlib.ExitStack) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
 
 
-def _registered_kernel(key: str) -> Any:
+def replace_kernels(
+    undo: contextlib.ExitStack, operator: Any, keys: Sequence[str], serve: Callable[..., Any]
+) -> None:
+    """Until `undo`, each of these kernels is `serve(the kernel that it was, *arguments)`."""
+    library = undo.enter_context(_private.scoped_library(operator.namespace))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in keys:
+            library.impl(operator, _kernel_before(operator, key, serve), key, with_keyset=True)
+            _recent_kernels.append(_registered_kernel(operator, key))
+
+
+def _registered_kernel(operator: Any, key: str) -> Any:
     # An alias cannot be looked up, but the meta device has no kernel other than the composite one.
-    return torch.library.get_kernel(_OPERATOR, key.replace("CompositeImplicitAutograd", "Meta"))
+    return torch.library.get_kernel(operator, key.replace("CompositeImplicitAutograd", "Meta"))
 
 
-def _kernel_before(key: str) -> Callable[..., Tensor]:
-    previous = _registered_kernel(key)
+def _kernel_before(operator: Any, key: str, serve: Callable[..., Any]) -> Callable[..., Any]:
+    previous = _registered_kernel(operator, key)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return _serve_operator(functools.partial(previous.call_boxed, keys), *args, **kwargs)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return serve(functools.partial(previous.call_boxed, keys), *args, **kwargs)
 
     return _private.hide_from_compiler(kernel)
 
@@ -96,6 +103,16 @@ def _serve_operator(pytorchs: Callable[..., Tensor], *args: Any, **kwargs: Any) 
 
 
 def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = False) -> Tensor:
+    def by_trueattn(notify: Notify | None) -> Tensor:
+        return _sdpa.attend(call, ends_align=ends_align, notify=notify)
+
+    return route(call, by_trueattn, by_pytorch)  # type: ignore[no-any-return]
+
+
+def route(
+    call: Call, by_trueattn: Callable[[Notify | None], Any], by_pytorch: Callable[[], Any]
+) -> Any:
+    """Chooses who computes a call, and tells the observer."""
     assert _observer is not None
     if _thread.is_in_pytorch:
         return by_pytorch()
@@ -113,21 +130,24 @@ def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = Fals
             torch.compiler.is_compiling() or _private.transforms_are_active()
         )
         notify = _observer.fallback_notifier() if trains_eagerly else None
-        return _sdpa.attend(call, ends_align=ends_align, notify=notify)
+        return by_trueattn(notify)
     _thread.is_in_pytorch = True
     try:
         out = by_pytorch()
     finally:
         _thread.is_in_pytorch = False
-    return out * agreed if agreed is not None and torch.compiler.is_compiling() else out
+    if agreed is None or not torch.compiler.is_compiling():
+        return out
+    return out * agreed if isinstance(out, Tensor) else (out[0] * agreed, *out[1:])
 
 
-class _Detour:
-    """Wraps a function by which one of PyTorch's own subclasses would get around the operator."""
+class OnImport:
+    """Calls `change(module, undo)` in each patch, as soon as the module is loaded."""
 
-    def __init__(self, place: tuple[str, str | None, str], wrap: Callable[[Any], Any]) -> None:
-        self._module, self._class, self._name = place
-        self._wrap = functools.cache(wrap)  # Compiled code is guarded on the wrapper's identity.
+    def __init__(
+        self, module: str, change: Callable[[ModuleType, contextlib.ExitStack], None]
+    ) -> None:
+        self._module, self._change = module, change
         self._undo: contextlib.ExitStack | None = None
         self._awaits_import = False
 
@@ -136,14 +156,26 @@ class _Detour:
         undo.callback(setattr, self, "_undo", None)
         if self._module in sys.modules or not self._awaits_import:
             self._awaits_import = True
-            when_imported(self._module, self._replace)
+            when_imported(self._module, self._on_import)
 
-    def _replace(self, module: ModuleType) -> None:
-        owner = module if self._class is None else getattr(module, self._class, None)
-        original = getattr(owner, "__dict__", {}).get(self._name)
-        if self._undo is not None and original is not None:
-            self._undo.callback(setattr, owner, self._name, original)
-            setattr(owner, self._name, self._wrap(original))
+    def _on_import(self, module: ModuleType) -> None:
+        if self._undo is not None:
+            self._change(module, self._undo)
+
+
+def _detour(place: tuple[str, str | None, str], wrap: Callable[[Any], Any]) -> OnImport:
+    """Wraps a function by which one of PyTorch's own subclasses would get around the operator."""
+    module_name, class_name, name = place
+    wrap = functools.cache(wrap)  # Compiled code is guarded on the wrapper's identity.
+
+    def replace(module: ModuleType, undo: contextlib.ExitStack) -> None:
+        owner = module if class_name is None else getattr(module, class_name, None)
+        original = getattr(owner, "__dict__", {}).get(name)
+        if original is not None:
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, wrap(original))
+
+    return OnImport(module_name, replace)
 
 
 def _wrap_jagged(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -184,6 +216,6 @@ def _attend_lower_right(
 
 
 _DETOURS = (
-    _Detour(_private.CAUSAL_BIAS_ATTENTION, _wrap_causal_bias),
-    _Detour(_private.JAGGED_ATTENTION, _wrap_jagged),
+    _detour(_private.CAUSAL_BIAS_ATTENTION, _wrap_causal_bias),
+    _detour(_private.JAGGED_ATTENTION, _wrap_jagged),
 )
