@@ -188,6 +188,7 @@ TABLE = {"block_table": torch.tensor([[0], [1]])}
         ({"cache_leftpad": torch.tensor([0, 3])}, ValueError, "cache_leftpad is negative or"),
         ({"block_table": torch.tensor([[0], [2]])}, ValueError, "block_table holds an index"),
         (TABLE | {"cache_leftpad": torch.tensor([0, 0])}, ValueError, "given with block_table"),
+        ({"v_cache": torch.ones(1, 1, 4).expand(2, 4, 1, 4)}, ValueError, "v_cache is expanded"),
         ({"v": None}, TypeError, "v is of type NoneType"),
         ({"k": torch.ones(1, 1, 1, 4)}, ValueError, r"k has shape \(1, 1, 1, 4\)"),
         ({"v": torch.ones(2, 1, 1, 4).half()}, TypeError, "v has type torch.float16"),
@@ -201,5 +202,5 @@ def test_refusals_name_the_argument_and_leave_the_cache(changes, error, message)
     cache = torch.zeros(2, 4, 1, 4)
     arguments = dict.fromkeys("qkv", torch.ones(2, 1, 1, 4)) | {"cache_seqlens": 2}
     with pytest.raises(error, match=message):
-        flash_attn_with_kvcache(k_cache=cache, v_cache=cache, **arguments | changes)
+        flash_attn_with_kvcache(**arguments | {"k_cache": cache, "v_cache": cache} | changes)
     assert not cache.any()

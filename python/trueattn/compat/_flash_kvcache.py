@@ -54,6 +54,8 @@ def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) 
         expected = (q.shape[0], k.shape[1], *cache.shape[2:])
         if new.shape != expected:
             raise ValueError(f"{name} has shape {tuple(new.shape)}; expected {expected}")
+        if any(cache.stride(dim) == 0 and cache.shape[dim] > 1 for dim in range(4)):
+            raise ValueError(f"{name}_cache is expanded, so writes would collide; clone it")
 
 
 def flash_attn_with_kvcache(

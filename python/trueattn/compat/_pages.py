@@ -30,7 +30,7 @@ def pages_exist(table: Tensor, pool: Tensor, lengths: Tensor) -> Tensor:
     return ((firsts >= lengths[:, None]) | ((table >= 0) & (table < pool.shape[0]))).all()
 
 
-def read_block_table(table: Any, q: Tensor, pool: Tensor, name: str, lengths: Tensor) -> Tensor:
+def read_block_table(table: Tensor, q: Tensor, pool: Tensor, name: str, lengths: Tensor) -> Tensor:
     """The table on q's device. `name` is the argument that gave the `lengths`."""
     check_rows("block_table", table, lengths.shape[0], "pages of a sequence")
     table = beside(q, "block_table", table)

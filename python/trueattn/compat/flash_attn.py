@@ -61,8 +61,9 @@ def _unstack(given: dict[str, Tensor], tokens: str) -> list[Tensor]:
 def _batched(given: dict[str, Tensor], options: Options) -> Any:
     with errors_reach_all_ranks(*given.values()):
         q, k, v = _unstack(given, "batch, length")
-        keywords = options.translate() | {"q_offset": k.shape[1] - q.shape[1]}
-    return _flash_results(attention(q, k, v, **keywords), keywords)
+        keywords = options.translate()
+    out = attention(q, k, v, q_offset=k.shape[1] - q.shape[1], **keywords)
+    return _flash_results(out, keywords)
 
 
 def _origins_in_pack(q_starts: Tensor, kv_starts: Tensor) -> Tensor:

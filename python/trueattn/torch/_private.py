@@ -53,7 +53,7 @@ def with_values(jagged: Any, values: Tensor) -> Tensor:
     """The same sequences, along axis 1. The public constructor warns whenever it is traced."""
     from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 
-    return nested_view_from_values_offsets_lengths(  # type: ignore[no-any-return, no-untyped-call]
+    return nested_view_from_values_offsets_lengths(  # type: ignore[no-any-return]
         values,
         jagged.offsets(),
         jagged.lengths(),

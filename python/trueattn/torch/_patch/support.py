@@ -32,7 +32,7 @@ def why_not(call: Call) -> Reason | None:
     """Why the call is beyond trueattn; None if it is not, or if it is wrong for PyTorch too."""
     if any(_jagged.is_jagged(x) for x in call[:3]):
         values: list[Any] = [x.values() if _jagged.is_jagged(x) else x for x in call[:4]]
-        call = Call(*values, *call[4:])
+        call = Call._make([*values, *call[4:]])
     query, value = call.query, call.value
     tensors = {"query": query, "key": call.key, "value": value}
     if call.attn_mask is not None:
