@@ -1,6 +1,5 @@
 """Checks a paged cache and its `block_table`, under the names that the drop-ins' callers use."""
 
-
 import torch
 from torch import Tensor
 
