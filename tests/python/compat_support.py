@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from trueattn import _native
+from trueattn.torch import _shortcut
 
 
 @contextlib.contextmanager
@@ -23,7 +24,16 @@ def kernel_calls():
 
         return counted
 
+    shortcut = _shortcut.attend
+
+    def counted_shortcut(*args):
+        out = shortcut(*args)
+        if out is not None:
+            calls["forward"] += 1
+        return out
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_shortcut, "attend", counted_shortcut)
         for name in ("forward", "backward"):
             patch.setattr(_native, f"attention_{name}", counting(name))
         yield calls

@@ -101,7 +101,7 @@ def test_the_kernel_reads_the_callers_cache(layout, autocast, monkeypatch):
     seen, forward = [], _native.attention_forward
     monkeypatch.setattr(_native, "attention_forward", lambda *x: (seen.append(x[0]), forward(*x)))
     with torch.autocast("cpu", enabled=autocast):
-        out = flash_attn_with_kvcache(**arguments)
+        out, _ = flash_attn_with_kvcache(**arguments, return_softmax_lse=True)
     assert [x.k.data_ptr() for x in seen] == [arguments["k_cache"].data_ptr()]
     assert out.dtype == torch.float32
     if not autocast:
