@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
 from trueattn._operands import Inputs
-from trueattn.torch import _jagged, _private
+from trueattn.torch import _jagged, _private, _shortcut
 from trueattn.torch._attention import attention, packed_attention
 from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias, without_autocast
 from trueattn.torch._distributed import dtensor
@@ -116,7 +116,8 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
     """
     query, key, value = call[:3]
     if type(query) is type(key) is type(value) is Tensor:
-        return _attend_or_explain(call, ends_align, notify)
+        out = None if ends_align or torch.compiler.is_compiling() else _by_shortcut(call)
+        return _attend_or_explain(call, ends_align, notify) if out is None else out
     if any(_jagged.is_jagged(x) for x in (query, key, value)):
         layout = _jagged.read_layout(query, key, value, call.attn_mask)
         values = Call(query.values(), key.values(), value.values(), *call[3:])
@@ -128,6 +129,30 @@ def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None
         if not torch.compiler.is_compiling():
             raise
         return dtensor.fail(error, query, key, value)[0]
+
+
+def _by_shortcut(call: Call) -> Tensor | None:
+    """The core groups heads unasked, so that alone is checked here."""
+    query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa = call
+    if (
+        query.is_nested
+        or key.is_nested
+        or (attn_mask is not None and type(attn_mask) is not Tensor)
+    ):
+        return None
+    if enable_gqa is not True and (
+        enable_gqa is not False or query.shape[-3:-2] != key.shape[-3:-2]
+    ):
+        return None
+    if attn_mask is None:
+        inputs = Inputs(query, key, value)
+    elif attn_mask.dtype == torch.bool:
+        inputs = Inputs(query, key, value, mask=attn_mask)
+    else:
+        inputs = Inputs(query, key, value, bias=attn_mask)
+    numbers = (is_causal, None, 0 if is_causal is True else None, scale, None, dropout_p, False)
+    out: Tensor | None = _shortcut.attend(inputs, numbers, True)
+    return out
 
 
 def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
