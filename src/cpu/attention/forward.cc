@@ -126,6 +126,7 @@ void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> r
     const Line line = out[i];
     store_row(values, factor, p.v_dim, line.data, line.type, line.stride);
     if (outputs.out_residue.present) write_residue(values, factor, p.v_dim, line, residue[i]);
+    if (!outputs.lse.present && !outputs.row_stats.present) continue;
     const Real log_sum = state.sum == 0 ? 0 : std::log(state.sum);
     if (outputs.lse.present) lse[row].set(0, state.row_max + log_sum);
     if (outputs.row_stats.present) {
@@ -177,7 +178,7 @@ class RowBlock {
       queue.clear();
       logits.queue_reads(rows, queue);
       matmul<Format>(q_.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
-                     buffers_.scores, {count, columns.width(), p_.dim}, Result::kOverwrite,
+                     buffers_.scores, {count, columns.keys, p_.dim}, Result::kOverwrite,
                      queue.unless_empty());
       weigh(rows, columns, logits, dropout, buffers_.scores, sums);
       matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,

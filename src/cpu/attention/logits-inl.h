@@ -90,8 +90,8 @@ class TileLogits {
       queue.add(mask_, rows, first_key_, columns_.keys);
   }
 
-  // Works in place, and gives hidden pairs -inf. Returns the lanes' maxima. If the terms have a
-  // slope, `slopes` gets it unless it is null.
+  // Works in place, and gives -inf to hidden pairs and past the last key. Returns the lanes'
+  // maxima. If the terms have a slope, `slopes` gets it unless it is null.
   HWY_INLINE V compute(const Row& row, Real* x, Real* slopes) {
     constexpr int kCap = ScoreTerms::kSoftcap, kBias = ScoreTerms::bit(Input::bias);
     const Real* bias = p_.bias.present ? bias_of(row) : nullptr;
@@ -213,15 +213,21 @@ class TileLogits {
     });
   }
 
-  V apply_range(const Row& row, Real* x) const {
+  // Only the vectors at the row's ends change.
+  HWY_INLINE V apply_range(const Row& row, Real* x) const {
     const WordTag<Real> words;
+    const int width = columns_.width();
+    const int begin = row.keys.begin - first_key_;
     // Keys before the range wrap around to large numbers.
-    const auto past_begin =
-        hn::Iota(words, 0) + hn::Set(words, static_cast<u32>(first_key_ - row.keys.begin));
+    const auto past_begin = hn::Iota(words, 0) - hn::Set(words, static_cast<u32>(begin));
     const auto length = hn::Set(words, row.keys.end - row.keys.begin);
-    return hide_unless(x, [&](int j) HWY_ATTR {
-      return to_real_mask<Real>(past_begin + hn::Set(words, j) < length);
-    });
+    const auto hide = [&](int j) HWY_ATTR {
+      const auto visible = to_real_mask<Real>(past_begin + hn::Set(words, j) < length);
+      store_as<Real>(hn::IfThenElse(visible, load_as<Real>(x + j), splat(-kInfinity<Real>)), x + j);
+    };
+    for (int j = 0; j < lesser(begin, width); j += kWidth) hide(j);
+    for (int j = greater(row.keys.end - first_key_, 0) & -kWidth; j < width; j += kWidth) hide(j);
+    return transform(x, [](V logit, int /*j*/) HWY_ATTR { return logit; });
   }
 
   const Problem& p_;
