@@ -1,5 +1,6 @@
 // A step takes two vectors' worth of keys through all units of a bundle, so that memory is read
-// nearly in order in either layout, and fetches a later step's lines as it goes.
+// nearly in order in either layout, and fetches later lines as it goes.
+#include <bit>
 #include <cstring>
 
 #include "cpu/attention/few_rows.h"
@@ -16,8 +17,31 @@ namespace {
 
 // A run is one vector's worth of keys whose lines are evenly spaced.
 struct Step {
-  std::array<const char*, 2> runs, later_runs;
-  i64 stride, later_stride;  // In bytes.
+  std::array<const char*, 2> runs;
+  i64 stride;  // In bytes.
+};
+
+// Memory is fastest read as a few long streams, which the products' own order is not. So while they
+// work on one block of runs, the next is fetched in this many.
+constexpr int kStreams = 4;
+
+// Walks pieces of contiguous memory, one for each stream at a time, and stays on the last.
+struct Fetcher {
+  using Pieces = std::array<const char*, kStreams>;
+  static constexpr int kBytes = kStreams * kCacheLine;  // Of one `fetch`.
+
+  HWY_INLINE void fetch() {
+#pragma GCC unroll 4
+    for (const char* piece : *pieces) __builtin_prefetch(piece + offset, 0, 2);
+    offset += kCacheLine;
+    if (offset < piece_bytes) return;
+    offset = 0;
+    pieces += pieces != last;
+  }
+
+  const Pieces* pieces;
+  const Pieces* last;
+  i64 offset, piece_bytes;
 };
 
 // The runs of a stream.
@@ -48,9 +72,24 @@ class Runs {
   // The step of runs `run` and the next. Uneven ones are copied, with zeros past the last key.
   HWY_INLINE Step step(int run, int unit, char* staging) const {
     if (run + 1 < count_ && is_even_[run] && is_even_[run + 1])
-      return {{start(run, unit), start(run + 1, unit)}, {}, stride(), 0};
+      return {{start(run, unit), start(run + 1, unit)}, stride()};
     gather(run * kRun, unit, staging);
-    return {{staging, staging + i64{kRun} * line_bytes_}, {}, line_bytes_, 0};
+    return {{staging, staging + i64{kRun} * line_bytes_}, line_bytes_};
+  }
+
+  // For up to `most` runs from `first` on. An uneven run may have it fetch lines that nobody reads.
+  Fetcher fetcher(int first, int most, int units, Fetcher::Pieces* pieces) const {
+    const int each = static_cast<int>(ceil_div(lesser(most, count_ - first), kStreams));
+    const i64 key_bytes = i64{line_bytes_} * (lines_.head_bytes == line_bytes_ ? units : 1);
+    const int keys = stride() == key_bytes ? kRun : 1;  // In a piece.
+    Fetcher::Pieces* end = pieces;
+    for (int run = first; run < first + each; ++run) {
+      for (int key = 0; key < kRun; key += keys, ++end) {
+        for (int i = 0; i < kStreams; ++i)
+          (*end)[i] = starts_[lesser(run + i * each, count_ - 1)] + key * stride();
+      }
+    }
+    return {pieces, end - 1, 0, keys * key_bytes};
   }
 
  private:
@@ -91,46 +130,51 @@ class FewRows {
   static void by_keys(const Tile& tile) {
     const int dim = tile.keys.unit.problem.dim;
     constexpr std::array kKernels = {dot<1>, dot<2>, dot<3>, dot<4>};
-    for_each_step(tile, dim, [&](const Step& step, i64 row, int rows, int column) HWY_ATTR {
-      kKernels[rows - 1](step, dim, tile.left.from(row), tile.result.from(row, column));
-    });
+    for_each_step(
+        tile, dim, [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
+          kKernels[rows - 1](step, ahead, dim, tile.left.from(row), tile.result.from(row, column));
+        });
   }
 
   static void by_values(const Tile& tile) {
     const int dim = tile.keys.unit.problem.v_dim;
     constexpr std::array kKernels = {weigh<1>, weigh<2>, weigh<3>, weigh<4>};
-    for_each_step(tile, dim, [&](const Step& step, i64 row, int rows, int column) HWY_ATTR {
-      kKernels[rows - 1](step, dim, tile.left.from(row, column / Format::kDepth),
-                         tile.result.from(row));
-    });
+    for_each_step(
+        tile, dim, [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
+          kKernels[rows - 1](step, ahead, dim, tile.left.from(row, column / Format::kDepth),
+                             tile.result.from(row));
+        });
   }
 
  private:
-  // Calls multiply(step, first row, rows, first column of the scores).
+  // Calls multiply(step, fetcher, first row, rows, first column of the scores).
   template <class Multiply>
   static HWY_INLINE void for_each_step(const Tile& tile, int dim, const Multiply& multiply) {
-    constexpr int kBytesAhead = 8192;
+    constexpr int kBlockBytes = 1 << 14;
     const int units = static_cast<int>(tile.columns.size());
-    const int step_bytes = 2 * kWidth * units * dim * static_cast<int>(sizeof(Stored));
-    const int ahead = 2 * static_cast<int>(ceil_div(kBytesAhead, step_bytes));
+    const int run_bytes = kWidth * units * dim * static_cast<int>(sizeof(Stored));
+    const int block = static_cast<int>(std::bit_floor(
+        clamped<unsigned>(kBlockBytes / run_bytes, kStreams, kMaxTileKeys / kWidth)));
     const Runs<kWidth> runs(tile.keys, kMaxTileKeys, dim);
-    const Runs<kWidth> next(tile.next, ahead, dim);
+    const Runs<kWidth> next(tile.next, block, dim);
+    std::array<Fetcher::Pieces, kMaxTileKeys / kStreams> pieces;
+    Fetcher ahead{};
     for (int run = 0; run < runs.count(); run += 2) {
-      const int beyond = run + ahead - static_cast<int>(round_up(runs.count(), 2));
-      const Runs<kWidth>& later = beyond < 0 || next.count() == 0 ? runs : next;
-      const int later_run = &later == &runs ? run + ahead : beyond;
+      if ((run & (block - 1)) == 0) {
+        const bool is_last = run + block >= runs.count();
+        ahead = is_last && next.count() > 0
+                    ? next.fetcher(0, block, units, pieces.data())
+                    : runs.fetcher(is_last ? run : run + block, block, units, pieces.data());
+      }
       for (int unit = 0; unit < units; ++unit) {
         const int column = run * kWidth - tile.columns[unit].begin;
         if (column < 0 || column >= tile.columns[unit].keys) continue;
-        Step step = runs.step(run, unit, reinterpret_cast<char*>(tile.staging));
-        for (int i = 0; i < 2; ++i)
-          step.later_runs[i] = later.start(lesser(later_run + i, later.count() - 1), unit);
-        step.later_stride = later.stride();
+        const Step step = runs.step(run, unit, reinterpret_cast<char*>(tile.staging));
         for (int done = 0; done < tile.rows;) {
           const int left = tile.rows - done;
           const int rows =
               left > kMostRows && left < 2 * kMostRows ? left / 2 : lesser(left, kMostRows);
-          multiply(step, i64{unit} * tile.rows + done, rows, column);
+          multiply(step, ahead, i64{unit} * tile.rows + done, rows, column);
           done += rows;
         }
       }
@@ -155,44 +199,44 @@ class FewRows {
 
   // Transposes 16 bytes of each key in registers, so that keys lie in the lanes.
   template <int kRows>
-  static HWY_NOINLINE void dot(const Step& step, int dim, Matrix<Real> q, Matrix<Real> scores) {
+  static HWY_NOINLINE void dot(const Step& step, Fetcher& fetcher, int dim, Matrix<Real> q,
+                               Matrix<Real> scores) {
     constexpr int kBlock = 16 / sizeof(Real);
-    constexpr int kPieces = kCacheLine / 16;
     constexpr int kCells = kWidens ? 2 : 1;
     std::array<std::array<V, kRows>, 2> sums;
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRows; ++i) sums[i % 2][i / 2] = splat<Real>(0);
     const i64 stride = step.stride;
-    const i64 later_stride = step.later_stride;
+    Fetcher ahead = fetcher;
     const int pieces = dim * static_cast<int>(sizeof(Stored)) / 16;
     const std::array runs = step.runs;
-    for (int piece = 0; piece < pieces; ++piece, q.data += kBlock * kCells) {
-      // A quarter of the later keys' lines at this place.
-      constexpr int kEach = greater(2 * kWidth / kPieces, 1);
-      const int first_key = piece % kPieces * kEach;
-      const char* later = step.later_runs[first_key / kWidth % 2] +
-                          first_key % kWidth * later_stride + piece / kPieces * kCacheLine;
-#pragma GCC unroll 8
-      for (int i = 0; i < kEach; ++i) __builtin_prefetch(later + i * later_stride, 0, 3);
-#pragma GCC unroll 2
-      for (int run = 0; run < 2; ++run) {
-        Blocks<Real> lines;
+    const auto add_piece = [&](int run, int piece) HWY_ATTR __attribute__((always_inline)) {
+      Blocks<Real> lines;
 #pragma GCC unroll 4
-        for (int i = 0; i < kBlock; ++i) {
-          const auto* from = reinterpret_cast<const u8*>(runs[run]) + i * stride + piece * 16;
-          lines[i] = hn::BitCast(Tag<Real>(), load_blocks(Tag<u8>(), from, kBlock * stride));
-        }
-        const Blocks<Real> columns = transpose_blocks<Real>(lines);
+      for (int i = 0; i < kBlock; ++i) {
+        const auto* from = reinterpret_cast<const u8*>(runs[run]) + i * stride + i64{piece} * 16;
+        lines[i] = hn::BitCast(Tag<Real>(), load_blocks(Tag<u8>(), from, kBlock * stride));
+      }
+      const Blocks<Real> columns = transpose_blocks<Real>(lines);
 #pragma GCC unroll 8
-        for (int cell = 0; cell < kBlock * kCells; ++cell) {
-          V keys = columns[cell / kCells];
-          if constexpr (kWidens) keys = widened(keys, cell % 2);
+      for (int cell = 0; cell < kBlock * kCells; ++cell) {
+        V keys = columns[cell / kCells];
+        if constexpr (kWidens) keys = widened(keys, cell % 2);
 #pragma GCC unroll 4
-          for (int row = 0; row < kRows; ++row)
-            sums[run][row] = Format::multiply_add(splat(q[row][cell]), keys, sums[run][row]);
+        for (int row = 0; row < kRows; ++row) {
+          const V factor = splat(q[row][i64{piece} * kBlock * kCells + cell]);
+          sums[run][row] = Format::multiply_add(factor, keys, sums[run][row]);
         }
       }
+    };
+    // Keys 4 KiB apart share one set of the cache, which cannot hold the lines of both runs.
+    const int lag = stride % 4096 == 0 ? kCacheLine / 16 : 0;
+    for (int piece = 0; piece < pieces + lag; ++piece) {
+      for (int bytes = 0; bytes < 2 * kWidth * 16; bytes += Fetcher::kBytes) ahead.fetch();
+      if (piece < pieces) add_piece(0, piece);
+      if (piece >= lag) add_piece(1, piece - lag);
     }
+    fetcher = ahead;
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRows; ++i)
       store_as<Real>(sums[i % 2][i / 2], scores[i / 2] + i % 2 * kWidth);
@@ -211,26 +255,21 @@ class FewRows {
   }
 
   template <int kRows, int kVectors>
-  static HWY_INLINE void weigh_panel(const Step& step, int column, Matrix<Real> weights,
-                                     Matrix<Real> result) {
+  static HWY_INLINE void weigh_panel(const Step& step, Fetcher& fetcher, int column,
+                                     Matrix<Real> weights, Matrix<Real> result) {
     constexpr int kVectorBytes = kWidth * sizeof(Stored);
+    constexpr int kCellBytes = Format::kDepth * kVectors * kVectorBytes;
     std::array<V, size_t{kRows} * kVectors> sums;
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i)
       sums[i] = load_as<Real>(result[i / kVectors] + column + i % kVectors * kWidth);
     const i64 stride = step.stride;
-    const i64 later_stride = step.later_stride;
+    Fetcher ahead = fetcher;
     for (int run = 0; run < 2; ++run) {
       const char* line = step.runs[run] + column * sizeof(Stored);
-      const char* later = step.later_runs[run] + column * sizeof(Stored);
 #pragma GCC unroll 2
       for (int cell = 0; cell < kWidth / Format::kDepth; ++cell, ++weights.data) {
-#pragma GCC unroll 2
-        for (int key = 0; key < Format::kDepth; ++key, later += later_stride) {
-#pragma GCC unroll 8
-          for (int byte = 0; byte < kVectors * kVectorBytes; byte += kCacheLine)
-            __builtin_prefetch(later + byte, 0, 3);
-        }
+        if (cell % greater(Fetcher::kBytes / kCellBytes, 1) == 0) ahead.fetch();
         std::array<V, kRows> factors;
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) factors[row] = splat(*weights[row]);
@@ -246,22 +285,23 @@ class FewRows {
         line += Format::kDepth * stride;
       }
     }
+    fetcher = ahead;
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i)
       store_as<Real>(sums[i], result[i / kVectors] + column + i % kVectors * kWidth);
   }
 
   template <int kRows>
-  static HWY_NOINLINE void weigh(const Step& step, int dim, Matrix<Real> weights,
+  static HWY_NOINLINE void weigh(const Step& step, Fetcher& fetcher, int dim, Matrix<Real> weights,
                                  Matrix<Real> result) {
     // Beside the sums, registers hold a weight for each row and a vector of values.
     constexpr int kVectors = kRegisters == 32 ? 4 : kRows == 1 ? 8 : kRows < 4 ? 4 : 2;
     int column = 0;
     for (; column + kVectors * kWidth <= dim; column += kVectors * kWidth)
-      weigh_panel<kRows, kVectors>(step, column, weights, result);
+      weigh_panel<kRows, kVectors>(step, fetcher, column, weights, result);
     for (; kVectors > 2 && column + 2 * kWidth <= dim; column += 2 * kWidth)
-      weigh_panel<kRows, 2>(step, column, weights, result);
-    if (column < dim) weigh_panel<kRows, 1>(step, column, weights, result);
+      weigh_panel<kRows, 2>(step, fetcher, column, weights, result);
+    if (column < dim) weigh_panel<kRows, 1>(step, fetcher, column, weights, result);
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/attention/few_rows.h"
 #include "cpu/threads.h"
 #include "formulas/attention/sequences.h"
 
@@ -54,6 +55,12 @@ ForwardSchedule::Share ForwardSchedule::share_out(const Problem& p, i64 rows, in
   share.bundle = bundle_size(
       p, rows,
       static_cast<i64>(wanted_tasks * widest <= unbundled ? widest : unbundled / wanted_tasks));
+  // Reading in place gains more from a wide bundle than from spare tasks, if all threads get as
+  // many.
+  for (int wider = share.bundle + 1; entries_ == 1 && rows <= kFewRows && wider <= widest;
+       ++wider) {
+    if (kv_heads_ % wider == 0 && kv_heads_ / wider % threads_ == 0) share.bundle = wider;
+  }
   return share;
 }
 
