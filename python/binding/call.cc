@@ -175,10 +175,8 @@ Context::Context(const nb::tuple& context) {
 }
 
 void Context::allocate_workspace(size_t bytes) {
-  // A CPU call ends before its thread makes the next, so small ones share a block that stays in
-  // cache.
-  constexpr size_t kKeptBytes = size_t{4} << 20;
-  if (context_.threads > 0 && bytes <= kKeptBytes) {
+  if (bytes == 0) return;
+  if (is_on_cpu() && bytes <= kKeptBytes) {
     thread_local const auto kept = std::make_unique_for_overwrite<std::array<char, kKeptBytes>>();
     context_.workspace = kept->data();
     context_.workspace_bytes = bytes;

@@ -49,33 +49,46 @@ class Context {
   // `call(context)` returns a status, and runs without the interpreter's lock.
   template <class Call>
   void run(const Call& call) {
-    trueattn_status status = TRUEATTN_OK;
-    {
-      const nb::gil_scoped_release unlocked;
-      status = call(&context_);
-    }
-    raise_on_failure(status);
+    raise_on_failure(run_unlocked(call));
   }
 
   // First allocates the workspace that `query(context, &bytes)` asks for.
   template <class Query, class Call>
   void run(const Query& query, const Call& call) {
-    raise_on_failure(run_unless_refused(query, call));
+    size_t bytes = 0;
+    raise_on_failure(query(&context_, &bytes));
+    allocate_workspace(bytes);
+    run(call);
   }
 
-  // The same, but returns the query's status in place of raising for it.
+  // The same for a call that may be made twice, but false if the query refuses it. A query takes
+  // as long as a small call, so the kept workspace is tried first.
   template <class Query, class Call>
-  trueattn_status run_unless_refused(const Query& query, const Call& call) {
+  bool run_unless_refused(const Query& query, const Call& call) {
+    if (is_on_cpu()) {
+      allocate_workspace(kKeptBytes);
+      if (run_unlocked(call) == TRUEATTN_OK) return true;
+    }
     size_t bytes = 0;
-    const trueattn_status status = query(&context_, &bytes);
-    if (status != TRUEATTN_OK) return status;
-    if (bytes > 0) allocate_workspace(bytes);
+    if (query(&context_, &bytes) != TRUEATTN_OK) return false;
+    allocate_workspace(bytes);
     run(call);
-    return status;
+    return true;
   }
 
  private:
+  // A CPU call ends before its thread makes the next, so small ones share a block that stays in
+  // cache.
+  static constexpr size_t kKeptBytes = size_t{4} << 20;
+
+  bool is_on_cpu() const { return context_.threads > 0; }
   void allocate_workspace(size_t bytes);
+
+  template <class Call>
+  trueattn_status run_unlocked(const Call& call) {
+    const nb::gil_scoped_release unlocked;
+    return call(&context_);
+  }
 
   trueattn_context context_ = empty_struct<trueattn_context>();
   nb::object allocate_;

@@ -144,14 +144,14 @@ class Shortcut {
                          swapped[2].swap(inputs.v) && swapped[3].swap(outputs.out))) {
       return nb::none();
     }
-    const trueattn_status status = context_of(out).run_unless_refused(
+    const bool ran = context_of(out).run_unless_refused(
         [&](const trueattn_context* where, size_t* bytes) {
           return trueattn_attention_forward_workspace(&inputs, &outputs, where, bytes);
         },
         [&](const trueattn_context* where) {
           return trueattn_attention_forward(&inputs, &outputs, where);
         });
-    return status == TRUEATTN_OK ? out : nb::none();
+    return ran ? out : nb::none();
   }
 
   nb::object linear(const nb::tuple& arrays) const {
@@ -167,14 +167,14 @@ class Shortcut {
       return nb::none();
     const nb::object y = new_empty(arrays[0], *call.x, call.weight->shape[0]);
     call.y = tensors.add_new("y", y);
-    const trueattn_status status = context_of(y).run_unless_refused(
+    const bool ran = context_of(y).run_unless_refused(
         [&](const trueattn_context* where, size_t* bytes) {
           return trueattn_linear_workspace(&call, TRUEATTN_FORWARD, where, bytes);
         },
         [&](const trueattn_context* where) {
           return trueattn_linear(&call, TRUEATTN_FORWARD, where);
         });
-    return status == TRUEATTN_OK ? y : nb::none();
+    return ran ? y : nb::none();
   }
 
  private:

@@ -6,9 +6,7 @@ from torch import Tensor
 
 from trueattn.compat._packing import check_boundaries
 from trueattn.compat._tensors import beside
-from trueattn.torch._assertions import check as check
-from trueattn.torch._assertions import is_free_to_read as is_free_to_read
-from trueattn.torch._assertions import require
+from trueattn.torch._assertions import is_free_to_read, require
 from trueattn.torch._runtime import is_known
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from trueattn.compat import _packing
-from trueattn.compat._boundaries import check, is_free_to_read
 from trueattn.compat._transformers.layers import Role, role_of
 from trueattn.compat._transformers.mask import CompactMask, move
+from trueattn.torch._assertions import check, is_free_to_read
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueattn.compat._boundaries import check, is_free_to_read
 from trueattn.compat._transformers import invariance, paged, starts
 from trueattn.compat._transformers.mask import CompactMask
 from trueattn.torch import _private, attention, packed_attention
+from trueattn.torch._assertions import check, is_free_to_read
 
 
 def _invariantly(

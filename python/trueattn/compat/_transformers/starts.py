@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueattn.compat._boundaries import check, is_free_to_read
 from trueattn.compat._transformers.invariance import refusal
+from trueattn.torch._assertions import check, is_free_to_read
 
 # Every back end's chunk of keys divides this, so a shift by it moves no tile.
 CHUNK = 1024
