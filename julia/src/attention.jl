@@ -43,7 +43,7 @@ would give.
 
 Options have `N` for `B...`, but `q_positions` and segment ids are packed like their tokens. By
 default `q_offset` is each sequence's keys less its queries. With `page_table`, pass `nothing` for
-`kv_starts`, and `kv_lengths`.
+`kv_starts`, and `kv_lengths`. `dropout_origin` may be `(4, N)`.
 """
 function packed_attention(q, k, v, q_starts, kv_starts; options...)
     return evaluate(packed_attention, (q, k, v, q_starts, kv_starts), values(options))
@@ -168,7 +168,8 @@ function dropout_words(fields::NamedTuple, dropout::Real, seed, origin)
     sequences = isnothing(q_starts) || !isnothing(kv_starts) ? () : (size(q_starts, 1) - 1,)
     q_words, kv_words = words(size(q, 3)), words(key_count, sequences...)
     arguments = (;
-        q_words, kv_words, q_starts, kv_starts, seed_field(q, seed)..., origin_field(q, origin)...,
+        q_words, kv_words, q_starts, kv_starts, seed_field(q, seed)...,
+        (isnothing(q_starts) ? origin_field : packed_origin_field)(q, origin)...,
     )
     call(:trueattn_dropout_words, pack(DropoutArguments, arguments), context(q))
     return (; q_dropout_words=q_words, kv_dropout_words=kv_words)
@@ -189,3 +190,6 @@ origin_field(like, origin::AbstractVector{<:Integer}) = (; origins=integers(like
 function origin_field(like, origin)
     throw(ArgumentError("dropout_origin is $(repr(origin)); expected (batch, head, query, key)"))
 end
+
+packed_origin_field(like, origin) = origin_field(like, origin)
+packed_origin_field(like, origin::AbstractMatrix{<:Integer}) = (; origins=integers(like, origin))

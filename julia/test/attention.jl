@@ -58,6 +58,9 @@ end
     gradients = pullback(packed(d_out, q_lengths))
     @test same_bits(out, packed(padded, q_lengths))
     @test same_bits(out, packed_attention(tokens..., q_starts, kv_starts; options...))
+    moved(dropout_origin) =
+        packed_attention(tokens..., q_starts, kv_starts; dropout_origin, options...)
+    @test same_bits(moved([0 0 1; 0 0 2; 0 0 3; 0 0 4])[:, :, 3:8], moved((1, 2, 3, 4))[:, :, 3:8])
     @test keys(gradients)[1:5] == (:q, :k, :v, :q_starts, :kv_starts)
     @test is_close(gradients.k, packed(expected.k, kv_lengths))
     @test is_close(gradients.bias, expected.bias)
