@@ -242,6 +242,7 @@ def in_the_mode(function):
 STEPS = {
     "sum": lambda x: x.view(-1, 5, 7).sum((1, 2), keepdim=True),
     "mean": lambda x: torch.mean(x.view(-1, 5, 7), dim=1),
+    "numpy's names": lambda x: x.softmax(axis=1).topk(2, axis=1)[0] + x.sum(axis=1, keepdims=True),
     "pow": lambda x: (x * x + 1) ** -0.5 + torch.pow(x, 3.0),
     "softplus": lambda x: torch.nn.functional.softplus(x * 9, 2.0),
     "softmax": lambda x: x.view(-1, 5, 7).softmax(1) + x.view(-1, 5, 7).log_softmax(-1),

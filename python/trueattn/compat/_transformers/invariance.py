@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from trueattn.compat._transformers.internals import IMPLEMENTATION
-from trueattn.compat._transformers.row_functions import REPLACEMENTS, is_invariant
+from trueattn.compat._transformers.row_functions import REPLACEMENTS, is_invariant, with_own_names
 from trueattn.compat._transformers.watch import NAME, may_use_the_interface
 from trueattn.torch import _private
 
@@ -84,7 +84,7 @@ class _RowInvariance(TorchFunctionMode):
         if name in REPLACEMENTS and "out" not in kwargs:
             first = args[0] if args else kwargs.get("input")
             if isinstance(first, Tensor) and first.is_floating_point():
-                result = REPLACEMENTS[name](*args, **kwargs)
+                result = REPLACEMENTS[name](*args, **with_own_names(kwargs))
                 if result is not NotImplemented:
                     return result
         result = func(*args, **kwargs)

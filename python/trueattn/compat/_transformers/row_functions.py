@@ -39,6 +39,7 @@ ALWAYS_VECTORIZED = ("cos", "erf", "exp", "log", "log1p", "sin", "sqrt")
 
 _COPYING = frozenset(f"{_MOVING} {_MAKING} {_CASTING} {_COMPARING}".split())
 _ARITHMETIC = frozenset(_ROUNDING_ONCE.split()).union(ALWAYS_VECTORIZED)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def is_invariant(name: str, kwargs: dict[str, Any], result: Any) -> bool:
@@ -51,6 +52,11 @@ def is_invariant(name: str, kwargs: dict[str, Any], result: Any) -> bool:
     # With `alpha` or complex numbers, a part of a kernel may fuse a product into a sum.
     may_fuse = result.is_complex() or kwargs.get("alpha", 1) != 1
     return name in _COPYING or (name in _ARITHMETIC and not may_fuse)
+
+
+def with_own_names(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch's functions also take NumPy's names for their arguments."""
+    return {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -76,10 +82,8 @@ def _reduce(
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    axis: int | Sequence[int] | None = None,
 ) -> Tensor:
     """A sum is a product with ones, whose order follows from the number of terms alone."""
-    dim = axis if dim is None else dim
     dtype = dtype or input.dtype
     if input.ndim == 0:
         return input.to(dtype, copy=True)
