@@ -45,6 +45,11 @@ def test_the_recipes_are_their_masks():
     torch.testing.assert_close(x["triangle"], dense(x["pair_q"], x["pair_k"], x["pair_v"], bias))
 
 
+def test_the_paged_example_decodes_the_bits_of_the_packed_one():
+    x = run("docs/sequences.md")
+    assert torch.equal(x["decoded"][:, 0], x["packed"][x["starts"][1:] - 1])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
