@@ -11,7 +11,7 @@ from trueattn.torch._runtime import is_known
 
 
 def _check_order(name: str, starts: Tensor, total: int | None) -> None:
-    """As `check`, and names the values if it can."""
+    """As `_assertions.check`, and names the values if it can."""
     is_ordered = (starts[0] >= 0) & (starts[1:] >= starts[:-1]).all()
     expected = "expected numbers that never fall, from 0 up"
     if total is not None:
