@@ -67,7 +67,7 @@ def as_packs(
     """Options of `attention` as those of `packed_attention`. `at_most` bounds a row's sequences."""
     batch, q_len = q.shape[:2]
     visible, offset, positions, q_ids, kv_ids = (options.get(name) for name in _BY_ROW)
-    if q_ids is None:
+    if q_ids is None or kv_ids is None:
         edges = torch.arange(2, device=q.device).expand(batch, 2)
         q_starts, kv_starts, ends = edges * q_len, edges * kv_len, edges[:, 1:] * kv_len
     else:
