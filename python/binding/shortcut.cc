@@ -108,15 +108,15 @@ bool has_rank(Field x, int least, int most = kMostAxes) {
   return x != nullptr && x->ndim >= least && x->ndim <= most;
 }
 
-// Whether `read` found every tensor readable.
-template <class Read>
-bool succeeds(const Read& read) {
+// The front end meets the same fault again, and knows which to name first.
+template <class Call>
+nb::object none_on_error(const Call& call) {
   try {
-    read();
-  } catch (const nb::python_error&) {
-    return false;
+    return call();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return nb::none();
   }
-  return true;
 }
 
 // `torch/_shortcut.py` says what the members are.
@@ -134,7 +134,12 @@ class Shortcut {
     auto inputs = empty_struct<trueattn_attention_inputs>();
     if (!read_scalars(numbers, inputs) || !are_plain(arrays)) return nb::none();
     Tensors tensors;
-    if (!read_tensors(arrays, tensors, inputs)) return nb::none();
+    size_t next = 0;
+    for_each_input([&](const InputSpec& spec,
+                       Field& field) { field = tensors.add(spec.keyword, arrays[next++]); },
+                   inputs);
+    if (!has_rank(inputs.q, 3) || !has_rank(inputs.k, 3) || !has_rank(inputs.v, 3))
+      return nb::none();
     const nb::object out = new_output(arrays[0], *inputs.q, *inputs.v, heads_first);
     if (out.is_none()) return out;
     auto outputs = empty_struct<trueattn_attention_outputs>();
@@ -155,16 +160,13 @@ class Shortcut {
   }
 
   nb::object linear(const nb::tuple& arrays) const {
+    if (!are_plain(arrays)) return nb::none();
     auto call = empty_struct<trueattn_linear_arguments>();
     Tensors tensors;
-    const auto read = [&] {
-      call.x = tensors.add("x", arrays[0]);
-      call.weight = tensors.add("weight", arrays[1]);
-      call.bias = tensors.add("bias", arrays[2]);
-    };
-    if (!are_plain(arrays) || !succeeds(read) || !has_rank(call.x, 1) ||
-        !has_rank(call.weight, 2, 2))
-      return nb::none();
+    call.x = tensors.add("x", arrays[0]);
+    call.weight = tensors.add("weight", arrays[1]);
+    call.bias = tensors.add("bias", arrays[2]);
+    if (!has_rank(call.x, 1) || !has_rank(call.weight, 2, 2)) return nb::none();
     const nb::object y = new_empty(arrays[0], *call.x, call.weight->shape[0]);
     call.y = tensors.add_new("y", y);
     const bool ran = context_of(y).run_unless_refused(
@@ -198,16 +200,6 @@ class Shortcut {
     return true;
   }
 
-  static bool read_tensors(const nb::tuple& arrays, Tensors& tensors,
-                           trueattn_attention_inputs& to) {
-    size_t next = 0;
-    const auto read = [&](const InputSpec& spec, Field& field) {
-      field = tensors.add(spec.keyword, arrays[next++]);
-    };
-    return succeeds([&] { for_each_input(read, to); }) && has_rank(to.q, 3) && has_rank(to.k, 3) &&
-           has_rank(to.v, 3);
-  }
-
   Context context_of(nb::handle result) const {
     return Context(nb::borrow<nb::tuple>(context_(result)));
   }
@@ -237,10 +229,10 @@ class Shortcut {
 void bind_shortcut(nb::module_& module) {
   module.def("attention_shortcut", [](const nb::tuple& members, const nb::tuple& arrays,
                                       const nb::tuple& numbers, bool heads_first) {
-    return Shortcut(members).attend(arrays, numbers, heads_first);
+    return none_on_error([&] { return Shortcut(members).attend(arrays, numbers, heads_first); });
   });
   module.def("linear_shortcut", [](const nb::tuple& members, const nb::tuple& arrays) {
-    return Shortcut(members).linear(arrays);
+    return none_on_error([&] { return Shortcut(members).linear(arrays); });
   });
 }
 

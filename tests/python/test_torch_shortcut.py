@@ -82,6 +82,12 @@ def test_gradients_and_autocast_take_the_long_way(taken):
     assert not any(taken)
 
 
+def test_a_wrong_size_is_named_though_its_output_would_not_fit():
+    q = torch.randn(2, 9, 2, 8)
+    with pytest.raises(ValueError, match="head size"):
+        attention(q, q, torch.randn(1).expand(2, 9, 2, 2**40))
+
+
 def test_threads_have_their_own_workspace():
     inputs = torch.randn(4, 3, 1, 100, 2, 32)
     expected = [attention(*qkv) for qkv in inputs]

@@ -122,7 +122,6 @@ class FewRows {
   using V = Vec<Real>;
   using Tile = FewRowsTile<Real>;
   static constexpr int kWidth = kLanes<Real>;
-  static constexpr int kRegisters = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 16 : 32;
   static constexpr int kMostRows = 4;
   static constexpr bool kWidens = sizeof(Stored) == 2 && Format::kDepth == 1;
 

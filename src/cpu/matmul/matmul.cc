@@ -18,7 +18,6 @@ class Matmul {
   using M = Matrix<Real>;
 
   static constexpr int kWidth = kLanes<Real>;
-  static constexpr int kRegisters = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 16 : 32;
   static constexpr int kMostRows = 6;
   static constexpr int kMostVectors = 4;
   static constexpr int kCellsPerPrefetch = 4;  // About the pace at which memory delivers.
