@@ -10,6 +10,8 @@ namespace trueattn::cpu {
 namespace {
 
 constexpr int kProducts = 2;
+// Blocks of whole strips could leave one thread a strip more in each of its few turns.
+constexpr int kRowGrain = kStripRows / 3;
 
 int chunks_in(int keys) { return static_cast<int>(ceil_div(keys, kChunkKeys)); }
 
@@ -43,8 +45,8 @@ ForwardSchedule::Share ForwardSchedule::share_out(const Problem& p, i64 rows, in
   // Large blocks pack the keys less often; small ones even out the threads' loads.
   const i64 strips = ceil_div(rows, kStripRows);
   const auto for_balance = static_cast<i64>(std::ceil(wanted_tasks / kv_heads_));
-  const i64 blocks = greater(ceil_div(strips, kMaxStrips), for_balance);
-  share.block_rows = static_cast<int>(lesser(ceil_div(strips, blocks) * kStripRows, rows));
+  const i64 blocks = clamped(for_balance, ceil_div(strips, kMaxStrips), strips);
+  share.block_rows = static_cast<int>(lesser(round_up(ceil_div(rows, blocks), kRowGrain), rows));
   share.blocks = ceil_div(rows, share.block_rows);
 
   const int widest = bundle_size(p, rows, most_task_rows_ / share.block_rows);

@@ -60,7 +60,11 @@ def new_outputs(q: Tensor, v: Tensor, lse: bool, saved: bool) -> Outputs[Any]:
 
 def forward(inputs: Inputs[Any], scalars: Scalars, lse: bool, saved: bool) -> Outputs[Any]:
     """`saved` asks for what a backward pass reads."""
-    outputs = new_outputs(inputs.q, inputs.v, lse, saved)
+    try:
+        outputs = new_outputs(inputs.q, inputs.v, lse, saved)
+    except RuntimeError:  # Memory may have run out only because a size is wrong.
+        _native.attention_check(inputs, scalars)
+        raise
     _native.attention_forward(inputs, scalars, outputs, context(outputs.out))
     return outputs
 
