@@ -139,8 +139,7 @@ class BackwardTask {
     }
     pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
     matmul<Format>(buffers_.q, buffers_.k_transposed.from(0, columns.begin), buffers_.weights,
-                   {step.count(), columns.keys, p_.dim}, Result::kOverwrite,
-                   queue_.unless_empty());
+                   {step.count(), columns.keys, p_.dim}, Result::kOverwrite, queue_.unless_empty());
     pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
     matmul<Format>(buffers_.d_out, buffers_.v_transposed.from(0, columns.begin), buffers_.d_logits,
                    {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite,
