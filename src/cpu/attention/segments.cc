@@ -30,9 +30,10 @@ bool SegmentKeys::find_in_entry(const Problem& p, const Entry& b, Run* runs) con
   for (int query = 0; query < ranges.q_len; ++query) {
     const i64 id = p.q_segment_ids.integer(b, query);
     if (query == 0 || id != p.q_segment_ids.integer(b, query - 1)) {
-      const auto found = std::ranges::equal_range(runs, end, id, {}, &Run::id);
-      keys = found.empty() ? KeyRange{} : KeyRange{found.front().keys.begin, found.back().keys.end};
-      together = together && found.size() <= 1;
+      const Run* const first = std::ranges::lower_bound(runs, end, id, {}, &Run::id);
+      const Run* const last = std::ranges::upper_bound(runs, end, id, {}, &Run::id);
+      keys = first == last ? KeyRange{} : KeyRange{first->keys.begin, last[-1].keys.end};
+      together = together && last - first <= 1;
     }
     static_cast<KeyRange*>(spans_.data)[spans_.offset(b, query)] = keys;
   }
