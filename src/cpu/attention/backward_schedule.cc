@@ -13,6 +13,14 @@ constexpr int kProducts = 5;
 constexpr i64 kTileRows = 96;
 constexpr i64 kMostTileRows = kTileRows + kTileRows / 2;
 
+// Not inlined: in a loop, GCC 14.3 vectorises these four sums and stores the first two twice.
+[[gnu::noinline]] void step_over(BackwardUnit& unit, i64 rows, bool shares_d_q) {
+  unit.first_row += rows;
+  unit.first_row_tile += unit.tiles.row_tiles;
+  unit.first_key_tile += unit.tiles.key_tiles;
+  unit.first_d_q_row += shares_d_q ? rows : 0;
+}
+
 }  // namespace
 
 BackwardTiles::BackwardTiles(const Problem& p, i64 all_rows, int all_keys) {
@@ -93,10 +101,7 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
     for (int i = 0; i < bundle; ++i) {
       std::construct_at(units_ + unit + i, next)->first_d_q_row =
           shares_d_q ? next.first_d_q_row : -1;
-      next.first_row += rows;
-      next.first_row_tile += next.tiles.row_tiles;
-      next.first_key_tile += next.tiles.key_tiles;
-      next.first_d_q_row += shares_d_q ? rows : 0;
+      step_over(next, rows, shares_d_q);
     }
     if (!split) {
       add_tile_tasks(first_split, unit);
