@@ -202,7 +202,7 @@ class FewRows {
                                Matrix<Real> scores) {
     constexpr int kBlock = 16 / sizeof(Real);
     constexpr int kCells = kWidens ? 2 : 1;
-    std::array<std::array<V, kRows>, 2> sums;
+    std::array<std::array<V, kRows>, 2> sums{};
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRows; ++i) sums[i % 2][i / 2] = splat<Real>(0);
     const i64 stride = step.stride;
@@ -210,7 +210,7 @@ class FewRows {
     const int pieces = dim * static_cast<int>(sizeof(Stored)) / 16;
     const std::array runs = step.runs;
     const auto add_piece = [&](int run, int piece) HWY_ATTR __attribute__((always_inline)) {
-      Blocks<Real> lines;
+      Blocks<Real> lines{};
 #pragma GCC unroll 4
       for (int i = 0; i < kBlock; ++i) {
         const auto* from = reinterpret_cast<const u8*>(runs[run]) + i * stride + i64{piece} * 16;
@@ -258,7 +258,7 @@ class FewRows {
                                      Matrix<Real> weights, Matrix<Real> result) {
     constexpr int kVectorBytes = kWidth * sizeof(Stored);
     constexpr int kCellBytes = Format::kDepth * kVectors * kVectorBytes;
-    std::array<V, size_t{kRows} * kVectors> sums;
+    std::array<V, size_t{kRows} * kVectors> sums{};
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i)
       sums[i] = load_as<Real>(result[i / kVectors] + column + i % kVectors * kWidth);
@@ -269,7 +269,7 @@ class FewRows {
 #pragma GCC unroll 2
       for (int cell = 0; cell < kWidth / Format::kDepth; ++cell, ++weights.data) {
         if (cell % greater(Fetcher::kBytes / kCellBytes, 1) == 0) ahead.fetch();
-        std::array<V, kRows> factors;
+        std::array<V, kRows> factors{};
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) factors[row] = splat(*weights[row]);
 #pragma GCC unroll 8
