@@ -9,7 +9,7 @@ add_library(trueattn_test_support STATIC
   support/traps.cc
 )
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(trueattn_test_support PUBLIC trueattn GTest::gtest)
+target_link_libraries(trueattn_test_support PUBLIC trueattn GTest::gmock)
 
 add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc process_test.cc
                           score_policy_test.cc)
