@@ -5,7 +5,6 @@
 #include <nanobind/stl/optional.h>
 
 #include <optional>
-#include <vector>
 
 #include "bindings.h"
 #include "call.h"
