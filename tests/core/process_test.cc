@@ -29,6 +29,22 @@ TEST(Process, ThreadsMayCallAtOnce) {
   for (std::future<Arrays>& call : calls) expect_same_bits(alone, call.get());
 }
 
+TEST(Process, AServingStepOnManyThreadsNeedsLittleWorkspace) {
+  Case problem = plain_case(DType::kBFloat16, {{}, 64, 1, 32, 8, 128, 128});
+  const Array pages(problem.type(), {1, 256, 8, 128});
+  problem.with("k", pages).with("v", pages).gradients.clear();
+  problem.with("page_table", {DType::kInt32, {256, 512}}).with("q_starts", {DType::kInt32, {257}});
+  problem.with("kv_lengths", {DType::kInt32, {256}});
+  Device device(64);
+  const Call call(problem, device);
+  size_t bytes = 0;
+  ASSERT_EQ(
+      trueattn_attention_forward_workspace(&call.inputs, &call.outputs, &call.context, &bytes),
+      TRUEATTN_OK)
+      << trueattn_last_error();
+  EXPECT_LE(bytes, 256 << 20);
+}
+
 TEST(Process, EachThreadHasItsOwnLastError) {
   ASSERT_NE(trueattn_attention_check(nullptr), TRUEATTN_OK);
   std::async(std::launch::async, [] {

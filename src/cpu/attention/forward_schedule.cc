@@ -35,7 +35,10 @@ ForwardSchedule::ForwardSchedule(const Problem& p, const Context& context, Works
   i64 parts = split_units * chunks_in(p.kv_len);
   if (p.packs_keys())
     parts = lesser(parts, p.batch.packs().count() * kv_heads_ * 2 * chunks_in(p.kv_tokens));
-  most_part_rows_ = parts * lesser<i64>(rows, kStripRows);
+  // A packed call's sizes are loose bounds. Entries whose parts do not fit stay whole.
+  constexpr i64 kMostPartElements = i64{8} << 20;
+  most_part_rows_ =
+      lesser(parts * lesser<i64>(rows, kStripRows), kMostPartElements / (p.v_dim + kMaxLanes));
 }
 
 ForwardSchedule::Share ForwardSchedule::share_out(const Problem& p, i64 rows, int keys,
