@@ -107,6 +107,41 @@ void rows_have_the_bits_of_the_whole_pass(Device& device) {
   }
 }
 
+void a_sequence_ignores_the_sizes_of_the_others(Device& device) {
+  Case pack = small_heads({}, 200, 40000);
+  pack.gradients.clear();
+  pack.arrays.erase("d_out");
+  const auto first_sequence = [&](int64_t queries, int64_t keys) {
+    Case cut = pack;
+    for (const auto& [name, tokens] : {std::pair{"q", queries}, {"k", keys}, {"v", keys}}) {
+      cut.arrays[name].shape[0] = tokens;
+    }
+    cut.with("q_starts", array_of(DType::kInt32, {3}, {0, 3, static_cast<double>(queries)}));
+    cut.with("kv_starts", array_of(DType::kInt32, {3}, {0, 1300, 1310}));
+    std::vector<double> out = run(cut, device).at("out").values();
+    out.resize(size_t{3} * 2 * 32);
+    return out;
+  };
+  const std::vector<double> beside_little = first_sequence(4, 1310);
+  EXPECT_EQ(first_sequence(200, 1310), beside_little);
+  EXPECT_EQ(first_sequence(4, 40000), beside_little);
+}
+
+void pages_may_lie_any_distance_apart(Device& device) {
+  Random random(6);
+  for (const auto& [q_len, page_size] : {std::pair{1, 16}, {20, 1}}) {
+    Case problem = paged(small_heads({2}, q_len, 48), random, page_size);
+    for (const char* name : {"k", "v"}) {
+      const Array dense = problem[name];
+      Array& spread = problem.arrays[name];
+      spread.strides[0] += 4;
+      spread.storage.assign(dense.storage.size() * 2, 0xff);
+      spread.fill([&](const Shape& at) { return dense.get(at); });
+    }
+    check(problem, device);
+  }
+}
+
 // The CPU raises unless it is asked for NaN. Returns the results.
 Arrays run_faulty(const Case& problem, Device& device, const char* message) {
   Call call(problem, device);
@@ -169,6 +204,8 @@ std::vector<Trap> with_sequence_traps(std::vector<Trap> others) {
                                   TRAP(a_serving_step_with_one_long_prompt),
                                   TRAP(segments_in_any_order),
                                   TRAP(rows_have_the_bits_of_the_whole_pass),
+                                  TRAP(a_sequence_ignores_the_sizes_of_the_others),
+                                  TRAP(pages_may_lie_any_distance_apart),
                                   TRAP(bad_indices_give_an_error_or_nan),
                               });
   return others;

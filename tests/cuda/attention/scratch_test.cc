@@ -82,6 +82,22 @@ TEST_F(Scratch, MaskWhoseBitsDoNotFitIsReadAsItIs) {
   expect_same_bits(from_bits, run(problem, device_));
 }
 
+TEST_F(Scratch, DecodingFoldsTheChunksWhoseSumsDoNotFit) {
+  Case problem = small_heads({2}, 3, 1700, 4, 2);
+  problem.row_invariant = true;
+  problem.gradients.clear();
+  const auto workspace = [&] {
+    Call call(problem, device_);
+    EXPECT_EQ(call.forward(), TRUEATTN_OK) << trueattn_last_error();
+    return call.context.workspace_bytes;
+  };
+  const Arrays from_splits = run(problem, device_);
+  const size_t with_splits = workspace();
+  const ScopedVariable scratch(kLimit, "20000");
+  expect_same_bits(from_splits, run(problem, device_));
+  EXPECT_LT(workspace() + 10000, with_splits);
+}
+
 TEST_F(Scratch, BadLimitIsNamed) {
   for (const char* limit : {"-1", "12 MiB", "268435457", "99999999999999999999"}) {
     const ScopedVariable scratch(kLimit, limit);

@@ -136,7 +136,7 @@ const std::vector<CommonProblem> kCommonProblems = {
     {"dim=64,bias=1hts,dropout", false, TileCost{933, 1089}},
     {"dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,forward", false},
     {"dim=128,causal,packed", false},
-    {"dim=128,causal,packed,row_invariant,forward", false},
+    {"dim=128,causal,row_invariant,forward", false},
     {"dim=128,heads=8,kv_heads=2,q_len=1,kv_len=4096,page_size=16,forward", false},
     {"dim=64,causal,packed", true},
     {"dim=64", true, TileCost{502, 719}},

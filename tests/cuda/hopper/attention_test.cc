@@ -291,6 +291,8 @@ TEST_F(Hopper, TrainsOnPackedSequences) {
   problem.causal = true;
   for (int draw = 0; draw < 2; ++draw) check(packed(problem, random));
   check(packed(with_dropout(problem).with("bias", noise(kBf16, {2, 300, 390})), random));
+  check(packed(with_lengths(causal(plain_case(kBf16, {{2}, 2, 9, 2, 1, 64, 64})), {1, 2}, {9, 4}),
+               random));
   problem.row_invariant = true;
   check(packed(problem, random), false, true);
 }

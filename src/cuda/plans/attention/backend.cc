@@ -1,32 +1,15 @@
 #include "cuda/plans/attention/backend.h"
 
-#include <charconv>
-
-#include "base/error.h"
 #include "cuda/plans/attention/backward_plan.h"
 #include "cuda/plans/attention/entries.h"
 #include "cuda/plans/attention/options.h"
+#include "cuda/plans/attention/scratch_limit.h"
 #include "cuda/plans/attention/sums.h"
-#include "cuda/runtime/environment.h"
 
 namespace trueattn::cuda {
 namespace {
 
 static_assert(has_gradients_for(5), "this back end writes d_q, d_k, d_v, d_bias and d_sinks");
-
-// The most bytes of workspace that grow with T x S, a copy of the bias aside.
-i64 scratch_limit() {
-  constexpr i64 kMostBytes = i64{256} << 20;
-  constexpr const char* kName = "TRUEATTN_CUDA_SCRATCH_BYTES";
-  const std::string_view text = environment(kName);
-  if (text.empty()) return kMostBytes;
-  i64 bytes = -1;
-  const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, bytes).ptr != end || bytes < 0 || bytes > kMostBytes) {
-    fail_value(kName, " is ", text, "; expected a number from 0 to ", kMostBytes);
-  }
-  return bytes;
-}
 
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0; }
 

@@ -1,8 +1,8 @@
 // The portable forward kernel. A block owns a tile of rows and walks the visible key tiles.
 //
 // The rows are one head's queries. In decoding they are all queries of all heads that share a key
-// head, and a block walks only one split of the keys. A row-invariant call makes each split one
-// chunk, and its other blocks fold the same chunks one after another.
+// head, and a block walks only one split of the keys. A row-invariant or packed call makes each
+// split one chunk, or folds the same chunks one after another.
 #pragma once
 
 #include "cuda/kernels/attention/portable/tiles.cuh"

@@ -197,7 +197,8 @@ bool can_store_in(Operand d_bias, const Problem& p) {
 
 std::unique_ptr<ForwardKernel> hopper_forward(const Problem& p, const DeviceProperties& device) {
   // Decoding is for the portable kernel, so a row-invariant call must use that for any length.
-  if (is_decoding(p) || p.row_invariant || !hopper::serves(p)) return nullptr;
+  // A pack stays here however few its tokens, or one sequence would decide the bits of another.
+  if ((is_decoding(p) && !p.packed) || p.row_invariant || !hopper::serves(p)) return nullptr;
   const auto shape = hopper::choose_forward_shape(p, device.shared_bytes_per_block);
   return shape ? std::make_unique<hopper::Forward>(p, *shape, device) : nullptr;
 }

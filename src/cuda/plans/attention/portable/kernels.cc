@@ -4,23 +4,31 @@
 #include "cuda/plans/attention/main_kernel.h"
 #include "cuda/plans/attention/options.h"
 #include "cuda/plans/attention/portable/shapes.h"
+#include "cuda/plans/attention/scratch_limit.h"
 
 namespace trueattn::cuda {
 namespace {
 
 bool reads_inputs_by_vector(const Problem& p) {
-  return reads_by_vector(p.q) && reads_by_vector(p.k) && reads_by_vector(p.v);
+  return reads_by_vector(p.q) && reads_by_vector(p.k) && reads_by_vector(p.v) &&
+         (p.pages.k_stride | p.pages.v_stride) % piece_elements(p.k.type) == 0;
 }
 
-// The boundaries follow from S alone, so a result does not depend on what else is in the batch.
+// Either the splits are chunks, or they follow from S alone: the batch must not decide the bits.
 KeySplits split_keys(const Problem& p) {
   constexpr int kKeyMultiple = 256;
   constexpr int kMostSplits = 64;
-  KeySplits splits{};
+  const DType real = sum_type(p.q.type);
   const i64 keys = greater(p.kv_len, 1);
-  splits.keys = p.row_invariant
-                    ? kChunkKeys
-                    : static_cast<int>(round_up(ceil_div(keys, kMostSplits), kKeyMultiple));
+  KeySplits splits{};
+  splits.pitch = static_cast<int>(round_up(p.v_dim, piece_elements(real)));
+  splits.keys = static_cast<int>(round_up(ceil_div(keys, kMostSplits), kKeyMultiple));
+  if (sums_by_chunk(p)) {
+    // The chunks' sums grow with T x S. So many blocks fill the GPU even if each folds all chunks.
+    const i64 chunk_bytes = extents_of(p, "TH").count() * (splits.pitch + 2) * size_of(real);
+    const bool fit = ceil_div(keys, kChunkKeys) <= scratch_limit() / 2 / chunk_bytes;
+    splits.keys = fit ? kChunkKeys : static_cast<int>(round_up(keys, kChunkKeys));
+  }
   splits.count = static_cast<int>(ceil_div(keys, splits.keys));
   return splits;
 }
@@ -28,7 +36,11 @@ KeySplits split_keys(const Problem& p) {
 class PortableForward : public ForwardKernel {
  public:
   PortableForward(const Problem& p, const DeviceProperties& device)
-      : p_(p), decoding_(is_decoding(p)), choice_(choose_forward_shape(p, decoding_, device)) {}
+      : p_(p),
+        decoding_(is_decoding(p)),
+        splits_(decoding_ ? split_keys(p) : KeySplits{}),
+        folds_chunks_(sums_by_chunk(p) && (!decoding_ || splits_.keys > kChunkKeys)),
+        choice_(choose_forward_shape(p, decoding_, folds_chunks_, device)) {}
 
   KernelFamily family() const override { return KernelFamily::kCudaPortable; }
   TileShape tile() const override {
@@ -38,11 +50,8 @@ class PortableForward : public ForwardKernel {
   bool copies_bias_tiles() const override { return !decoding_; }
 
   void reserve(Workspace& workspace) override {
-    if (!decoding_) return;
-    splits_ = split_keys(p_);
-    if (splits_.count == 1) return;
+    if (splits_.count <= 1) return;
     const DType real = sum_type(p_.q.type);
-    splits_.pitch = static_cast<int>(round_up(p_.v_dim, piece_elements(real)));
     Extents parts = extents_of(p_, "TH");
     parts.size[2] = splits_.count;
     splits_.outputs = take_array(workspace, real, splits_.pitch * size_of(real), parts).data;
@@ -60,7 +69,7 @@ class PortableForward : public ForwardKernel {
                                     "portable_forward", p, choice_);
     kernel.set({{"kDimSlices", choice_.dim_slices},
                 {"kDecoding", decoding_},
-                {"kFoldsChunks", p.row_invariant && !decoding_},
+                {"kFoldsChunks", folds_chunks_},
                 {"kVectors", vectors}});
 
     const int heads = decoding_ ? p.group_size() : 1;
@@ -96,8 +105,9 @@ class PortableForward : public ForwardKernel {
 
   const Problem& p_;
   bool decoding_;
+  KeySplits splits_;
+  bool folds_chunks_;
   PortableChoice choice_;
-  KeySplits splits_{};
 };
 
 class PortableBackward : public BackwardKernel {

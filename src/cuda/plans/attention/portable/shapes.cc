@@ -78,8 +78,8 @@ int resident_blocks(const PortableChoice& choice, const DeviceProperties& device
 // The first of `tiles` that fits with enough blocks on a multiprocessor to cover each other's
 // waits, or else the first that fits at all.
 std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile> tiles,
-                                          bool decoding, int dim_slices, int v_slices,
-                                          const DeviceProperties& device) {
+                                          bool decoding, bool folds_chunks, int dim_slices,
+                                          int v_slices, const DeviceProperties& device) {
   const bool plain = is_narrow(p) && !p.bias.present && !p.has_dropout() && !p.mask.present &&
                      !score_terms(p).have_slope();
   const TileOverrides overrides(kForward);
@@ -88,11 +88,11 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
     if (!decoding && !admit(overrides, tile)) continue;
     if (tile.keys > 64 && !plain && !overrides.of("keys")) continue;
     // Of the whole shape, only a tile's keys decide a row's bits.
-    if (p.row_invariant && tile.keys != (is_narrow(p) ? 64 : 32)) continue;
+    if (sums_by_chunk(p) && tile.keys != (is_narrow(p) ? 64 : 32)) continue;
     if (tile.queries > 64 && !is_narrow(p) && !decoding) continue;
     const PortableChoice choice =
         describe(p, tile, dim_slices, v_slices, shared_options(p, decoding), false);
-    const int outputs = p.row_invariant && !decoding ? 2 : 1;  // A chunk's, and their sum.
+    const int outputs = folds_chunks ? 2 : 1;  // A chunk's, and their sum.
     if (!fits_registers(p, tile.queries * (tile.keys + outputs * choice.shape.v_dim), tile.warps))
       continue;
     const int blocks = resident_blocks(choice, device);
@@ -109,7 +109,7 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
 
 }  // namespace
 
-PortableChoice choose_forward_shape(const Problem& p, bool decoding,
+PortableChoice choose_forward_shape(const Problem& p, bool decoding, bool folds_chunks,
                                     const DeviceProperties& device) {
   // One warp serves 16 of the heads that share a key head.
   const int warps =
@@ -122,7 +122,8 @@ PortableChoice choose_forward_shape(const Problem& p, bool decoding,
   for (auto v_slices = static_cast<int>(ceil_div(p.v_dim, widest_values)); v_slices <= kMostSlices;
        ++v_slices) {
     for (int dim_slices = 1; dim_slices <= kMostSlices; ++dim_slices) {
-      if (const auto choice = fit_forward(p, tiles, decoding, dim_slices, v_slices, device))
+      if (const auto choice =
+              fit_forward(p, tiles, decoding, folds_chunks, dim_slices, v_slices, device))
         return *choice;
     }
   }

@@ -17,7 +17,11 @@ struct PortableChoice {
   int shared_bytes;
 };
 
-PortableChoice choose_forward_shape(const Problem& p, bool decoding,
+// Whether the forward pass is row invariant. The sizes of a pack come from all its sequences, so
+// they must never decide the bits of one.
+inline bool sums_by_chunk(const Problem& p) { return p.row_invariant || p.packed; }
+
+PortableChoice choose_forward_shape(const Problem& p, bool decoding, bool folds_chunks,
                                     const DeviceProperties& device);
 PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& device);
 
