@@ -92,33 +92,66 @@ constexpr DType type_of() {
   return sizeof(Stored) == 4 ? DType::kFloat32 : DType::kFloat64;
 }
 
+// Calls visit(first lane) for vectors that cover `count` >= kLanes elements. The last may overlap.
+template <class Real, class Visit>
+HWY_INLINE void for_each_vector(int count, const Visit& visit) {
+  const int last = count - kLanes<Real>;
+  for (int i = 0; i < last; i += kLanes<Real>) visit(i);
+  visit(last);
+}
+
 // Reads `count` elements that lie `stride` apart, and nothing beyond them.
 template <class Real>
 HWY_INLINE void load_row(const void* from, DType type, i64 stride, int count, Real* to) {
-  int done = 0;
-  if (stride == 1) {
-    with_stored_type<Real>(type, [&]<class Stored>(Stored) HWY_ATTR {
-      for (; done + kLanes<Real> <= count; done += kLanes<Real>) {
-        store_as<Real>(load_as<Real>(static_cast<const Stored*>(from) + done), to + done);
-      }
-    });
+  if (stride != 1 || count < kLanes<Real>) {
+    for (int i = 0; i < count; ++i) to[i] = load_real<Real>(from, type, i * stride);
+    return;
   }
-  for (; done < count; ++done) to[done] = load_real<Real>(from, type, done * stride);
+  with_stored_type<Real>(type, [&]<class Stored>(Stored) HWY_ATTR {
+    for_each_vector<Real>(count, [&](int i) HWY_ATTR {
+      store_as<Real>(load_as<Real>(static_cast<const Stored*>(from) + i), to + i);
+    });
+  });
 }
 
 // Writes factor * from[i], rounded to `type`, for `count` elements and nothing beyond them.
 template <class Real>
 HWY_INLINE void store_row(const Real* from, Real factor, int count, void* to, DType type,
                           i64 stride) {
-  int done = 0;
-  if (stride == 1) {
-    with_stored_type<Real>(type, [&]<class Stored>(Stored) HWY_ATTR {
-      for (; done + kLanes<Real> <= count; done += kLanes<Real>) {
-        store_as<Real>(load_as<Real>(from + done) * splat(factor), static_cast<Stored*>(to) + done);
-      }
-    });
+  if (stride != 1 || count < kLanes<Real>) {
+    for (int i = 0; i < count; ++i) store_real<Real>(to, type, i * stride, from[i] * factor);
+    return;
   }
-  for (; done < count; ++done) store_real<Real>(to, type, done * stride, from[done] * factor);
+  with_stored_type<Real>(type, [&]<class Stored>(Stored) HWY_ATTR {
+    for_each_vector<Real>(count, [&](int i) HWY_ATTR {
+      store_as<Real>(load_as<Real>(from + i) * splat(factor), static_cast<Stored*>(to) + i);
+    });
+  });
+}
+
+// Lane i of the result combines the lanes of vectors[i], in the same order for any i and `count`.
+// Overwrites the vectors.
+template <class V, class Combine>
+HWY_INLINE V reduce_each(V* vectors, int count, const Combine& combine) {
+  const hn::DFromV<V> d;
+  for (int lanes = kLanes<hn::TFromV<V>>; lanes > 1; lanes /= 2, count = (count + 1) / 2) {
+    for (int i = 0; i < count; i += 2) {
+      const V low = vectors[i];
+      const V high = vectors[lesser(i + 1, count - 1)];
+      vectors[i / 2] = combine(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low));
+    }
+  }
+  return vectors[0];
+}
+
+template <class V>
+HWY_INLINE V sum_of_each(V* vectors, int count) {
+  return reduce_each(vectors, count, [](V a, V b) HWY_ATTR { return a + b; });
+}
+
+template <class V>
+HWY_INLINE V max_of_each(V* vectors, int count) {
+  return reduce_each(vectors, count, [](V a, V b) HWY_ATTR { return hn::Max(a, b); });
 }
 
 template <class V, class Real, size_t kCount>

@@ -24,16 +24,24 @@ int thread_count(const Context& context, i64 tasks, double operations) {
   return static_cast<int>(clamped<double>(worthwhile, 1, allowed));
 }
 
-void run_workers(int threads, Subnormals mode, void (*work)(const void*, int), const void* state) {
+Tickets Tickets::for_work(int threads, i64 tasks, double operations) {
+  constexpr double kOperationsPerRun = 2e6;
+  const double turns =
+      clamped<double>(operations / threads / kOperationsPerRun, 1, static_cast<double>(tasks + 1));
+  return {threads, tasks, greater<i64>(1, ceil_div(tasks, threads * static_cast<i64>(turns)))};
+}
+
+void run_workers(int threads, Subnormals mode, void (*work)(const void*, int, int),
+                 const void* state) {
   if (threads == 1 || in_forked_child) {
     const FloatingPointMode scope(mode == Subnormals::kFlush);
-    work(state, 0);
+    work(state, 0, 1);
     return;
   }
 #pragma omp parallel num_threads(threads)
   {
     const FloatingPointMode scope(mode == Subnormals::kFlush);
-    work(state, omp_get_thread_num());
+    work(state, omp_get_thread_num(), omp_get_num_threads());
   }
 }
 

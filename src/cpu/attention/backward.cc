@@ -18,46 +18,59 @@ HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
 namespace {
 
+// Adds the products of each row's two lines to the lanes of its vector.
 template <class Real>
-HWY_INLINE Real dot(const Line& a, const Line& b, int count) {
-  Vec<Real> sums = splat<Real>(0);
-  int done = 0;
-  if (a.stride == 1 && b.stride == 1) {
-    with_stored_type<Real>(a.type, [&]<class Stored>(Stored) HWY_ATTR {
-      for (; done + kLanes<Real> <= count; done += kLanes<Real>) {
-        sums = hn::MulAdd(load_as<Real>(reinterpret_cast<const Stored*>(a.data) + done),
-                          load_as<Real>(reinterpret_cast<const Stored*>(b.data) + done), sums);
-      }
-    });
-  }
-  Real sum = hn::ReduceSum(Tag<Real>(), sums);
-  for (; done < count; ++done) sum += a.get<Real>(done) * b.get<Real>(done);
-  return sum;
+HWY_NOINLINE void add_products(const Lines& left, const Lines& right, std::span<const Row> rows,
+                               int columns, Vec<Real>* sums) {
+  const LineList rights(right, rows, columns);
+  const int whole = left.first.stride == 1 && right.first.stride == 1 ? columns & -kLanes<Real> : 0;
+  for_each_line<Real>(
+      LineList(left, rows, columns), 0,
+      rights.count(), [=](int i, const Line& a) HWY_ATTR __attribute__((always_inline)) {
+        const Line b = rights[i];
+        Vec<Real> sum = sums[i];
+        with_stored_type<Real>(a.type, [&]<class Stored>(Stored) HWY_ATTR {
+          for (int j = 0; j < whole; j += kLanes<Real>) {
+            sum = hn::MulAdd(load_as<Real>(reinterpret_cast<const Stored*>(a.data) + j),
+                             load_as<Real>(reinterpret_cast<const Stored*>(b.data) + j), sum);
+          }
+        });
+        if (whole < columns) {
+          Real rest = 0;
+          for (int j = whole; j < columns; ++j) rest += a.get<Real>(j) * b.get<Real>(j);
+          sum = sum + hn::IfThenElseZero(hn::FirstN(Tag<Real>(), 1), splat(rest));
+        }
+        sums[i] = sum;
+      });
 }
 
 template <class Real>
 void compute_row_terms(const Unit& unit, const Outputs& saved, const Gradients& gradients,
                        std::span<const Row> rows, RowTerms<Real>* terms) {
-  const int v_dim = unit.problem.v_dim;
-  const LineWalk out(unit.by_query(saved.out), rows, v_dim);
-  const LineWalk residue(unit.by_query(saved.out_residue), rows, v_dim);
-  const LineWalk d_out(unit.by_query(gradients.d_out), rows, v_dim);
+  constexpr size_t kWidth = kLanes<Real>;
+  const Lines out = unit.by_query(saved.out);
+  const Lines residue = unit.by_query(saved.out_residue);
+  const Lines d_out = unit.by_query(gradients.d_out);
   const Lines stats = unit.by_head(saved.row_stats);
   const Lines d_lse = unit.by_head(gradients.d_lse);
-  const bool has_residue = size_of(saved.out.type) == 2;
-  for (int i = 0; i < std::ssize(rows); ++i) {
-    const Row& row = rows[i];
-    RowTerms<Real>& term = terms[i] = {stats[row].get<Real>(0), stats[row].get<Real>(1), 0};
-    if (term.shift == -kInfinity<Real>) {
-      term.shift = 0;  // Every weight is 0, whatever gradients arrive.
-      continue;
+  for (size_t first = 0; first < rows.size(); first += kWidth) {
+    const auto group = rows.subspan(first, lesser(kWidth, rows.size() - first));
+    const auto real = unit.without_padding(group);
+    Vec<Real> sums[kWidth];
+    for (Vec<Real>& sum : sums) sum = splat<Real>(0);
+    add_products<Real>(d_out, out, real, unit.problem.v_dim, sums);
+    if (size_of(saved.out.type) == 2)
+      add_products<Real>(d_out, residue, real, unit.problem.v_dim, sums);
+    std::array<Real, kWidth> means;
+    store_as<Real>(sum_of_each(sums, static_cast<int>(group.size())), means.data());
+    for (size_t i = 0; i < group.size(); ++i) {
+      const Line line = stats[group[i]];
+      RowTerms<Real> term{line.get<Real>(0), line.get<Real>(1), means[i]};
+      if (gradients.d_lse.present) term.mean -= d_lse[group[i]].get<Real>();
+      // Every weight of a row that saw nothing is 0, whatever gradients arrive.
+      if (term.shift == -kInfinity<Real>) term.shift = term.mean = 0;
+      terms[first + i] = term;
     }
-    if (row.query < unit.ranges.q_len) {
-      const Line gradient = d_out[i];
-      term.mean = dot<Real>(gradient, out[i], v_dim);
-      if (has_residue) term.mean += dot<Real>(gradient, residue[i], v_dim);
-    }
-    if (gradients.d_lse.present) term.mean -= d_lse[row].get<Real>();
   }
 }
 
@@ -73,64 +86,94 @@ void store_sink_terms(const Unit& unit, std::span<const Row> rows, const RowTerm
 }
 
 template <class Real>
-void prepare_rows(const PreparedProblem& p, const Outputs& saved, const Gradients& gradients,
-                  const BackwardPlan<Real>& plan) {
-  const std::span<const BackwardUnit> units = plan.schedule.units();
-  if (units.empty()) return;
-  // A task takes one row tile of neighbouring heads, which mostly lie side by side in memory.
-  int bundle = 4;
-  while (p.kv_heads % bundle != 0) --bundle;
-  const auto first_task = [&](i64 n) { return units[n * bundle].first_row_tile / bundle; };
-  const i64 tasks = (units.back().first_row_tile + units.back().tiles.row_tiles) / bundle;
-  parallel_for(plan.schedule.threads(), Subnormals::kFlush, tasks, [&](i64 task, int worker) {
-    const i64 first = last_that_starts_by(task, std::ssize(units) / bundle, first_task);
-    const i64 tile = task - first_task(first);
-    for (i64 index = first * bundle; index < (first + 1) * bundle; ++index) {
-      const Unit unit(p, index);
-      const BackwardUnit& at = units[index];
-      const i64 first_row = tile * at.tiles.rows;
-      const std::span<const Row> rows =
-          unit.rows(first_row, at.tiles.rows, plan.buffers[worker].rows);
-      RowTerms<Real>* terms = plan.row_terms + at.first_row + first_row;
-      plan.summaries[at.first_row_tile + tile] = summarize(unit, rows);
-      compute_row_terms(unit, saved, gradients, rows, terms);
-      if (plan.d_sinks.wanted()) store_sink_terms(unit, rows, terms, plan.d_sinks.target());
-    }
-  });
+void prepare_row_tile(const Unit& unit, const Outputs& saved, const Gradients& gradients,
+                      const BackwardPlan<Real>& plan, i64 tile, int worker) {
+  const BackwardUnit& at = plan.schedule.units()[unit.index];
+  const i64 first_row = tile * at.tiles.rows;
+  const std::span<const Row> rows = unit.rows(first_row, at.tiles.rows, plan.buffers[worker].rows);
+  RowTerms<Real>* terms = plan.row_terms + at.first_row + first_row;
+  plan.summaries[at.first_row_tile + tile] = summarize(unit, rows);
+  compute_row_terms(unit, saved, gradients, rows, terms);
+  if (plan.d_sinks.wanted()) store_sink_terms(unit, rows, terms, plan.d_sinks.target());
 }
 
+// Needs the summaries of the unit's rows.
 template <class Real>
-void prepare_key_tiles(const BackwardPlan<Real>& plan) {
-  for (const BackwardUnit& unit : plan.schedule.units()) {
-    std::uninitialized_value_construct_n(plan.progress + unit.first_key_tile, unit.tiles.key_tiles);
-    TileRange* const row_tiles = plan.row_tiles + unit.first_key_tile;
-    // A bias's gradient has to pass every tile on, or to clear it.
-    const bool visits_all = plan.bias_sums == BiasSums::kByPair;
-    std::fill_n(row_tiles, unit.tiles.key_tiles,
-                TileRange{0, visits_all ? unit.tiles.row_tiles : 0});
-    for (int tile = 0; tile < unit.tiles.row_tiles && !visits_all; ++tile) {
-      const TileRange keys = key_tiles_of(plan.summaries[unit.first_row_tile + tile], unit.tiles);
-      for (int key_tile = keys.first; key_tile < keys.end; ++key_tile) {
-        TileRange& rows = row_tiles[key_tile];
-        rows = {rows.end == 0 ? tile : rows.first, tile + 1};
-      }
+void find_row_tiles(const BackwardPlan<Real>& plan, const BackwardUnit& unit) {
+  TileRange* const row_tiles = plan.row_tiles + unit.first_key_tile;
+  // A bias's gradient has to pass every tile on, or to clear it.
+  const bool visits_all = plan.bias_sums == BiasSums::kByPair;
+  std::fill_n(row_tiles, unit.tiles.key_tiles, TileRange{0, visits_all ? unit.tiles.row_tiles : 0});
+  for (int tile = 0; tile < unit.tiles.row_tiles && !visits_all; ++tile) {
+    const TileRange keys = key_tiles_of(plan.summaries[unit.first_row_tile + tile], unit.tiles);
+    for (int key_tile = keys.first; key_tile < keys.end; ++key_tile) {
+      TileRange& rows = row_tiles[key_tile];
+      rows = {rows.end == 0 ? tile : rows.first, tile + 1};
     }
   }
 }
 
+// The others are prepared by their own task, which then finds their rows in its cache.
+template <class Real>
+void prepare_split_units(const PreparedProblem& p, const Outputs& saved, const Gradients& gradients,
+                         const BackwardPlan<Real>& plan) {
+  const std::span<const BackwardUnit> units = plan.schedule.units();
+  const std::span<const SplitUnit> split = plan.schedule.split_units();
+  if (split.empty()) return;
+  const i64 tasks = split.back().first_task + units[split.back().unit].tiles.row_tiles;
+  parallel_for(
+      plan.schedule.tickets().threads, Subnormals::kFlush, tasks, [&](i64 task, int worker) {
+        const SplitUnit& own = split[last_that_starts_by(
+            task, std::ssize(split), [&](i64 n) { return split[n].first_task; })];
+        prepare_row_tile(Unit(p, own.unit), saved, gradients, plan, task - own.first_task, worker);
+      });
+  for (const SplitUnit& own : split) find_row_tiles(plan, units[own.unit]);
+}
+
+// What the task of a unit's key tile reads first.
+void enqueue_start(PrefetchQueue& queue, const Unit& unit, const Outputs& saved,
+                   const Gradients& gradients, const BackwardUnit& at, int key_tile) {
+  const Problem& p = unit.problem;
+  if (!at.is_split) {
+    const TokenSpan queries{0, unit.ranges.q_len};
+    for (const Operand* x : {&saved.out, &saved.out_residue, &gradients.d_out}) {
+      if (x->present) enqueue(queue, unit.by_query(*x), unit.group, queries, p.v_dim);
+    }
+    enqueue(queue, unit.by_head(saved.row_stats), unit.group, queries, 2);
+  }
+  enqueue_keys(queue, unit, 1, {key_tile * at.tiles.keys, at.tiles.keys});
+  if (at.tiles.row_tiles == 0) return;
+  enqueue(queue, unit.by_query(p.q), unit.group,
+          unit.queries_of(i64{at.tiles.row_tiles - 1} * at.tiles.rows, at.tiles.rows), p.dim);
+}
+
 template <class Format, class Real>
-void run_tasks(const PreparedProblem& p, const Gradients& gradients,
-               const BackwardPlan<Real>& plan) {
+void run_task(const PreparedProblem& p, const Outputs& saved, const Gradients& gradients,
+              const BackwardPlan<Real>& plan, i64 task, int worker) {
+  const std::span<const BackwardUnit> units = plan.schedule.units();
   const std::span<const BackwardWork> tasks = plan.schedule.tasks();
-  parallel_for(plan.schedule.threads(), Subnormals::kFlush, std::ssize(tasks),
-               [&](i64 task, int worker) HWY_ATTR {
-                 const BackwardWork& work = tasks[task];
-                 for (i64 index = work.unit; index < work.unit + work.units; ++index) {
-                   const Unit unit(p, index);
-                   for (int tile = work.first_tile; tile < work.end_tile; ++tile)
-                     BackwardTask<Format>(unit, gradients, plan, tile, worker).run();
-                 }
-               });
+  const BackwardWork& work = tasks[task];
+  PrefetchQueue queue;
+  const auto fetch = [&](i64 unit, int key_tile) {
+    enqueue_start(queue, Unit(p, unit), saved, gradients, units[unit], key_tile);
+  };
+  for (i64 index = work.unit; index < work.unit + work.units; ++index) {
+    queue.clear();
+    const i64 next = plan.schedule.tickets().likely_after(task);
+    if (plan.fetches && index + 1 < work.unit + work.units) {
+      fetch(index + 1, 0);
+    } else if (plan.fetches && next < std::ssize(tasks)) {
+      fetch(tasks[next].unit, tasks[next].first_tile);
+    }
+    const Unit unit(p, index);
+    if (!units[index].is_split) {
+      for (int tile = 0; tile < units[index].tiles.row_tiles; ++tile)
+        prepare_row_tile(unit, saved, gradients, plan, tile, worker);
+      find_row_tiles(plan, units[index]);
+    }
+    for (int tile = work.first_tile; tile < work.end_tile; ++tile)
+      BackwardTask<Format>(unit, gradients, plan, tile, worker, &queue).run();
+  }
 }
 
 template <class Format>
@@ -147,9 +190,11 @@ void backward_in(const Problem& given, const Outputs& saved, const Gradients& gr
   const PreparedProblem p = plan.preparation.run(given, context);
   plan.schedule.make(p, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
-  prepare_rows(p, saved, gradients, plan);
-  prepare_key_tiles(plan);
-  run_tasks<Format>(p, gradients, plan);
+  std::uninitialized_value_construct_n(plan.progress, plan.schedule.key_tiles());
+  prepare_split_units(p, saved, gradients, plan);
+  parallel_for(plan.schedule.tickets(), Subnormals::kFlush, [&](i64 task, int worker) {
+    run_task<Format>(p, saved, gradients, plan, task, worker);
+  });
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks})
     sums->finish(p, context);
   plan.preparation.entries.finish(p, gradients);

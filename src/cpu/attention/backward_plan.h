@@ -4,6 +4,7 @@
 #include "cpu/attention/backward_schedule.h"
 #include "cpu/attention/gradient_sums.h"
 #include "cpu/attention/key_tile.h"
+#include "cpu/attention/prefetch.h"
 #include "cpu/attention/preparation.h"
 #include "cpu/attention/workspaces.h"
 #include "cpu/threads.h"
@@ -78,6 +79,7 @@ inline TileRange key_tiles_of(const RowsSummary& rows, const BackwardTiles& tile
 template <class Real>
 struct BackwardPlan {
   BiasSums bias_sums;
+  bool fetches;
   BackwardSchedule schedule;
   Preparation preparation;
   GradientSums d_k, d_v, d_bias, d_sinks;
@@ -90,6 +92,7 @@ struct BackwardPlan {
 
   BackwardPlan(const Problem& p, const Gradients& g, const Context& context, Workspace& workspace)
       : bias_sums(bias_sums_of(g.d_bias)),
+        fetches(is_large(p)),
         // A bundle of heads that share their bias sums would make the next bundle wait for all of
         // it.
         schedule(p, context, bias_sums != BiasSums::kByPair || g.d_bias.stride[0] != 0, workspace),

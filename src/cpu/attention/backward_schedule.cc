@@ -4,7 +4,6 @@
 
 #include "cpu/attention/key_tile.h"
 #include "cpu/matmul/matrix.h"
-#include "cpu/threads.h"
 
 namespace trueattn::cpu {
 namespace {
@@ -12,6 +11,7 @@ namespace {
 constexpr int kProducts = 5;
 constexpr i64 kTileRows = 96;
 constexpr i64 kMostTileRows = kTileRows + kTileRows / 2;
+static_assert(kMostTileRows <= i64{kBandRows} * kMostBands);
 
 // Not inlined: in a loop, GCC 14.3 vectorises these four sums and stores the first two twice.
 [[gnu::noinline]] void step_over(BackwardUnit& unit, i64 rows, bool shares_d_q) {
@@ -46,7 +46,8 @@ BackwardSchedule::BackwardSchedule(const Problem& p, const Context& context, boo
       most_key_tiles_(extents_of(p, "SG").count() / BackwardTiles::largest(p).keys + unit_count_),
       most_threads_(thread_count(context, most_key_tiles_, kProducts * product_operations(p))),
       units_(workspace.take<BackwardUnit>(unit_count_)),
-      tasks_(workspace.take<BackwardWork>(most_key_tiles_)) {
+      tasks_(workspace.take<BackwardWork>(most_key_tiles_)),
+      split_units_(workspace.take<SplitUnit>(unit_count_)) {
   // Memory that no task touches costs nothing, so a packed call reserves shared sums for all rows.
   constexpr i64 kMostOwnPackedRows = 8192;
   const bool few_units = unit_count_ <= i64{2} * most_threads_;
@@ -87,6 +88,7 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
 
   BackwardUnit next{BackwardTiles::largest(p), 0, 0, 0, 0};
   i64 first_split = 0;  // Of the split units whose tasks are still to be added.
+  i64 split_row_tiles = 0;
   for (i64 unit = 0; unit < unit_count_;) {
     const Entry b = p.entry(unit / p.kv_heads);
     const i64 rows = i64{p.group_size()} * b.queries.count;
@@ -97,6 +99,12 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
     const auto bundle = static_cast<int>(lesser<i64>(
         split || !may_bundle_ ? 1 : bundle_size(p, rows, most), p.kv_heads - unit % p.kv_heads));
     next.tiles = BackwardTiles(p, rows, b.keys.count);
+    // A unit with one key tile has one task either way.
+    next.is_split = split && next.tiles.key_tiles > 1;
+    if (next.is_split) {
+      split_units_[split_count_++] = {unit, split_row_tiles};
+      split_row_tiles += next.tiles.row_tiles;
+    }
     const bool shares_d_q = split || rows > own_d_q_rows_;
     for (int i = 0; i < bundle; ++i) {
       std::construct_at(units_ + unit + i, next)->first_d_q_row =
@@ -112,6 +120,10 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
     remaining -= bundle * work_of(b);
   }
   add_tile_tasks(first_split, unit_count_);
+  key_tiles_ = next.first_key_tile;
+  tickets_ = {threads_, static_cast<i64>(task_count_)};
+  if (may_bundle_)
+    tickets_ = Tickets::for_work(threads_, tickets_.tasks, kProducts * operations / 2);
 }
 
 }  // namespace trueattn::cpu

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/attention/unit.h"
+#include "cpu/threads.h"
 
 namespace trueattn::cpu {
 
@@ -25,6 +26,12 @@ struct BackwardUnit {
   BackwardTiles tiles;
   i64 first_row, first_row_tile, first_key_tile;
   i64 first_d_q_row;  // In the shared sums, or -1 if its worker's own serve.
+  bool is_split = false;
+};
+
+// `first_task` counts the row tiles of the split units before it.
+struct SplitUnit {
+  i64 unit, first_task;
 };
 
 struct BackwardWork {
@@ -35,7 +42,7 @@ struct BackwardWork {
 
 class BackwardSchedule {
  public:
-  // Unless `may_bundle`, a task has one unit.
+  // Unless `may_bundle`, units wait for their neighbours, and a thread takes one at a time.
   BackwardSchedule(const Problem& p, const Context& context, bool may_bundle, Workspace& workspace);
 
   // What buffers must allow for.
@@ -48,8 +55,10 @@ class BackwardSchedule {
   // Reads the entries' sizes. The rest holds after this.
   void make(const Problem& p, const Context& context);
 
-  int threads() const { return threads_; }
+  const Tickets& tickets() const { return tickets_; }
   std::span<const BackwardUnit> units() const { return {units_, static_cast<size_t>(unit_count_)}; }
+  std::span<const SplitUnit> split_units() const { return {split_units_, split_count_}; }
+  i64 key_tiles() const { return key_tiles_; }
   // A task waits only for earlier key tiles of its unit and for its key tile in earlier units. Both
   // come before it.
   std::span<const BackwardWork> tasks() const { return {tasks_, task_count_}; }
@@ -63,9 +72,12 @@ class BackwardSchedule {
   i64 own_d_q_rows_, shared_d_q_rows_;
   BackwardUnit* units_;
   BackwardWork* tasks_;
+  SplitUnit* split_units_;
 
   int threads_ = 1;
-  size_t task_count_ = 0;
+  size_t task_count_ = 0, split_count_ = 0;
+  i64 key_tiles_ = 0;
+  Tickets tickets_;
 };
 
 }  // namespace trueattn::cpu

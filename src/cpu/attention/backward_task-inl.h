@@ -23,6 +23,13 @@ HWY_INLINE void deliver(const Real* from, Real factor, int count, const Line& to
   add_scaled(from, factor, count, reinterpret_cast<Real*>(to.data));
 }
 
+// Clears the rows of some sums that their first product does not overwrite.
+template <class Real>
+void clear_around(Matrix<Real> sums, i64 rows, int first, int count) {
+  sums.clear(first);
+  sums.from(first + count).clear(rows - first - count);
+}
+
 template <class Format>
 class BackwardTask {
   using Real = typename Format::Real;
@@ -33,17 +40,22 @@ class BackwardTask {
   // The part of a row tile that meets this task's keys.
   struct Step {
     int tile;
-    i64 first_row;  // Of the tile, in the unit.
+    i64 first_row;             // Of the tile, in the unit.
+    std::span<const Row> all;  // Of the tile, once they are described.
     std::span<const Row> rows;
     int skipped = 0;  // Rows of the tile before those.
-    Columns columns;
+    Columns columns;  // The scores' buffers begin with these.
+    Bands bands;
 
     int count() const { return static_cast<int>(rows.size()); }
+    M part(M scores, const Band& band) const {
+      return scores.from(band.first, band.columns.begin - columns.begin);
+    }
   };
 
  public:
   BackwardTask(const Unit& unit, const Gradients& gradients, const BackwardPlan<Real>& plan,
-               int key_tile, int worker)
+               int key_tile, int worker, PrefetchQueue* later)
       : p_(unit.problem),
         unit_(unit),
         gradients_(gradients),
@@ -54,23 +66,30 @@ class BackwardTask {
         keys_(unit, key_tile * at_.tiles.keys, at_.tiles.keys, kGrain),
         stored_keys_(lesser(at_.tiles.keys, unit.batch.keys.count - keys_.first())),
         dropout_(unit, keys_),
-        d_q_(gradients.d_q.present ? plan.d_q_of(at_, worker) : M{}) {
+        d_q_(gradients.d_q.present ? plan.d_q_of(at_, worker) : M{}),
+        for_task_(later),
+        for_next_step_(&for_task_),
+        queue_(&for_next_step_) {
     if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed() && at_.tiles.row_tiles > 0)
       bias_sharer_ = previous_bias_sharer();
   }
 
   void run() {
-    buffers_.d_k.clear(stored_keys_);
-    buffers_.d_v.clear(stored_keys_);
+    if (plan_.fetches) enqueue_for_task();
     // Last rows first: under a causal mask or a window, the task before is then never far behind.
     const TileRange row_tiles = plan_.row_tiles[at_.first_key_tile + key_tile_];
     for (int tile = row_tiles.end - 1; tile >= row_tiles.first; --tile) {
       const Step step = visible_part(tile);
+      if (plan_.fetches) enqueue_after(tile, row_tiles);
       if (!step.columns.empty()) compute_d_logits(step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
       if (unit_.terms.have_slope()) apply_slopes(step);
       const M d_logits = step.columns.empty() ? M{} : add_to_d_k_and_d_v(step);
       add_to_d_q(step, d_logits);
+    }
+    if (!has_key_sums_) {
+      buffers_.d_k.clear(stored_keys_);
+      buffers_.d_v.clear(stored_keys_);
     }
     deliver_keys(plan_.d_k, buffers_.d_k, p_.dim, p_.scale);
     deliver_keys(plan_.d_v, buffers_.d_v, p_.v_dim, p_.keep_scale);
@@ -85,7 +104,34 @@ class BackwardTask {
     return plan_.summaries[at_.first_row_tile + tile];
   }
   std::span<const Row> all_rows(const Step& step) const {
-    return unit_.rows(step.first_row, at_.tiles.rows, buffers_.rows);
+    return step.all.empty() ? unit_.rows(step.first_row, at_.tiles.rows, buffers_.rows) : step.all;
+  }
+
+  void enqueue_for_task() {
+    const TokenSpan own{keys_.first(), stored_keys_};
+    if (plan_.d_k.wanted()) enqueue(for_task_, unit_.by_key(plan_.d_k.target()), 1, own, p_.dim);
+    if (plan_.d_v.wanted()) enqueue(for_task_, unit_.by_key(plan_.d_v.target()), 1, own, p_.v_dim);
+    if (key_tile_ + 1 == at_.tiles.key_tiles) return;
+    enqueue_keys(for_task_, unit_, 1, {keys_.first() + at_.tiles.keys, at_.tiles.keys});
+    enqueue_rows(for_task_, plan_.row_tiles[at_.first_key_tile + key_tile_ + 1].end - 1);
+  }
+
+  void enqueue_after(int tile, TileRange row_tiles) {
+    for_next_step_.clear();
+    if (gradients_.d_q.present && key_tiles_of(summary_of(tile), at_.tiles).end == key_tile_ + 1)
+      enqueue(for_next_step_, unit_.by_query(gradients_.d_q), unit_.group, queries_in(tile),
+              p_.dim);
+    if (tile > row_tiles.first) enqueue_rows(for_next_step_, tile - 1);
+  }
+
+  void enqueue_rows(PrefetchQueue& queue, int tile) const {
+    if (tile < 0 || !(summary_of(tile).ranges.any.end > keys_.first())) return;
+    enqueue(queue, unit_.by_query(p_.q), unit_.group, queries_in(tile), p_.dim);
+    enqueue(queue, unit_.by_query(gradients_.d_out), unit_.group, queries_in(tile), p_.v_dim);
+  }
+
+  TokenSpan queries_in(int tile) const {
+    return unit_.queries_of(i64{tile} * at_.tiles.rows, at_.tiles.rows);
   }
 
   // Passes over the sequences that have no part in this key tile.
@@ -100,71 +146,83 @@ class BackwardTask {
   }
 
   Step visible_part(int tile) const {
-    Step step{tile, i64{tile} * at_.tiles.rows, {}, 0, {}};
+    Step step{tile, i64{tile} * at_.tiles.rows, {}, {}, 0, {}, {}};
     const RowsSummary& summary = summary_of(tile);
     if (!keys_.may_be_seen(summary)) return step;
-    std::span<const Row> rows = all_rows(step);
+    std::span<const Row> rows = step.all = all_rows(step);
     const auto misses = [&](const Row& row) {
       return row.keys.end <= keys_.first() || row.keys.begin >= keys_.first() + keys_.count();
     };
     while (!rows.empty() && misses(rows.back())) rows = rows.first(rows.size() - 1);
     for (; !rows.empty() && misses(rows.front()); ++step.skipped) rows = rows.subspan(1);
     if (!rows.empty()) step.columns = keys_.visible_columns(summary, rows);
-    if (!step.columns.empty()) step.rows = rows;
+    if (step.columns.empty()) return step;
+    step.rows = rows;
+    step.bands = keys_.bands(summary, rows, step.columns);
     return step;
   }
 
   void pack_keys_once() {
     if (k_across_.data != nullptr) return;
     const int count = keys_.count();
-    pack_keys<Format>(KeyLines::of_keys(unit_, keys_).walk(p_.dim), 0, count, buffers_.k);
+    pack_keys<Format>(KeyLines::of_keys(unit_, keys_).list(p_.dim), 0, count, buffers_.k);
     k_across_ = Format::across(buffers_.k, count, p_.dim, buffers_.k_across);
     buffers_.k.from(count).clear(round_up(count, kGrain) - count);
     for (int j = 0; j < round_up(count, kGrain); j += kWidth) {
       transpose(buffers_.k.from(j), cells<Format>(p_.dim), buffers_.k_transposed.from(0, j));
     }
-    pack_keys_transposed<Format>(KeyLines::of_values(unit_, keys_).walk(p_.v_dim), count,
+    pack_keys_transposed<Format>(KeyLines::of_values(unit_, keys_).list(p_.v_dim), count,
                                  buffers_.staging, buffers_.v_transposed);
   }
 
   void compute_d_logits(const Step& step) {
     pack_keys_once();
-    const Columns& columns = step.columns;
-    TileLogits<Real> logits(unit_, keys_, columns);
-    queue_.clear();
-    logits.queue_reads(step.rows, queue_);
-    if (plan_.bias_sums == BiasSums::kByPair && !stays_in_cache(p_, plan_.d_bias.target())) {
-      queue_.add(unit_.by_head(plan_.d_bias.target()), step.rows, keys_.first() + columns.begin,
-                 columns.keys);
-    }
     pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
-    matmul<Format>(buffers_.q, buffers_.k_transposed.from(0, columns.begin), buffers_.weights,
-                   {step.count(), columns.keys, p_.dim}, Result::kOverwrite, queue_.unless_empty());
     pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
-    matmul<Format>(buffers_.d_out, buffers_.v_transposed.from(0, columns.begin), buffers_.d_logits,
-                   {step.count(), columns.width(), p_.v_dim}, Result::kOverwrite,
-                   queue_.unless_empty());
-    p_.has_dropout() ? differentiate_softmax<true>(step, logits)
-                     : differentiate_softmax<false>(step, logits);
+    for (const Band& band : step.bands) {
+      const Columns& columns = band.columns;
+      queue_.clear();
+      enqueue_terms(queue_, unit_, band.rows, keys_, columns);
+      if (plan_.bias_sums == BiasSums::kByPair)
+        enqueue_scores(queue_, unit_, plan_.d_bias.target(), band.rows, keys_, columns);
+      const auto multiply = [&](M left, M right, int dim, M to) HWY_ATTR {
+        matmul<Format>(left.from(band.first), right.from(0, columns.begin), step.part(to, band),
+                       {band.count(), columns.keys, dim}, Result::kOverwrite, &queue_);
+      };
+      multiply(buffers_.q, buffers_.k_transposed, p_.dim, buffers_.weights);
+      multiply(buffers_.d_out, buffers_.v_transposed, p_.v_dim, buffers_.d_logits);
+      p_.has_dropout() ? differentiate_softmax<true>(step, band)
+                       : differentiate_softmax<false>(step, band);
+    }
   }
 
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.
   template <bool kDropout>
-  HWY_NOINLINE void differentiate_softmax(const Step& step, TileLogits<Real>& logits) {
-    const RowTerms<Real>* terms = plan_.row_terms + at_.first_row + step.first_row + step.skipped;
+  HWY_NOINLINE void differentiate_softmax(const Step& step, const Band& band) {
+    constexpr int kGroup = 8;  // Rows whose logits stay in the first-level cache.
+    const RowTerms<Real>* terms =
+        plan_.row_terms + at_.first_row + step.first_row + step.skipped + band.first;
     const V keep_scale = splat(static_cast<Real>(p_.keep_scale));
-    const int width = step.columns.width();
-    for (int i = 0; i < step.count(); ++i) {
-      Real* weights = buffers_.weights[i];
-      Real* d_logits = buffers_.d_logits[i];
-      logits.compute(step.rows[i], weights, buffers_.slopes[i]);
+    const int keys = band.columns.keys;
+    const M all_weights = step.part(buffers_.weights, band);
+    const M all_d_logits = step.part(buffers_.d_logits, band);
+    TileLogits<Real> logits(unit_, keys_, band.columns);
+    for (int i = 0; i < band.count(); ++i) {
+      Real* weights = all_weights[i];
+      Real* d_logits = all_d_logits[i];
+      if (i % kGroup == 0) {
+        V maxima[kGroup];
+        logits.compute(band.rows.subspan(i, lesser(kGroup, band.count() - i)), all_weights.from(i),
+                       unit_.terms.have_slope() ? step.part(buffers_.slopes, band).from(i) : M{},
+                       maxima);
+      }
       TileDropout::RowMask<Real> mask{};
-      if constexpr (kDropout) mask = dropout_.row_mask<Real>(step.rows[i], step.columns);
+      if constexpr (kDropout) mask = dropout_.row_mask<Real>(band.rows[i], band.columns);
       const V shift = splat(terms[i].shift);
       const V log_sum = splat(terms[i].log_sum);
       const V mean = splat(terms[i].mean);
 #pragma GCC unroll 2
-      for (int j = 0; j < width; j += kWidth) {
+      for (int j = 0; j < keys; j += kWidth) {
         const V weight = bounded_exp((load_as<Real>(weights + j) - shift) - log_sum);
         V kept = weight;
         V d_weight = load_as<Real>(d_logits + j);
@@ -189,10 +247,11 @@ class BackwardTask {
       wait_until_reaches(progress(bias_sharer_, key_tile_).d_bias,
                          Progress::down_to(step.first_row / unit_.group));
     }
-    const int first_key = keys_.first() + step.columns.begin;
-    for (int i = 0; i < step.count(); ++i) {
-      deliver<Real>(buffers_.d_logits[i], 1, step.columns.keys, to[step.rows[i]].from(first_key),
-                    summed);
+    for (const Band& band : step.bands) {
+      const M d_logits = step.part(buffers_.d_logits, band);
+      const Lines columns = to.from(keys_.first() + band.columns.begin);
+      for (int i = 0; i < band.count(); ++i)
+        deliver<Real>(d_logits[i], 1, band.columns.keys, columns[band.rows[i]], summed);
     }
     progress(unit_.index, key_tile_)
         .d_bias.store(Progress::down_to(ceil_div(step.first_row, unit_.group)),
@@ -207,41 +266,67 @@ class BackwardTask {
                     size_t{1} * (end - begin) * size_of(to.first.type));
     };
     for (int i = 0; i < std::ssize(rows); ++i) {
-      const bool computed = i >= step.skipped && i < step.skipped + step.count();
-      clear(rows[i], 0, computed ? step.columns.begin : stored_keys_);
-      if (computed) clear(rows[i], step.columns.begin + step.columns.keys, stored_keys_);
+      if (i < step.skipped || i >= step.skipped + step.count()) clear(rows[i], 0, stored_keys_);
+    }
+    for (const Band& band : step.bands) {
+      for (const Row& row : band.rows) {
+        clear(row, 0, band.columns.begin);
+        clear(row, band.columns.begin + band.columns.keys, stored_keys_);
+      }
     }
   }
 
   void sum_rows(const Step& step) const {
-    for (int i = 0; i < step.count(); ++i) {
-      V sum = splat<Real>(0);
-      for (int j = 0; j < step.columns.width(); j += kWidth)
-        sum = sum + load_as<Real>(buffers_.d_logits[i] + j);
-      buffers_.row_sums[i] = hn::ReduceSum(Tag<Real>(), sum);
+    for (const Band& band : step.bands) {
+      const M d_logits = step.part(buffers_.d_logits, band);
+      for (int i = 0; i < band.count(); ++i) {
+        V sum = splat<Real>(0);
+        for (int j = 0; j < band.columns.keys; j += kWidth)
+          sum = sum + load_as<Real>(d_logits[i] + j);
+        buffers_.row_sums[band.first + i] = hn::ReduceSum(Tag<Real>(), sum);
+      }
     }
   }
 
   void apply_slopes(const Step& step) const {
-    for (int i = 0; i < step.count(); ++i) {
-      Real* d_logits = buffers_.d_logits[i];
-      for (int j = 0; j < step.columns.width(); j += kWidth) {
-        store_as<Real>(load_as<Real>(d_logits + j) * load_as<Real>(buffers_.slopes[i] + j),
-                       d_logits + j);
+    for (const Band& band : step.bands) {
+      const M d_logits = step.part(buffers_.d_logits, band);
+      const M slopes = step.part(buffers_.slopes, band);
+      for (int i = 0; i < band.count(); ++i) {
+        for (int j = 0; j < band.columns.keys; j += kWidth) {
+          store_as<Real>(load_as<Real>(d_logits[i] + j) * load_as<Real>(slopes[i] + j),
+                         d_logits[i] + j);
+        }
       }
     }
   }
 
   // Returns the logits' gradients as the product for d_q takes them.
-  M add_to_d_k_and_d_v(const Step& step) const {
-    const Columns& columns = step.columns;
-    const auto add_product = [&](M left, M right, M spare, int dim, M sums) HWY_ATTR {
-      Format::round_across_in_place(left, step.count(), columns.width());
-      matmul<Format, Left::kTransposed>(left, Format::across(right, step.count(), dim, spare),
-                                        sums.from(columns.begin), {columns.keys, dim, step.count()},
-                                        Result::kAdd);
+  M add_to_d_k_and_d_v(const Step& step) {
+    // The columns that all bands have take one product, and the others one for each band.
+    RangeSummary seen;
+    for (const Band& band : step.bands) seen.add(band.columns.seen_range());
+    const KeyRange common = seen.all.empty() ? KeyRange{0, 0} : seen.all;
+    const bool is_first = !std::exchange(has_key_sums_, true);
+    const auto add_product = [&](M left, M along, M spare, int dim, M sums) HWY_ATTR {
+      if (is_first) clear_around(sums, stored_keys_, common.begin, common.size());
+      Format::round_across_in_place(left, step.count(), step.columns.width());
+      const M right = Format::across(along, step.count(), dim, spare);
+      const auto multiply = [&](int first_row, int rows, KeyRange keys, Result result) HWY_ATTR {
+        if (keys.empty()) return;
+        const int cell = first_row / Format::kDepth;
+        matmul<Format, Left::kTransposed>(left.from(cell, keys.begin - step.columns.begin),
+                                          right.from(cell), sums.from(keys.begin),
+                                          {keys.size(), dim, rows}, result, &for_next_step_);
+      };
+      multiply(0, step.count(), common, is_first ? Result::kOverwrite : Result::kAdd);
+      for (const Band& band : step.bands) {
+        const KeyRange own = band.columns.seen_range();
+        multiply(band.first, band.count(), own.within({0, common.begin}), Result::kAdd);
+        multiply(band.first, band.count(), own.within({common.end, own.end}), Result::kAdd);
+      }
     };
-    const M d_logits = Format::round_along(buffers_.d_logits, step.count(), columns.width(),
+    const M d_logits = Format::round_along(buffers_.d_logits, step.count(), step.columns.width(),
                                            buffers_.d_logits_along);
     if (plan_.d_v.wanted())
       add_product(buffers_.weights, buffers_.d_out, buffers_.d_out_across, p_.v_dim, buffers_.d_v);
@@ -250,7 +335,7 @@ class BackwardTask {
     return d_logits;
   }
 
-  void add_to_d_q(const Step& step, M d_logits) const {
+  void add_to_d_q(const Step& step, M d_logits) {
     const TileRange turns = key_tiles_of(summary_of(step.tile), at_.tiles);
     if (!turns.contains(key_tile_)) return;
     if (key_tile_ > turns.first)
@@ -262,12 +347,18 @@ class BackwardTask {
     }
     if (gradients_.d_q.present) {
       const M sums = d_q_.from(step.first_row);
-      if (key_tile_ == turns.first)
-        sums.clear(lesser<i64>(at_.tiles.rows, unit_.row_count() - step.first_row));
-      if (!step.columns.empty()) {
-        matmul<Format>(d_logits, k_across_.from(step.columns.begin / Format::kDepth),
-                       sums.from(step.skipped), {step.count(), p_.dim, step.columns.keys},
-                       Result::kAdd);
+      const bool is_first = key_tile_ == turns.first;
+      if (is_first) {
+        clear_around(sums, lesser<i64>(at_.tiles.rows, unit_.row_count() - step.first_row),
+                     step.skipped, step.count());
+      }
+      for (const Band& band : step.bands) {
+        const KeyRange keys = band.columns.seen_range();
+        matmul<Format>(
+            d_logits.from(band.first, (keys.begin - step.columns.begin) / Format::kDepth),
+            k_across_.from(keys.begin / Format::kDepth), sums.from(step.skipped + band.first),
+            {band.count(), p_.dim, keys.size()}, is_first ? Result::kOverwrite : Result::kAdd,
+            &for_next_step_);
       }
       if (key_tile_ == turns.end - 1) store_d_q(all_rows(step), sums);
     }
@@ -275,10 +366,14 @@ class BackwardTask {
         .d_q.store(Progress::down_to(step.tile), std::memory_order_release);
   }
 
+  template <class List>
+  static void store_scaled(M sums, double factor, const List& to) {
+    store_lines(
+        sums, [factor = static_cast<Real>(factor)](int /*row*/) { return factor; }, to);
+  }
+
   void store_d_q(std::span<const Row> rows, M sums) const {
-    const LineWalk to(unit_.by_query(gradients_.d_q), rows, p_.dim);
-    for (int i = 0; i < std::ssize(rows); ++i)
-      deliver(sums[i], static_cast<Real>(p_.scale), p_.dim, to[i], false);
+    store_scaled(sums, p_.scale, LineList(unit_.by_query(gradients_.d_q), rows, p_.dim));
   }
 
   void deliver_keys(const GradientSums& gradient, M sums, int dim, double factor) const {
@@ -287,9 +382,10 @@ class BackwardTask {
         gradient.is_summed() ? previous_sharer(p_, unit_.index, gradient.target(), false) : -1;
     if (sharer >= 0) wait_until_reaches(progress(sharer, key_tile_).d_kv, 1);
     const KeyLines lines(unit_, gradient.target(), 0, keys_.first(), stored_keys_);
-    const LineWalk to = lines.walk(dim);
+    const LineList to = lines.list(dim);
+    if (!gradient.is_summed()) return store_scaled(sums, factor, to);
     for (int j = 0; j < stored_keys_; ++j)
-      deliver(sums[j], static_cast<Real>(factor), dim, to[j], gradient.is_summed());
+      deliver(sums[j], static_cast<Real>(factor), dim, to[j], true);
   }
 
   const Problem& p_;
@@ -304,8 +400,9 @@ class BackwardTask {
   TileDropout dropout_;
   M d_q_;
   M k_across_;  // Null until the keys are packed.
+  bool has_key_sums_ = false;
   i64 bias_sharer_ = -1;
-  PrefetchQueue queue_;
+  PrefetchQueue for_task_, for_next_step_, queue_;
 };
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE

@@ -241,18 +241,6 @@ class FewRows {
       store_as<Real>(sums[i % 2][i / 2], scores[i / 2] + i % 2 * kWidth);
   }
 
-  static HWY_INLINE V load_cells(const char* line, i64 stride) {
-    const V first = load_as<Real>(reinterpret_cast<const Stored*>(line));
-    if constexpr (Format::kDepth == 1) {
-      return first;
-    } else {
-      const Tag<uint32_t> words;
-      const V second = load_as<Real>(reinterpret_cast<const Stored*>(line + stride));
-      return hn::BitCast(Tag<Real>(), hn::Or(hn::ShiftRight<16>(hn::BitCast(words, first)),
-                                             hn::BitCast(words, second)));
-    }
-  }
-
   template <int kRows, int kVectors>
   static HWY_INLINE void weigh_panel(const Step& step, Fetcher& fetcher, int column,
                                      Matrix<Real> weights, Matrix<Real> result) {
@@ -274,7 +262,8 @@ class FewRows {
         for (int row = 0; row < kRows; ++row) factors[row] = splat(*weights[row]);
 #pragma GCC unroll 8
         for (int j = 0; j < kVectors; ++j) {
-          const V values = load_cells(line + j * kVectorBytes, stride);
+          const V values =
+              load_cells_across<Format>(reinterpret_cast<const Stored*>(line) + j * kWidth, stride);
 #pragma GCC unroll 4
           for (int row = 0; row < kRows; ++row) {
             V& sum = sums[row * kVectors + j];

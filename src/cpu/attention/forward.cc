@@ -1,6 +1,6 @@
 // The forward pass: a task walks the key tiles for a block of rows, with a running softmax.
 #include <cmath>
-#include <optional>
+#include <utility>
 
 #include "cpu/attention/attention.h"
 #include "cpu/attention/forward_plan.h"
@@ -22,18 +22,6 @@ namespace {
 template <class Real>
 HWY_INLINE Real decay(Real logit, Real row_max) {
   return logit == -kInfinity<Real> ? 0 : hn::GetLane(bounded_exp(splat(logit - row_max)));
-}
-
-template <class Real>
-HWY_INLINE void raise_row_max(RowState<Real>& state, Real* values, int v_dim, Real row_max) {
-  if (!(row_max > state.row_max)) return;
-  const Real before = std::exchange(state.row_max, row_max);
-  if (before == -kInfinity<Real>) return;
-  const Real factor = decay(before, row_max);
-  state.sum *= factor;
-  state.weight *= factor;
-  for (int e = 0; e < v_dim; e += kLanes<Real>)
-    store_as<Real>(load_as<Real>(values + e) * splat(factor), values + e);
 }
 
 template <class Real>
@@ -101,39 +89,57 @@ void write_residue(Real* values, Real factor, int v_dim, const Line& out, const 
   store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
 }
 
+template <class Real>
+void add_sinks(const Unit& unit, std::span<const Row> rows, const RowSums<Real>& sums) {
+  const Lines sinks = unit.by_head(unit.problem.sinks);
+  for (int i = 0; i < std::ssize(rows); ++i) {
+    RowState<Real>& state = sums.states[i];
+    const Real sink = sinks[rows[i]].get<Real>();
+    const Real row_max = sink > state.row_max ? sink : state.row_max;
+    const Real of_keys = decay(state.row_max, row_max);
+    const Real of_sink = decay(sink, row_max);
+    state = {row_max, state.sum * of_keys + of_sink, state.weight * of_keys + of_sink};
+    for (int e = 0; e < unit.problem.v_dim; e += kLanes<Real>)
+      store_as<Real>(load_as<Real>(sums.values[i] + e) * splat(of_keys), sums.values[i] + e);
+  }
+}
+
+template <class Real>
+void write_statistics(const Unit& unit, const Outputs& outputs, std::span<const Row> rows,
+                      const RowState<Real>* states) {
+  const Lines lse = unit.by_head(outputs.lse);
+  const Lines stats = unit.by_head(outputs.row_stats);
+  for (int i = 0; i < std::ssize(rows); ++i) {
+    const Real log_sum = states[i].sum == 0 ? 0 : std::log(states[i].sum);
+    if (outputs.lse.present) lse[rows[i]].set(0, states[i].row_max + log_sum);
+    if (outputs.row_stats.present) {
+      stats[rows[i]].set(0, states[i].row_max);
+      stats[rows[i]].set(1, log_sum);
+    }
+  }
+}
+
 // Brings in the sink, normalises and stores.
 template <class Real>
 void write_rows(const Unit& unit, const Outputs& outputs, std::span<const Row> rows,
                 const RowSums<Real>& sums) {
   const Problem& p = unit.problem;
-  const Lines sinks = unit.by_head(p.sinks);
-  const LineWalk out(unit.by_query(outputs.out), rows, p.v_dim);
-  const LineWalk residue(unit.by_query(outputs.out_residue), rows, p.v_dim);
-  const Lines lse = unit.by_head(outputs.lse);
-  const Lines stats = unit.by_head(outputs.row_stats);
   for (int i = 0; i < std::ssize(rows); ++i) {
-    const Row& row = rows[i];
-    RowState<Real>& state = sums.states[i];
-    Real* values = sums.values[i];
-    if (state.sum == 0) std::fill_n(values, p.v_dim, 0);  // Other rows' NaN may have come in.
-    if (p.sinks.present) {
-      const Real sink = sinks[row].get<Real>();
-      raise_row_max(state, values, p.v_dim, sink);
-      state.sum += decay(sink, state.row_max);
-      state.weight += decay(sink, state.row_max);
-    }
-    const Real factor = state.sum == 0 ? 0 : static_cast<Real>(p.keep_scale) / state.weight;
-    const Line line = out[i];
-    store_row(values, factor, p.v_dim, line.data, line.type, line.stride);
-    if (outputs.out_residue.present) write_residue(values, factor, p.v_dim, line, residue[i]);
-    if (!outputs.lse.present && !outputs.row_stats.present) continue;
-    const Real log_sum = state.sum == 0 ? 0 : std::log(state.sum);
-    if (outputs.lse.present) lse[row].set(0, state.row_max + log_sum);
-    if (outputs.row_stats.present) {
-      stats[row].set(0, state.row_max);
-      stats[row].set(1, log_sum);
-    }
+    if (sums.states[i].sum == 0) std::fill_n(sums.values[i], p.v_dim, 0);
   }
+  if (p.sinks.present) add_sinks(unit, rows, sums);
+  const auto factor_of = [states = sums.states, scale = static_cast<Real>(p.keep_scale)](int i) {
+    return states[i].sum == 0 ? 0 : scale / states[i].weight;
+  };
+  const Lines out = unit.by_query(outputs.out);
+  store_lines(sums.values, factor_of, LineList(out, rows, p.v_dim));
+  if (outputs.out_residue.present) {
+    const LineList residue(unit.by_query(outputs.out_residue), rows, p.v_dim);
+    for (int i = 0; i < std::ssize(rows); ++i)
+      write_residue<Real>(sums.values[i], factor_of(i), p.v_dim, out[rows[i]], residue[i]);
+  }
+  if (outputs.lse.present || outputs.row_stats.present)
+    write_statistics(unit, outputs, rows, sums.states);
 }
 
 // A block of a unit's rows on its way through the key tiles.
@@ -162,65 +168,76 @@ class RowBlock {
   const Unit& unit() const { return unit_; }
   KeyRange visible_keys() const { return all_rows_.any; }
 
-  void attend(int first_key, int keys) {
+  void begin_chunk(i64 rows) {
+    clear_states(sums_, rows);
+    has_values_ = {};
+  }
+
+  void attend(int first_key, int keys, PrefetchQueue* later) {
     const KeyTile tile(unit_, first_key, keys, kGrain);
     TileDropout dropout(unit_, tile);
-    PrefetchQueue queue;
+    PrefetchQueue queue(later);
     Matrix<Real> v;
     for (int strip = 0; strip < strips(); ++strip) {
       const std::span<const Row> rows = rows_of(strip);
       const Columns columns = tile.visible_columns(summaries_[strip], rows);
       if (columns.empty()) continue;
       if (v.data == nullptr) v = pack(tile);
-      const int count = static_cast<int>(rows.size());
-      const RowSums<Real> sums = sums_.from(i64{strip} * kStripRows);
-      TileLogits<Real> logits(unit_, tile, columns);
-      queue.clear();
-      logits.queue_reads(rows, queue);
-      matmul<Format>(q_.from(i64{strip} * kStripRows), buffers_.k.from(0, columns.begin),
-                     buffers_.scores, {count, columns.keys, p_.dim}, Result::kOverwrite,
-                     queue.unless_empty());
-      weigh(rows, columns, logits, dropout, buffers_.scores, sums);
-      matmul<Format>(buffers_.scores, v.from(columns.begin / Format::kDepth), sums.values,
-                     {count, p_.v_dim, columns.keys}, Result::kAdd);
+      const Result result = result_for(strip);
+      for (const Band& band : tile.bands(summaries_[strip], rows, columns)) {
+        const Columns& own = band.columns;
+        const i64 first = i64{strip} * kStripRows + band.first;
+        queue.clear();
+        enqueue_terms(queue, unit_, band.rows, tile, own);
+        matmul<Format>(q_.from(first), buffers_.k.from(0, own.begin), buffers_.scores,
+                       {band.count(), own.keys, p_.dim}, Result::kOverwrite, &queue);
+        TileLogits<Real> logits(unit_, tile, own);
+        std::array<Real, kStripRows> decays;
+        weigh(band.rows, own, logits, dropout, buffers_.scores, sums_.states + first,
+              decays.data());
+        matmul<Format>(buffers_.scores.from(0, own.skipped / Format::kDepth),
+                       v.from((own.begin + own.skipped) / Format::kDepth), sums_.values.from(first),
+                       {band.count(), p_.v_dim, own.seen_range().size()}, result, later,
+                       decays.data());
+      }
     }
   }
 
   // The same for a bundle of blocks with few rows, whose queries lie one block after another.
-  static void attend_together(std::span<std::optional<RowBlock>> blocks, int first_key, int keys,
-                              int end_key) {
-    const RowBlock& leader = *blocks[0];
+  static void attend_together(std::span<RowBlock> blocks, int first_key, int keys, int end_key) {
+    const RowBlock& leader = blocks[0];
     const Problem& p = leader.p_;
     const ForwardBuffers<Real>& buffers = leader.buffers_;
     const std::span<const Row> rows = leader.rows_;
     const int count = static_cast<int>(rows.size());
-    std::array<std::optional<KeyTile>, kMaxBundle> tiles;
+    InlineVector<KeyTile, kMaxBundle> tiles;
     std::array<Columns, kMaxBundle> all_columns;
     const std::span<Columns> columns(all_columns.data(), blocks.size());
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      tiles[i].emplace(blocks[i]->unit_, first_key, keys, kGrain);
-      columns[i] = tiles[i]->visible_columns(leader.summaries_[0], rows);
+    for (int i = 0; i < std::ssize(blocks); ++i) {
+      tiles.emplace_back(blocks[i].unit_, first_key, keys, kGrain);
+      columns[i] = tiles[i].visible_columns(leader.summaries_[0], rows);
     }
-    const KeyStream k{leader.unit_, p.k, p.pages.k_stride, first_key, tiles[0]->count()};
+    const KeyStream k{leader.unit_, p.k, p.pages.k_stride, first_key, tiles[0].count()};
     const KeyStream v{leader.unit_, p.v, p.pages.v_stride, first_key, k.count};
     const KeyStream next_k{leader.unit_, p.k, p.pages.k_stride, first_key + keys,
                            clamped(end_key - first_key - keys, 0, keys)};
     multiply_by_keys<Format>(
         {k, v, count, columns, leader.q_, buffers.scores, buffers.staging.data});
-    for (size_t i = 0; i < blocks.size(); ++i) {
+    std::array<std::array<Real, kMaxLanes>, kMaxBundle> decays;
+    for (int i = 0; i < std::ssize(blocks); ++i) {
       if (columns[i].empty()) continue;
-      const RowBlock& block = *blocks[i];
-      TileDropout dropout(block.unit_, *tiles[i]);
-      TileLogits<Real> logits(block.unit_, *tiles[i], columns[i]);
-      block.weigh(rows, columns[i], logits, dropout, buffers.scores.from(i * count), block.sums_);
+      const RowBlock& block = blocks[i];
+      TileDropout dropout(block.unit_, tiles[i]);
+      TileLogits<Real> logits(block.unit_, tiles[i], columns[i]);
+      block.weigh(rows, columns[i], logits, dropout, buffers.scores.from(i * count),
+                  block.sums_.states, decays[i].data());
     }
     buffers.tile_values.clear(std::ssize(blocks) * count);
     multiply_by_values<Format>(
         {v, next_k, count, columns, buffers.scores, buffers.tile_values, buffers.staging.data});
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      for (int row = 0; row < count; ++row)
-        add_scaled<Real>(buffers.tile_values[i * count + row], 1, p.v_dim,
-                         blocks[i]->sums_.values[row]);
+    for (int i = 0; i < std::ssize(blocks); ++i) {
+      if (!columns[i].empty())
+        blocks[i].add_values(buffers.tile_values.from(i * count), decays[i].data());
     }
   }
 
@@ -236,40 +253,70 @@ class RowBlock {
 
   // Returns the values.
   Matrix<Real> pack(const KeyTile& tile) const {
-    pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile).walk(p_.dim), tile.count(),
+    pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile).list(p_.dim), tile.count(),
                                  buffers_.staging, buffers_.k);
-    pack_keys<Format>(KeyLines::of_values(unit_, tile).walk(p_.v_dim), 0, tile.count(), buffers_.v);
+    pack_keys<Format>(KeyLines::of_values(unit_, tile).list(p_.v_dim), 0, tile.count(), buffers_.v);
     return Format::across(buffers_.v, tile.count(), p_.v_dim, buffers_.v_across);
   }
 
-  // Turns the dot products into weights, in place and in the product's format.
-  void weigh(std::span<const Row> rows, const Columns& columns, TileLogits<Real>& logits,
-             TileDropout& dropout, Matrix<Real> scores, const RowSums<Real>& sums) const {
-    p_.has_dropout() ? weigh_rows<true>(rows, columns, logits, dropout, scores, sums)
-                     : weigh_rows<false>(rows, columns, logits, dropout, scores, sums);
+  Result result_for(int strip) {
+    return std::exchange(has_values_[strip], true) ? Result::kAdd : Result::kOverwrite;
   }
 
+  // As `matmul` ends.
+  void add_values(Matrix<Real> of_tile, const Real* decays) {
+    const bool adds = result_for(0) == Result::kAdd;
+    for (int row = 0; row < real_rows(); ++row) {
+      for (int e = 0; e < p_.v_dim; e += kWidth) {
+        Real* const to = sums_.values[row] + e;
+        const V added = load_as<Real>(of_tile[row] + e);
+        store_as<Real>(adds ? hn::MulAdd(load_as<Real>(to), splat(decays[row]), added) : added, to);
+      }
+    }
+  }
+
+  // Turns the dot products into weights, in place and in the product's format. `decays` gets what
+  // each row's earlier values shrink by, and has room for whole vectors.
+  void weigh(std::span<const Row> rows, const Columns& columns, TileLogits<Real>& logits,
+             TileDropout& dropout, Matrix<Real> scores, RowState<Real>* states,
+             Real* decays) const {
+    for (size_t i = 0; i < rows.size(); i += kWidth) {
+      (p_.has_dropout()
+           ? weigh_group<true>
+           : weigh_group<false>)(rows.subspan(i, lesser<size_t>(kWidth, rows.size() - i)), columns,
+                                 logits, dropout, scores.from(i), states + i, decays + i);
+    }
+  }
+
+  // A group has a row for each lane, so that the rows share their reductions.
   template <bool kDropout>
-  HWY_NOINLINE void weigh_rows(std::span<const Row> rows, const Columns& columns,
-                               TileLogits<Real>& logits, TileDropout& dropout, Matrix<Real> scores,
-                               const RowSums<Real>& sums) const {
-    const Tag<Real> d;
+  static HWY_NOINLINE void weigh_group(std::span<const Row> rows, const Columns& columns,
+                                       TileLogits<Real>& logits, TileDropout& dropout,
+                                       Matrix<Real> scores, RowState<Real>* states, Real* decays) {
     // Dividing by the sum of the rounded weights keeps the output a true mean of the values, which
     // the backward pass relies on where they are all much alike.
     constexpr bool kSumRounded = Format::kDepth == 2 && !kDropout;
+    const int count = static_cast<int>(rows.size());
     const int width = columns.width();
-    // Each row's maximum is found one row early, so that nothing waits for it.
-    V row_max = logits.compute(rows[0], scores[0], nullptr);
-    for (int i = 0; i < std::ssize(rows); ++i) {
-      raise_row_max(sums.states[i], sums.values[i], p_.v_dim, hn::ReduceMax(d, row_max));
-      if (i + 1 < std::ssize(rows)) row_max = logits.compute(rows[i + 1], scores[i + 1], nullptr);
+    std::array<Real, kWidth> maxima{}, shifts, totals, weights;
+    for (int i = 0; i < count; ++i) maxima[i] = states[i].row_max;
+    V sums[kWidth], rounded_sums[kWidth];
+    logits.compute(rows, scores, {}, sums);
+    const V before = load_as<Real>(maxima.data());
+    const V of_tile = max_of_each(sums, count);
+    const V row_max = hn::IfThenElse(of_tile > before, of_tile, before);
+    // A row that has seen nothing has -inf, and -inf less -inf is NaN.
+    const V row_shift = hn::IfThenZeroElse(row_max == splat(-kInfinity<Real>), row_max);
+    store_as<Real>(row_max, maxima.data());
+    store_as<Real>(row_shift, shifts.data());
+    store_as<Real>(bounded_exp(before - row_shift), decays);
+    for (int i = 0; i < count; ++i) {
       Real* x = scores[i];
-      RowState<Real>& state = sums.states[i];
-      const V shift = splat(state.row_max == -kInfinity<Real> ? 0 : state.row_max);
+      const V shift = splat(shifts[i]);
       TileDropout::RowMask<Real> mask{};
       if constexpr (kDropout) mask = dropout.row_mask<Real>(rows[i], columns);
-      V sum = hn::Zero(d);
-      V rounded_sum = hn::Zero(d);
+      V sum = splat<Real>(0);
+      V rounded_sum = splat<Real>(0);
       for (int j = 0; j < width; j += 2 * kWidth) {
         V first = bounded_exp(load_as<Real>(x + j) - shift);
         V second = bounded_exp(load_as<Real>(x + j + kWidth) - shift);
@@ -287,9 +334,15 @@ class RowBlock {
           store_as<Real>(second, x + j + kWidth);
         }
       }
-      const Real total = hn::ReduceSum(d, sum);
-      state.sum += total;
-      state.weight += kSumRounded ? hn::ReduceSum(d, rounded_sum) : total;
+      sums[i] = sum;
+      if (kSumRounded) rounded_sums[i] = rounded_sum;
+    }
+    const V total = sum_of_each(sums, count);
+    store_as<Real>(total, totals.data());
+    store_as<Real>(kSumRounded ? sum_of_each(rounded_sums, count) : total, weights.data());
+    for (int i = 0; i < count; ++i) {
+      states[i] = {maxima[i], states[i].sum * decays[i] + totals[i],
+                   states[i].weight * decays[i] + weights[i]};
     }
   }
 
@@ -301,11 +354,23 @@ class RowBlock {
   RowSums<Real> sums_;
   RangeSummary all_rows_;
   std::array<RowsSummary, kMaxStrips> summaries_;
+  std::array<bool, kMaxStrips> has_values_{};  // Of the chunk.
 };
+
+// What a task reads first.
+void enqueue_start(PrefetchQueue& queue, const PreparedProblem& p, const ForwardTask& task) {
+  const Unit unit(p, task.unit);
+  const TokenSpan queries = unit.queries_of(task.first_row, task.rows);
+  enqueue(queue, unit.by_query(p.q), unit.group * task.bundle, queries, p.dim);
+  const int keys = most_tile_keys(p);
+  const int first = greater(unit.keys_of(queries.first).begin, task.chunk * kChunkKeys);
+  enqueue_keys(queue, unit, task.bundle, {first / keys * keys, keys});
+}
 
 template <class Format, class Real>
 void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPlan<Real>& plan,
-              const ForwardTask& task, const ForwardBuffers<Real>& buffers) {
+              i64 index, const ForwardBuffers<Real>& buffers) {
+  const ForwardTask task = plan.schedule.task(index);
   const std::span<const Row> rows =
       Unit(p, task.unit).rows(task.first_row, task.rows, buffers.rows);
   const i64 count = std::ssize(rows);
@@ -313,26 +378,43 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
     return task.chunks > 1 ? plan.parts.from(task.part + i * task.part_step)
                            : buffers.sums.from(i * count);
   };
-  std::array<std::optional<RowBlock<Format>>, kMaxBundle> blocks;
+  InlineVector<RowBlock<Format>, kMaxBundle> blocks;
   for (int i = 0; i < task.bundle; ++i) {
-    const i64 first_row = i == 0 ? 0 : i64{i} * blocks[0]->real_rows();
-    blocks[i].emplace(Unit(p, task.unit + i), buffers, rows, buffers.q.from(first_row), sums_of(i));
+    const i64 first_row = i == 0 ? 0 : i64{i} * blocks[0].real_rows();
+    blocks.emplace_back(Unit(p, task.unit + i), buffers, rows, buffers.q.from(first_row),
+                        sums_of(i));
   }
-  const bool in_place = blocks[0]->real_rows() <= kFewRows && can_read_in_place(p, kLanes<Real>);
-  const KeyRange visible = blocks[0]->visible_keys();
+  const bool in_place = blocks[0].real_rows() <= kFewRows && can_read_in_place(p, kLanes<Real>);
+  const KeyRange visible = blocks[0].visible_keys();
   const int tile_keys = most_tile_keys(p);
-  const auto fold = [&](int chunk) {
-    for (int i = 0; i < task.bundle; ++i) {
-      clear_states(sums_of(i), count);
-      sums_of(i).values.clear(count);
+  const Unit& leader = blocks[0].unit();
+  PrefetchQueue for_next_task;
+  PrefetchQueue for_next_tile(&for_next_task);
+  const bool fetches = !in_place && is_large(p);
+  if (fetches) {
+    for (const Operand* x : {&outputs.out, &outputs.out_residue}) {
+      if (x->present)
+        enqueue(for_next_task, leader.by_query(*x), leader.group * task.bundle, queries_of(rows),
+                p.v_dim);
     }
+    const Tickets& tickets = plan.schedule.tickets();
+    if (const i64 next = tickets.likely_after(index); next < tickets.tasks)
+      enqueue_start(for_next_task, p, plan.schedule.task(next));
+  }
+  const auto fold = [&](int chunk) {
+    for (int i = 0; i < task.bundle; ++i) blocks[i].begin_chunk(count);
     const KeyRange keys = visible.within({chunk * kChunkKeys, (chunk + 1) * kChunkKeys});
     for (int first = keys.begin / tile_keys * tile_keys; first < keys.end; first += tile_keys) {
       if (in_place) {
-        RowBlock<Format>::attend_together({blocks.data(), static_cast<size_t>(task.bundle)}, first,
-                                          tile_keys, task.chunks > 1 ? keys.end : visible.end);
+        RowBlock<Format>::attend_together({blocks.begin(), blocks.end()}, first, tile_keys,
+                                          task.chunks > 1 ? keys.end : visible.end);
       } else {
-        for (int i = 0; i < task.bundle; ++i) blocks[i]->attend(first, tile_keys);
+        for_next_tile.clear();
+        const int next = first + tile_keys;
+        if (fetches)
+          enqueue_keys(for_next_tile, leader, task.bundle,
+                       {next, lesser(tile_keys, visible.end - next)});
+        for (int i = 0; i < task.bundle; ++i) blocks[i].attend(first, tile_keys, &for_next_tile);
       }
     }
   };
@@ -349,7 +431,7 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
     }
     round_totals(buffers.totals, task.bundle * count, p.v_dim, buffers.sums);
   }
-  for (int i = 0; i < task.bundle; ++i) write_rows(blocks[i]->unit(), outputs, rows, sums_of(i));
+  for (int i = 0; i < task.bundle; ++i) write_rows(blocks[i].unit(), outputs, rows, sums_of(i));
 }
 
 template <class Real>
@@ -377,13 +459,14 @@ void forward_in(const Problem& given, const Outputs& outputs, const Context& con
   schedule.make(p, context);
   for (const Operand& x : {outputs.out, outputs.out_residue})
     prepare_to_fill(x, extents_of(p, "THE"));
-  parallel_for(schedule.threads(), Subnormals::kFlush, schedule.tasks(), [&](i64 task, int worker) {
-    run_task<Format>(p, outputs, plan, schedule.task(task), plan.buffers[worker]);
+  parallel_for(schedule.tickets(), Subnormals::kFlush, [&](i64 task, int worker) {
+    run_task<Format>(p, outputs, plan, task, plan.buffers[worker]);
   });
   if (schedule.has_parts()) {
-    parallel_for(schedule.threads(), Subnormals::kFlush, unit_count(p), [&](i64 unit, int worker) {
-      add_up_parts(p, outputs, plan, schedule.first_task_of(unit), plan.buffers[worker]);
-    });
+    parallel_for(
+        schedule.tickets().threads, Subnormals::kFlush, unit_count(p), [&](i64 unit, int worker) {
+          add_up_parts(p, outputs, plan, schedule.first_task_of(unit), plan.buffers[worker]);
+        });
   }
   plan.preparation.entries.finish(p, outputs);
 }

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "cpu/attention/few_rows.h"
-#include "cpu/threads.h"
 #include "formulas/attention/sequences.h"
 
 namespace trueattn::cpu {
@@ -89,6 +88,7 @@ void ForwardSchedule::make(const Problem& p, const Context& context) {
     tasks_ += kv_heads_ / share.bundle * share.blocks * share.chunks;
     if (share.chunks > 1) part_rows_ += rows * kv_heads_ * share.chunks;
   });
+  tickets_ = Tickets::for_work(threads_, tasks_, total);
 }
 
 ForwardTask ForwardSchedule::task_at(i64 entry, int kv_head, i64 block, int chunk) const {

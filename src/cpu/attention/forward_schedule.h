@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/attention/unit.h"
+#include "cpu/threads.h"
 
 namespace trueattn::cpu {
 
@@ -35,8 +36,7 @@ class ForwardSchedule {
   // Reads the entries' lengths. The rest holds after this.
   void make(const Problem& p, const Context& context);
 
-  int threads() const { return threads_; }
-  i64 tasks() const { return tasks_; }
+  const Tickets& tickets() const { return tickets_; }
   bool has_parts() const { return part_rows_ > 0; }
 
   ForwardTask task(i64 index) const;
@@ -62,6 +62,7 @@ class ForwardSchedule {
 
   int threads_ = 1;
   i64 tasks_ = 0, part_rows_ = 0;
+  Tickets tickets_;
 };
 
 }  // namespace trueattn::cpu

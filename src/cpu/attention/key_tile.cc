@@ -37,17 +37,63 @@ Columns KeyTile::visible_columns(const RowsSummary& summary, std::span<const Row
   if (has_segments()) narrow_by_segments(summary.segments, columns);
   if (unit_.problem.mask.present && !columns.empty()) narrow_by_mask(rows, columns);
   if (columns.empty()) return {};
+  const int seen_end = lesser(summary.ranges.any.end - first_, count_);
+  const KeyRange seen{greater(columns.begin, summary.ranges.any.begin - first_), columns.end};
+  if (seen.empty()) return {};
   // Rounding outward brings back keys that were trimmed as hidden.
-  const Columns exact = columns;
-  columns.begin = columns.begin / grain_ * grain_;
-  columns.end = static_cast<int>(round_up(columns.end, grain_));
-  columns.keys = lesser(columns.end, count_) - columns.begin;
-  const int seen_end = lesser(columns.begin + columns.keys, summary.ranges.any.end - first_);
-  if (columns.begin < exact.begin || seen_end > exact.end) {
-    columns.check_segments = has_segments();
-    columns.check_mask = unit_.problem.mask.present;
+  Columns rounded = covering(seen, columns);
+  if (rounded.begin < columns.begin || lesser(rounded.end, seen_end) > columns.end) {
+    rounded.check_segments = has_segments();
+    rounded.check_mask = unit_.problem.mask.present;
   }
-  return columns;
+  return rounded;
+}
+
+Columns KeyTile::covering(KeyRange seen, Columns checks) const {
+  checks.begin = seen.begin & -grain_;
+  checks.end = (seen.end + grain_ - 1) & -grain_;
+  checks.skipped = (seen.begin - checks.begin) & -2;
+  checks.keys = seen.end - checks.begin;
+  return checks;
+}
+
+Bands KeyTile::bands(const RowsSummary& summary, std::span<const Row> rows,
+                     const Columns& columns) const {
+  constexpr int kLeastSavedKeys = 16;
+  const KeyRange whole = columns.seen_range();
+  const KeyRange by_all = summary.ranges.all;
+  Bands bands;
+  if (whole.within({by_all.begin - first_, by_all.end - first_}).size() >
+      whole.size() - kLeastSavedKeys) {
+    bands.emplace_back(Band{0, rows, columns});
+    return bands;
+  }
+  const int count = static_cast<int>(rows.size());
+  int first = 0;
+  RangeSummary open;  // Of the pieces from `first` on.
+  const auto close = [&](int end) {
+    const KeyRange seen =
+        open.any.empty() ? KeyRange{whole.begin & -grain_, whole.begin & -grain_} : open.any;
+    bands.emplace_back(Band{first, rows.subspan(first, end - first), covering(seen, columns)});
+    first = end;
+  };
+  for (int done = 0; done < count; done += kBandRows) {
+    RangeSummary of_rows;
+    for (const Row& row : rows.subspan(done, lesser(kBandRows, count - done))) {
+      of_rows.add(whole.within({row.keys.begin - first_, row.keys.end - first_}));
+    }
+    const KeyRange piece = of_rows.any.empty() ? KeyRange{0, 0} : of_rows.any;
+    RangeSummary joined = open;
+    joined.add(piece);
+    if (done > 0 && joined.any.size() - joined.all.size() >= kLeastSavedKeys) {
+      close(done);
+      joined = {};
+      joined.add(piece);
+    }
+    open = joined;
+  }
+  close(count);
+  return bands;
 }
 
 void KeyTile::narrow_by_segments(const SegmentSummary& rows, Columns& columns) const {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "cpu/attention/unit.h"
+#include "cpu/inline_vector.h"
 
 namespace trueattn::cpu {
 
@@ -26,18 +27,34 @@ RowsSummary summarize(const Unit& unit, std::span<const Row> rows);
 // The columns of a tile that are worth computing, and the checks that they still need.
 struct Columns {
   int begin = 0, end = 0;  // Multiples of the grain, so `end` may pass the last key.
-  int keys = 0;            // How many of them are keys.
+  // Counted from `begin`, only columns skipped <= j < keys may be seen. `skipped` is even.
+  int skipped = 0, keys = 0;
   bool check_segments = false, check_mask = false;
 
   int width() const { return end - begin; }
+  KeyRange seen_range() const { return {begin + skipped, begin + keys}; }  // Within the tile.
   bool empty() const { return begin >= end; }
 };
+
+// Neighbouring rows that see nearly the same columns. Cutting a tile into bands spares the products
+// most of what the edge of a causal mask or of a window hides.
+struct Band {
+  int first;  // Among the rows that were cut.
+  std::span<const Row> rows;
+  Columns columns;
+
+  int count() const { return static_cast<int>(rows.size()); }
+};
+
+constexpr int kBandRows = 24, kMostBands = 6;
+using Bands = InlineVector<Band, kMostBands>;
 
 class KeyTile {
  public:
   using Words = std::array<u32, kMaxTileKeys>;
 
-  // Up to `size` keys from `first` on, without padding. Columns come in multiples of `grain`.
+  // Up to `size` keys from `first` on, without padding. Columns come in multiples of `grain`, a
+  // power of 2.
   KeyTile(const Unit& unit, int first, int size, int grain);
 
   int first() const { return first_; }
@@ -51,6 +68,9 @@ class KeyTile {
 
   Columns visible_columns(const RowsSummary& summary, std::span<const Row> rows) const;
 
+  // For up to kBandRows * kMostBands rows and their visible columns. A band's columns may be empty.
+  Bands bands(const RowsSummary& summary, std::span<const Row> rows, const Columns& columns) const;
+
   // Segment ids, in halves that fit a float's lane.
   const Words& low_ids() const { return low_ids_; }
   const Words& high_ids() const { return high_ids_; }
@@ -59,6 +79,7 @@ class KeyTile {
   static constexpr int kRun = 16;  // The keys in each segment summary.
 
   bool has_segments() const { return unit_.problem.kv_segment_ids.present; }
+  Columns covering(KeyRange seen, Columns checks) const;
   void narrow_by_segments(const SegmentSummary& rows, Columns& columns) const;
   void narrow_by_mask(std::span<const Row> rows, Columns& columns) const;
 

@@ -1,4 +1,4 @@
-// Turns a row of dot products into logits, and draws its dropout mask. Both passes use this, so
+// Turns rows of dot products into logits, and draws their dropout mask. Both passes use this, so
 // they round every logit alike.
 
 // Highway includes this once for each instruction set.
@@ -8,6 +8,8 @@
 #else
 #define TRUEATTN_CPU_ATTENTION_LOGITS_INL_H_
 #endif
+
+#include <utility>
 
 #include "cpu/attention/key_tile.h"
 #include "cpu/attention/packing-inl.h"
@@ -63,9 +65,25 @@ struct VectorMath {
   }
 };
 
+// Queues the part of an operand shaped like the scores that belongs to some rows and columns.
+inline void enqueue_scores(PrefetchQueue& queue, const Unit& unit, const Operand& x,
+                           std::span<const Row> rows, const KeyTile& tile, const Columns& columns) {
+  if (!x.present || stays_in_cache(unit.problem, x)) return;
+  enqueue(queue, unit.by_head(x).from(tile.first() + columns.begin), unit.group, queries_of(rows),
+          columns.keys);
+}
+
+// Queues what TileLogits will read.
+inline void enqueue_terms(PrefetchQueue& queue, const Unit& unit, std::span<const Row> rows,
+                          const KeyTile& tile, const Columns& columns) {
+  enqueue_scores(queue, unit, unit.problem.bias, rows, tile, columns);
+  if (columns.check_mask) enqueue_scores(queue, unit, unit.problem.mask, rows, tile, columns);
+}
+
 template <class Real>
 class TileLogits {
   using V = Vec<Real>;
+  using M = Matrix<Real>;
   using Policy = ScorePolicy<VectorMath<Real>>;
   static constexpr int kWidth = kLanes<Real>;
 
@@ -76,158 +94,187 @@ class TileLogits {
         tile_(tile),
         columns_(columns),
         first_key_(tile.first() + columns.begin),
-        bias_(unit.by_head(p_.bias)),
-        mask_(unit.by_head(p_.mask)),
+        bias_(unit.by_head(p_.bias).from(first_key_)),
+        mask_(unit.by_head(p_.mask).from(first_key_)),
         inner_scale_(static_cast<Real>(inner_scale(p_))),
         softcap_(static_cast<Real>(p_.softcap)),
         cuts_((columns.check_segments ? TileClass::kCutBySegments : 0) |
               (columns.check_mask ? TileClass::kCutByMask : 0)) {}
 
-  // Queues what `compute` will read.
-  void queue_reads(std::span<const Row> rows, PrefetchQueue& queue) const {
-    if (!stays_in_cache(p_, p_.bias)) queue.add(bias_, rows, first_key_, columns_.keys);
-    if (columns_.check_mask && !stays_in_cache(p_, p_.mask))
-      queue.add(mask_, rows, first_key_, columns_.keys);
-  }
-
-  // Works in place, and gives -inf to hidden pairs and past the last key. Returns the lanes'
-  // maxima. If the terms have a slope, `slopes` gets it unless it is null.
-  HWY_INLINE V compute(const Row& row, Real* x, Real* slopes) {
+  // Works in place, and gives -inf to hidden pairs and past the last key. `maxima` gets each row's
+  // maximum in each lane. If the terms have a slope, `slopes` gets it unless it is null.
+  HWY_NOINLINE void compute(std::span<const Row> rows, M x, M slopes, V* maxima) {
     constexpr int kCap = ScoreTerms::kSoftcap, kBias = ScoreTerms::bit(Input::bias);
-    const Real* bias = p_.bias.present ? bias_of(row) : nullptr;
-    // The usual sets of terms get a loop with no branches.
-    const int terms = unit_.terms.bits;
-    HidingRow scores{*this, row, x,
-                     terms == 0                ? to_logits({0}, row, x, bias, slopes)
-                     : terms == kBias          ? to_logits({kBias}, row, x, bias, slopes)
-                     : terms == kCap           ? to_logits({kCap}, row, x, bias, slopes)
-                     : terms == (kCap | kBias) ? to_logits({kCap | kBias}, row, x, bias, slopes)
-                                               : to_any_logits(row, x, bias, slopes)};
-    const bool cut = row.keys.begin > first_key_ || row.keys.end < first_key_ + columns_.width();
-    hide_invisible<true, true>({cuts_ | (cut ? TileClass::kCutByRanges : 0)}, scores);
-    return scores.row_max;
+    // The usual sets of terms get loops with no branches.
+    switch (unit_.terms.bits) {
+      case 0:
+        return to_logits({0}, rows, x, slopes, maxima);
+      case kBias:
+        return to_logits({kBias}, rows, x, slopes, maxima);
+      case kCap:
+        return to_logits({kCap}, rows, x, slopes, maxima);
+      case kCap | kBias:
+        return to_logits({kCap | kBias}, rows, x, slopes, maxima);
+      default:
+        return to_logits(unit_.terms, rows, x, slopes, maxima);
+    }
   }
 
  private:
-  // A row for `hide_invisible`.
-  struct HidingRow {
-    TileLogits& tile;
-    const Row& row;
-    Real* x;
-    V row_max;
+  // What decides which of the columns a row sees.
+  struct Sight {
+    int begin, end;
+    i64 id;
+    const char* mask;
 
-    HWY_INLINE void hide_outside_ranges() { row_max = tile.apply_range(row, x); }
-    HWY_INLINE void hide_other_segments() { row_max = tile.apply_segments(row, x); }
-    HWY_INLINE void hide_masked() { row_max = tile.apply_mask(row, x); }
+    bool operator==(const Sight&) const = default;
   };
 
-  // Replaces each vector by step(vector, column).
-  template <class Step>
-  HWY_INLINE V transform(Real* x, const Step& step) const {
-    V even = splat(-kInfinity<Real>);
-    V odd = even;
-    const int width = columns_.width();
-    for (int j = 0; j < width; j += 2 * kWidth) {
-      const V first = step(load_as<Real>(x + j), j);
-      const V second = step(load_as<Real>(x + j + kWidth), j + kWidth);
-      store_as<Real>(first, x + j);
-      store_as<Real>(second, x + j + kWidth);
-      even = hn::Max(even, first);
-      odd = hn::Max(odd, second);
+  // For `hide_invisible`. It narrows the words in `visible_`, which are not 0 for visible columns.
+  struct Hiding {
+    TileLogits& tile;
+    const Row& row;
+    const Sight& sight;
+    bool is_first = true;
+
+    template <class Words>
+    HWY_INLINE void keep(const Words& words_at) {
+      const WordTag<Real> words;
+      u32* const visible = tile.visible_.data();
+      const int width = tile.columns_.width();
+      const bool overwrites = std::exchange(is_first, false);
+      for (int j = 0; j < width; j += kWidth) {
+        const auto own = words_at(j);
+        hn::StoreU(overwrites ? own : hn::Min(own, hn::LoadU(words, visible + j)), words,
+                   visible + j);
+      }
     }
-    return hn::Max(even, odd);
+
+    HWY_INLINE void hide_outside_ranges() {
+      const WordTag<Real> words;
+      // Keys before the range wrap around to large numbers.
+      const auto past_begin = hn::Iota(words, 0) - hn::Set(words, sight.begin);
+      const auto length = hn::Set(words, sight.end - sight.begin);
+      keep([&](int j) HWY_ATTR {
+        return hn::VecFromMask(words, past_begin + hn::Set(words, j) < length);
+      });
+    }
+
+    HWY_INLINE void hide_other_segments() {
+      const WordTag<Real> words;
+      const auto low = hn::Set(words, static_cast<u32>(sight.id));
+      const auto high = hn::Set(words, static_cast<u32>(sight.id >> 32));
+      const u32* low_ids = &tile.tile_.low_ids()[tile.columns_.begin];
+      const u32* high_ids = &tile.tile_.high_ids()[tile.columns_.begin];
+      keep([&](int j) HWY_ATTR {
+        return hn::VecFromMask(words, hn::And(hn::LoadU(words, low_ids + j) == low,
+                                              hn::LoadU(words, high_ids + j) == high));
+      });
+    }
+
+    HWY_INLINE void hide_masked() {
+      const u8* flags = tile.flags_of(row);
+      keep([&](int j) HWY_ATTR {
+        return hn::PromoteTo(WordTag<Real>(), hn::LoadU(hn::Rebind<u8, Tag<Real>>(), flags + j));
+      });
+    }
+  };
+
+  // Whether any column may be hidden. `visible_` then says which, and mostly did for the row
+  // before.
+  HWY_INLINE bool find_visible(const Row& row) {
+    const int width = columns_.width();
+    const int begin = clamped(row.keys.begin - first_key_, 0, width);
+    const int end = clamped(row.keys.end - first_key_, begin, width);
+    const u32 cuts = cuts_ | (end - begin < width ? TileClass::kCutByRanges : 0);
+    if (cuts == 0) return false;
+    const Sight sight{
+        begin, end, columns_.check_segments ? p_.q_segment_ids.integer(unit_.batch, row.query) : 0,
+        columns_.check_mask ? mask_[row].data : nullptr};
+    if (sight != sight_) {
+      sight_ = sight;
+      narrow(row, cuts);
+    }
+    return true;
   }
 
-  template <class Visible>
-  HWY_INLINE V hide_unless(Real* x, const Visible& visible) const {
-    return transform(x, [&](V logit, int j) HWY_ATTR {
-      return hn::IfThenElse(visible(j), logit, splat(-kInfinity<Real>));
-    });
+  HWY_NOINLINE void narrow(const Row& row, u32 cuts) {
+    Hiding hiding{*this, row, sight_};
+    hide_invisible<true, true>({cuts}, hiding);
   }
 
   bool can_read_in_place(const Line& line) const {
-    return line.stride == 1 && columns_.keys == columns_.width();
+    return line.stride == 1 && columns_.end <= tile_.count();
   }
 
   HWY_INLINE const Real* bias_of(const Row& row) {
-    const Line line = bias_[row].from(first_key_);
+    const Line line = bias_[row];
     if (size_of(line.type) == sizeof(Real) && can_read_in_place(line))
       return reinterpret_cast<const Real*>(line.data);
+    if (line.data != held_bias_) load_bias(line);
+    return bias_row_.data();
+  }
+
+  HWY_NOINLINE void load_bias(const Line& line) {
+    if (held_bias_ == nullptr)
+      std::fill(bias_row_.begin() + columns_.keys, bias_row_.begin() + columns_.width(), 0);
+    held_bias_ = line.data;
     if (line.stride == 0) {
       std::fill_n(bias_row_.begin(), columns_.keys, line.get<Real>());
     } else {
       load_row(line.data, line.type, line.stride, columns_.keys, bias_row_.data());
     }
-    std::fill(bias_row_.begin() + columns_.keys, bias_row_.begin() + columns_.width(), 0);
-    return bias_row_.data();
   }
 
-  HWY_INLINE V to_logits(ScoreTerms terms, const Row& row, Real* x, const Real* bias,
-                         Real* slopes) const {
-    const Policy policy(p_, terms, inner_scale_, softcap_);
-    typename Policy::Query query{};
-    if (terms.need_place()) {
-      const int head = unit_.first_head() + row.head;
-      query = policy.query({unit_.batch, head, row.query, unit_.ranges.position(row.query)},
-                           policy.head(unit_.batch, head));
-    }
-    const int first_key = first_key_;
-    return transform(
-        x, [&](V dot, int j) HWY_ATTR __attribute__((always_inline)) {
-          const V added = terms.has(Input::bias) ? load_as<Real>(bias + j) : dot;
-          const auto logit = policy.logit(dot, added, query, first_key + j);
-          if (terms.have_slope() && slopes != nullptr) store_as<Real>(logit.slope, slopes + j);
-          return logit.value;
-        });
-  }
-
-  HWY_NOINLINE V to_any_logits(const Row& row, Real* x, const Real* bias, Real* slopes) const {
-    return to_logits(unit_.terms, row, x, bias, slopes);
-  }
-
-  V apply_mask(const Row& row, Real* x) {
-    const Line line = mask_[row].from(first_key_);
+  const u8* flags_of(const Row& row) {
+    const Line line = mask_[row];
     const u8* flags = reinterpret_cast<const u8*>(line.data);
-    if (!can_read_in_place(line)) {
-      for (int j = 0; j < columns_.keys; ++j) mask_row_[j] = flags[j * line.stride];
-      std::fill(mask_row_.begin() + columns_.keys, mask_row_.begin() + columns_.width(), 0);
-      flags = mask_row_.data();
-    }
-    const WordTag<Real> words;
-    return hide_unless(x, [&](int j) HWY_ATTR {
-      const auto wide = hn::PromoteTo(words, hn::LoadU(hn::Rebind<u8, Tag<Real>>(), flags + j));
-      return to_real_mask<Real>(wide != hn::Zero(words));
-    });
+    if (can_read_in_place(line)) return flags;
+    for (int j = 0; j < columns_.keys; ++j) mask_row_[j] = flags[j * line.stride];
+    std::fill(mask_row_.begin() + columns_.keys, mask_row_.begin() + columns_.width(), 0);
+    return mask_row_.data();
   }
 
-  V apply_segments(const Row& row, Real* x) const {
-    const WordTag<Real> words;
-    const i64 id = p_.q_segment_ids.integer(unit_.batch, row.query);
-    const auto low = hn::Set(words, static_cast<u32>(id));
-    const auto high = hn::Set(words, static_cast<u32>(id >> 32));
-    const u32* low_ids = &tile_.low_ids()[columns_.begin];
-    const u32* high_ids = &tile_.high_ids()[columns_.begin];
-    return hide_unless(x, [&](int j) HWY_ATTR {
-      return to_real_mask<Real>(
-          hn::And(hn::LoadU(words, low_ids + j) == low, hn::LoadU(words, high_ids + j) == high));
-    });
-  }
-
-  // Only the vectors at the row's ends change.
-  HWY_INLINE V apply_range(const Row& row, Real* x) const {
-    const WordTag<Real> words;
+  HWY_INLINE void to_logits(ScoreTerms terms, std::span<const Row> rows, M all_dots, M all_slopes,
+                            V* maxima) {
+    const Policy policy(p_, terms, inner_scale_, softcap_);
+    const int first_key = first_key_;
     const int width = columns_.width();
-    const int begin = row.keys.begin - first_key_;
-    // Keys before the range wrap around to large numbers.
-    const auto past_begin = hn::Iota(words, 0) - hn::Set(words, static_cast<u32>(begin));
-    const auto length = hn::Set(words, row.keys.end - row.keys.begin);
-    const auto hide = [&](int j) HWY_ATTR {
-      const auto visible = to_real_mask<Real>(past_begin + hn::Set(words, j) < length);
-      store_as<Real>(hn::IfThenElse(visible, load_as<Real>(x + j), splat(-kInfinity<Real>)), x + j);
-    };
-    for (int j = 0; j < lesser(begin, width); j += kWidth) hide(j);
-    for (int j = greater(row.keys.end - first_key_, 0) & -kWidth; j < width; j += kWidth) hide(j);
-    return transform(x, [](V logit, int /*j*/) HWY_ATTR { return logit; });
+    const u32* const visible = visible_.data();
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      const Row& row = rows[i];
+      typename Policy::Query query{};
+      if (terms.need_place()) {
+        const int head = unit_.first_head() + row.head;
+        query = policy.query({unit_.batch, head, row.query, unit_.ranges.position(row.query)},
+                             policy.head(unit_.batch, head));
+      }
+      const Real* const bias = terms.has(Input::bias) ? bias_of(row) : nullptr;
+      Real* const x = all_dots[i];
+      Real* const slopes = all_slopes[i];
+      const auto convert = [&](int j, bool hides) HWY_ATTR __attribute__((always_inline)) {
+        const V dot = load_as<Real>(x + j);
+        const V added = terms.has(Input::bias) ? load_as<Real>(bias + j) : dot;
+        auto logit = policy.logit(dot, added, query, first_key + j);
+        if (terms.have_slope() && slopes != nullptr) store_as<Real>(logit.slope, slopes + j);
+        if (hides) {
+          const WordTag<Real> words;
+          const auto hidden = to_real_mask<Real>(hn::LoadU(words, visible + j) == hn::Zero(words));
+          logit.value = hn::IfThenElse(hidden, splat(-kInfinity<Real>), logit.value);
+        }
+        store_as<Real>(logit.value, x + j);
+        return logit.value;
+      };
+      const auto convert_row = [&](bool hides) HWY_ATTR __attribute__((always_inline)) {
+        V most = splat(-kInfinity<Real>);
+        for (int j = 0; j < width; j += 2 * kWidth) {
+          const V first = convert(j, hides);
+          most = hn::Max(most, hn::Max(first, convert(j + kWidth, hides)));
+        }
+        return most;
+      };
+      maxima[i] = find_visible(row) ? convert_row(true) : convert_row(false);
+    }
   }
 
   const Problem& p_;
@@ -235,9 +282,12 @@ class TileLogits {
   const KeyTile& tile_;
   Columns columns_;
   int first_key_;
-  Lines bias_, mask_;
+  Lines bias_, mask_;  // From the first column on.
   Real inner_scale_, softcap_;
   u32 cuts_;  // The bits of TileClass that hold for all rows.
+  Sight sight_{-1, -1, 0, nullptr};
+  const char* held_bias_ = nullptr;
+  KeyTile::Words visible_;
   std::array<Real, kMaxTileKeys> bias_row_;
   std::array<u8, kMaxTileKeys> mask_row_;
 };

@@ -1,4 +1,5 @@
-// The lines of a tensor lie too far apart for the processor to fetch them ahead by itself.
+// The lines of a tensor lie too far apart for the processor to fetch them ahead by itself, so tasks
+// queue what they and the next task will read and write.
 #pragma once
 
 #include "cpu/attention/unit.h"
@@ -6,47 +7,29 @@
 
 namespace trueattn::cpu {
 
-// How many lines of `count` elements a loop should fetch ahead, to keep the memory busy.
-inline int lines_ahead(const Lines& lines, int count) {
-  constexpr int kBytesAhead = 4096;
-  return clamped(kBytesAhead / (count * size_of(lines.first.type)), 2, 32);
+// Queues the first `columns` elements of some tokens of neighbouring heads.
+inline void enqueue(PrefetchQueue& queue, const Lines& lines, int heads, TokenSpan tokens,
+                    int columns) {
+  i64 bytes = contiguous_bytes(lines.first, columns);
+  const bool side_by_side = lines.head_bytes == bytes;
+  if (side_by_side) bytes *= heads;
+  const int regions = side_by_side || lines.head_bytes == 0 ? 1 : heads;
+  for (int head = 0; head < regions; ++head) {
+    queue.add({lines.at(head, tokens.first).data, bytes, lines.token_bytes, tokens.count});
+  }
 }
 
-TRUEATTN_INLINE void prefetch(const char* data, int bytes) {
-  for_each_cache_line(data, bytes, [](const char* address) {
-    __builtin_prefetch(address);
-    asm volatile("");  // Or GCC finds this function free of effects, and drops its calls.
-  });
+inline TokenSpan queries_of(std::span<const Row> rows) {
+  if (rows.empty()) return {0, 0};
+  return {rows.front().query, rows.back().query + 1 - rows.front().query};
 }
 
-// Walks the lines of some rows or keys, fetching ahead.
-template <class Token>
-class LineWalk {
- public:
-  LineWalk(const Lines& lines, std::span<const Token> tokens, int columns)
-      : lines_(lines),
-        tokens_(tokens),
-        columns_(columns),
-        bytes_(contiguous_bytes(lines.first, columns)),
-        ahead_(lines_ahead(lines, columns)) {
-    for (int i = 0; i < lesser<i64>(ahead_, std::ssize(tokens)); ++i)
-      prefetch(lines_[tokens_[i]].data, bytes_);
-  }
-
-  DType type() const { return lines_.first.type; }
-  int columns() const { return columns_; }
-
-  // For each i in order.
-  TRUEATTN_INLINE Line operator[](int i) const {
-    if (i + ahead_ < std::ssize(tokens_)) prefetch(lines_[tokens_[i + ahead_]].data, bytes_);
-    return lines_[tokens_[i]];
-  }
-
- private:
-  Lines lines_;
-  std::span<const Token> tokens_;
-  int columns_, bytes_, ahead_;
-};
+// Whether a call's tensors may not be in any cache, and are worth fetching a task ahead.
+inline bool is_large(const Problem& p) {
+  constexpr i64 kCacheBytes = 1 << 20;
+  return (total_rows(p) + extents_of(p, "SG").count()) * (p.dim + p.v_dim) * size_of(p.q.type) >
+         kCacheBytes;
+}
 
 // Whether an operand shaped like the scores is small or reread often enough to need no fetching.
 inline bool stays_in_cache(const Problem& p, const Operand& x) {

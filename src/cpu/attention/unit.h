@@ -33,10 +33,25 @@ struct Lines {
   Line at(int head, int token) const {
     return {first.data + head * head_bytes + token * token_bytes, first.type, first.stride};
   }
+  Lines from(int column) const { return {first.from(column), head_bytes, token_bytes}; }
   Line operator[](const Row& row) const { return at(row.head, row.query); }
   Line operator[](KeyOffset key) const {
     return {first.data + key.bytes, first.type, first.stride};
   }
+};
+
+// The lines of some rows or keys, in order.
+template <class Token>
+struct LineList {
+  Lines lines;
+  std::span<const Token> tokens;
+  int columns;
+
+  LineList(const Lines& lines, std::span<const Token> tokens, int columns)
+      : lines(lines), tokens(tokens), columns(columns) {}
+
+  int count() const { return static_cast<int>(tokens.size()); }
+  Line operator[](int i) const { return lines[tokens[i]]; }
 };
 
 // A problem as the kernels take it.
@@ -108,7 +123,13 @@ struct Unit {
     return lines(x, KeySource(problem, batch, first_head()).offset(x), x.stride[1], x.stride[0]);
   }
 
-  KeyRange keys_of(int query) const {
+  // Those of up to `most` rows from `first` on.
+  TokenSpan queries_of(i64 first, i64 most) const {
+    const auto end = static_cast<int>(ceil_div(lesser(first + most, row_count()), group));
+    return {static_cast<int>(first / group), end - static_cast<int>(first / group)};
+  }
+
+  TRUEATTN_INLINE KeyRange keys_of(int query) const {
     const KeyRange keys = ranges.keys(query);
     const Operand& spans = problem.segment_keys;
     if (!spans.present || keys.empty()) return keys;

@@ -32,13 +32,7 @@ struct Cells {
 
   // From lines that are summed over: one cell for each lane.
   static HWY_INLINE V across(Lines from) {
-    if constexpr (Format::kDepth == 1) {
-      return load_as<Real>(from[0]);
-    } else {
-      const auto first = hn::BitCast(Tag<uint32_t>(), load_as<Real>(from[0]));
-      const auto second = hn::BitCast(Tag<uint32_t>(), load_as<Real>(from[1]));
-      return hn::BitCast(Tag<Real>(), hn::Or(hn::ShiftRight<16>(first), second));
-    }
+    return load_cells_across<Format>(from.data, from.stride * i64{sizeof(Stored)});
   }
 
   // From lines that are kept: rounds of every kChains-th line, one line in each 16 bytes.

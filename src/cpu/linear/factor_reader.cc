@@ -1,8 +1,6 @@
 #include "cpu/linear/factor_reader.h"
 
 #include <cstring>
-#include <numeric>
-#include <span>
 
 namespace trueattn::cpu {
 namespace {
@@ -13,15 +11,6 @@ void gather(const Line& from, i64 count, char* to) {
     std::memcpy(to + i * kBytes, from.data + i * from.stride * kBytes, kBytes);
   }
 }
-
-// A factor's lines from one element on, as the prefetch queue takes them.
-struct LinesFrom {
-  Line operator[](i64 line) const { return line_of(factor, first.type, line, element); }
-
-  const Factor& factor;
-  i64 element;
-  Line first;
-};
 
 }  // namespace
 
@@ -50,11 +39,14 @@ Line FactorReader::along(i64 kept, Span depth) {
 void FactorReader::enqueue(Span kept, Span depth, PrefetchQueue& queue) const {
   const Span lines = keeps_lines() ? kept : depth;
   const Span elements = keeps_lines() ? depth : kept;
-  if (lines.count == 0 || elements.count == 0) return;
-  std::array<i64, kMostDepth<float>> indices;
-  std::iota(indices.begin(), indices.begin() + lines.count, lines.first);
-  queue.add(LinesFrom{factor_, elements.first, line_of(factor_, type_, 0, 0)},
-            std::span(indices.data(), lines.count), 0, elements.count);
+  const i64 run = factor_.axes.size[0];
+  for (i64 line = lines.first; line < lines.end() && elements.count > 0;) {
+    const Line first = line_of(factor_, type_, line, elements.first);
+    const i64 count = lesser(lines.end() - line, run - line % run);
+    queue.add({first.data, contiguous_bytes(first, elements.count),
+               factor_.stride[0] * size_of(type_), count});
+    line += count;
+  }
 }
 
 void FactorReader::copy(Span lines, Span elements, int stride) {

@@ -159,7 +159,7 @@ class Product {
       const int cell = chain * cells<Format>(of_chain.depth);
       multiply(as_stored ? buffers.left.from(0, cell) : buffers.left.from(cell),
                buffers.right.from(cell), buffers.sums.from(0, column), of_chain,
-               chain == 0 ? first : Result::kAdd, queue.unless_empty());
+               chain == 0 ? first : Result::kAdd, &queue, nullptr);
     }
   }
 

@@ -153,6 +153,20 @@ HWY_INLINE void add_scaled(const Real* from, Real factor, int count, Real* sums)
   for (; i < count; ++i) sums[i] += factor * from[i];
 }
 
+// One cell for each lane, from lines `stride` bytes apart that a product sums over.
+template <class Format, class Stored, class Real = typename Format::Real>
+HWY_INLINE Vec<Real> load_cells_across(const Stored* line, i64 stride) {
+  const Vec<Real> first = load_as<Real>(line);
+  if constexpr (Format::kDepth == 1) {
+    return first;
+  } else {
+    const Tag<uint32_t> words;
+    const char* const next = reinterpret_cast<const char*>(line) + stride;
+    const auto second = hn::BitCast(words, load_as<Real>(reinterpret_cast<const Stored*>(next)));
+    return hn::BitCast(Tag<Real>(), hn::Or(hn::ShiftRight<16>(hn::BitCast(words, first)), second));
+  }
+}
+
 template <class Format>
 constexpr int cells(int elements) {
   return (elements + Format::kDepth - 1) / Format::kDepth;

@@ -24,9 +24,10 @@ struct ProductShape {
 
 // C = A B, or C += A B. B has its cells across its rows; A along them, or across if it is
 // transposed. Each element sums its terms in order, whatever the shape. Meanwhile `queue` is
-// fetched, if given.
+// fetched, if given. With `decays`, a row of C is multiplied by its own as A B is added.
 template <class Format, Left kLeft = Left::kAsStored, class M = Matrix<typename Format::Real>>
-void matmul(M a, M b, M c, ProductShape shape, Result result, PrefetchQueue* queue = nullptr);
+void matmul(M a, M b, M c, ProductShape shape, Result result, PrefetchQueue* queue = nullptr,
+            const typename Format::Real* decays = nullptr);
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

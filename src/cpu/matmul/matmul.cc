@@ -20,7 +20,7 @@ class Matmul {
   static constexpr int kWidth = kLanes<Real>;
   static constexpr int kMostRows = 6;
   static constexpr int kMostVectors = 4;
-  static constexpr int kCellsPerPrefetch = 4;  // About the pace at which memory delivers.
+  static constexpr int kRoundBytes = 1536;  // Of multiply-adds.
 
   // Beside the sums, registers hold a row of B and a cell of A.
   static constexpr int rows_that_fit(int vectors) {
@@ -36,6 +36,7 @@ class Matmul {
     int cells;
     Result result;
     PrefetchQueue* queue;
+    const Real* decays;
   };
 
   template <int kRows, int kVectors>
@@ -47,8 +48,17 @@ class Matmul {
     const int cells = panel.cells;
     const bool add = panel.result == Result::kAdd;
     const Real* a_block = panel.a.data;
+    const Real* decays = panel.decays;
     M c = panel.c;
+    // Memory delivers about one line in a round. A long block fetches less often, to disturb less.
+    constexpr int kRoundCells = clamped<int>(kRoundBytes / (sizeof(V) * kRows * kVectors), 1, 4);
+    constexpr int kMostLines = 32;
+    const int rounds_per_line = (cells / kRoundCells + kMostLines - 1) / kMostLines;
+    const int lines = rounds_per_line == 0 ? 0 : cells / kRoundCells / rounds_per_line;
     for (int block = 0; block < blocks; ++block) {
+      PrefetchQueue* const queue = panel.queue == nullptr ? nullptr : panel.queue->waiting();
+      std::array<const char*, kMostLines> ahead;
+      if (queue != nullptr) queue->take(ahead.data(), lines);
       std::array<V, size_t{kRows} * kVectors> sums{};
 #pragma GCC unroll 24
       for (V& sum : sums) sum = splat<Real>(0);
@@ -74,20 +84,24 @@ class Matmul {
         a += cell_step;
         b_row += b.stride;
       };
-      const int rounds = cells / kCellsPerPrefetch;
       int cell = 0;
-      const bool fetching =
-          kLeft == Left::kAsStored && kRows == rows_that_fit(kVectors) && panel.queue != nullptr;
-      if (const char* const* ahead = fetching ? panel.queue->take(rounds) : nullptr) {
-        for (int round = 0; round < rounds; ++round, cell += kCellsPerPrefetch) {
-          __builtin_prefetch(ahead[round], 0, 2);
+      for (int line = 0; queue != nullptr && line < lines; ++line) {
+        __builtin_prefetch(ahead[line], 0, 2);
+        for (int round = 0; round < rounds_per_line; ++round, cell += kRoundCells) {
 #pragma GCC unroll 4
-          for (int i = 0; i < kCellsPerPrefetch; ++i) add_cell();
+          for (int i = 0; i < kRoundCells; ++i) add_cell();
         }
       }
 #pragma GCC unroll 2
       for (; cell < cells; ++cell) add_cell();
-      if (add) {
+      if (add && decays != nullptr) {
+#pragma GCC unroll 24
+        for (int i = 0; i < kRows * kVectors; ++i) {
+          sums[i] = hn::MulAdd(load_as<Real>(c[i / kVectors] + i % kVectors * kWidth),
+                               splat(decays[i / kVectors]), sums[i]);
+        }
+        decays += kRows;
+      } else if (add) {
 #pragma GCC unroll 24
         for (int i = 0; i < kRows * kVectors; ++i) {
           sums[i] = sums[i] + load_as<Real>(c[i / kVectors] + i % kVectors * kWidth);
@@ -101,6 +115,7 @@ class Matmul {
     }
     panel.a.data += i64{blocks} * kRows * row_step;
     panel.c = c;
+    panel.decays = decays;
   }
 
   using Kernel = void (*)(Panel&, int);
@@ -136,7 +151,7 @@ class Matmul {
 
  public:
   static HWY_NOINLINE void run(M a, M b, M c, ProductShape shape, Result result,
-                               PrefetchQueue* queue) {
+                               PrefetchQueue* queue, const Real* decays) {
     const int widest = vectors_that_fit(lesser(shape.rows, kMostRows));
     const int total = (shape.columns + kWidth - 1) / kWidth;
     for (int done = 0; done < total;) {
@@ -144,7 +159,7 @@ class Matmul {
       // Likewise, no single vector is left for last.
       if (total - done == widest + 1) vectors = widest == 2 ? 3 : widest - 1;
       multiply_panel({a, b.from(0, done * kWidth), c.from(0, done * kWidth),
-                      cells<Format>(shape.depth), result, queue},
+                      cells<Format>(shape.depth), result, queue, decays},
                      shape.rows, vectors);
       done += vectors;
     }
@@ -154,13 +169,16 @@ class Matmul {
 }  // namespace
 
 template <class Format, Left kLeft, class M>
-void matmul(M a, M b, M c, ProductShape shape, Result result, PrefetchQueue* queue) {
-  if constexpr (kCompiledHere<Format>) Matmul<Format, kLeft>::run(a, b, c, shape, result, queue);
+void matmul(M a, M b, M c, ProductShape shape, Result result, PrefetchQueue* queue,
+            const typename Format::Real* decays) {
+  if constexpr (kCompiledHere<Format>)
+    Matmul<Format, kLeft>::run(a, b, c, shape, result, queue, decays);
 }
 
-#define INSTANTIATE(Format, left)                                                \
-  template void matmul<Format, left>(Matrix<Format::Real>, Matrix<Format::Real>, \
-                                     Matrix<Format::Real>, ProductShape, Result, PrefetchQueue*)
+#define INSTANTIATE(Format, left)                                                                \
+  template void matmul<Format, left>(Matrix<Format::Real>, Matrix<Format::Real>,                 \
+                                     Matrix<Format::Real>, ProductShape, Result, PrefetchQueue*, \
+                                     const Format::Real*)
 INSTANTIATE(PlainFormat<float>, Left::kAsStored);
 INSTANTIATE(PlainFormat<float>, Left::kTransposed);
 INSTANTIATE(PlainFormat<double>, Left::kAsStored);

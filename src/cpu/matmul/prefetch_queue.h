@@ -1,9 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <utility>
 
 #include "cpu/line.h"
 #include "cpu/matmul/matrix.h"
@@ -15,50 +13,73 @@ inline int contiguous_bytes(const Line& line, int count) {
   return line.stride == 1 ? count * size_of(line.type) : 0;
 }
 
-template <class Visit>
-TRUEATTN_INLINE void for_each_cache_line(const char* data, int bytes, const Visit& visit) {
-  const auto first = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t end = first + bytes;
-  for (uintptr_t at = first / kCacheLine * kCacheLine; at < end; at += kCacheLine) {
-    visit(reinterpret_cast<const char*>(at));  // NOLINT(performance-no-int-to-ptr)
-  }
-}
+// Evenly spaced lines of contiguous memory.
+struct Region {
+  const char* data;
+  i64 bytes;   // Of a line.
+  i64 stride;  // In bytes.
+  i64 lines;
+};
 
 // Memory that will be needed soon. Matrix products fetch it bit by bit, while the bus is idle.
 class PrefetchQueue {
  public:
-  PrefetchQueue() {}  // NOLINT: = default would let {} zero the whole array.
+  // When this queue is empty, `later` gets its turn.
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only added regions are read.
+  explicit PrefetchQueue(PrefetchQueue* later = nullptr) : later_(later) {}
 
-  void clear() { next_ = end_ = 0; }
-  PrefetchQueue* unless_empty() { return next_ < end_ ? this : nullptr; }
-
-  // Adds a part of lines[row] for each row. What does not fit is left out.
-  template <class Lines, class Rows>
-  void add(const Lines& lines, Rows rows, int first_column, int count) {
-    const char** end = &addresses_[end_];
-    const int bytes = contiguous_bytes(lines.first, count);
-    const char** last_start = &addresses_[kCapacity - 2 - bytes / kCacheLine];
-    for (const auto& row : rows) {
-      if (end > last_start) break;
-      for_each_cache_line(lines[row].at(first_column), bytes,
-                          [&](const char* address) { *end++ = address; });
-    }
-    end_ = static_cast<int>(end - addresses_.data());
+  void clear() {
+    next_ = end_ = 0;
+    offset_ = 0;
   }
 
-  // The next `count` addresses, made up with repeats; null if none are waiting.
-  const char* const* take(int count) {
-    if (next_ >= end_ || next_ + count > kCapacity) return nullptr;
-    if (next_ + count > end_)
-      std::fill(&addresses_[end_], &addresses_[next_ + count], addresses_[next_]);
-    return &addresses_[std::exchange(next_, lesser(next_ + count, end_))];
+  // What does not fit is left out.
+  void add(Region region) {
+    if (region.bytes <= 0 || region.lines <= 0 || end_ == kCapacity) return;
+    if (region.stride == region.bytes) region = {region.data, region.bytes * region.lines, 0, 1};
+    if (region.stride == 0) region.lines = 1;
+    // A line may reach into one more cache line than its size tells.
+    const i64 start = reinterpret_cast<intptr_t>(region.data) | region.stride;
+    if (start % kCacheLine != 0) region.bytes += kCacheLine - 1;
+    regions_[end_++] = region;
+  }
+
+  // The first queue that holds anything, or null.
+  PrefetchQueue* waiting() {
+    PrefetchQueue* queue = this;
+    while (queue != nullptr && queue->next_ == queue->end_) queue = queue->later_;
+    return queue;
+  }
+
+  // Writes the next addresses, made up with repeats if there are too few. It must not be empty.
+  [[gnu::noinline]] void take(const char** addresses, int count) {
+    Region region = regions_[next_];
+    i64 offset = offset_;
+    for (int i = 0; i < count; ++i) {
+      addresses[i] = region.data + offset;
+      offset += kCacheLine;
+      if (offset < region.bytes) continue;
+      offset = 0;
+      if (--region.lines > 0) {
+        region.data += region.stride;
+      } else if (++next_ < end_) {
+        region = regions_[next_];
+      } else {
+        for (int j = i + 1; j < count; ++j) addresses[j] = addresses[i];
+        return clear();
+      }
+    }
+    regions_[next_] = region;
+    offset_ = offset;
   }
 
  private:
-  static constexpr int kCapacity = 4096;
+  static constexpr int kCapacity = 96;
 
+  PrefetchQueue* later_;
   int next_ = 0, end_ = 0;
-  std::array<const char*, kCapacity + 1> addresses_;
+  i64 offset_ = 0;  // Within the next line.
+  std::array<Region, kCapacity> regions_;
 };
 
 }  // namespace trueattn::cpu

@@ -10,6 +10,7 @@ struct KeyRange {
   int begin, end;
 
   TRUEATTN_INLINE bool empty() const { return begin >= end; }
+  TRUEATTN_INLINE int size() const { return empty() ? 0 : end - begin; }
   TRUEATTN_INLINE bool contains(int key) const { return begin <= key && key < end; }
 
   TRUEATTN_INLINE KeyRange within(KeyRange other) const {
