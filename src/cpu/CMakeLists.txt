@@ -14,5 +14,6 @@ target_sources(trueattn_objects PRIVATE
   dispatch.cc
   huge_pages.cc
   layers/backend.cc
+  matmul/prefetch_queue.cc
   threads.cc
 )

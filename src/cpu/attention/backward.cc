@@ -130,6 +130,17 @@ void prepare_split_units(const PreparedProblem& p, const Outputs& saved, const G
   for (const SplitUnit& own : split) find_row_tiles(plan, units[own.unit]);
 }
 
+// A bound on the pairs of a row and a key that some work has in a unit.
+template <class Real>
+double pairs_in(const BackwardPlan<Real>& plan, const BackwardUnit& unit, const BackwardWork& work) {
+  double tiles = 0;
+  for (int key_tile = work.first_tile; key_tile < work.end_tile; ++key_tile) {
+    const TileRange rows = plan.row_tiles[unit.first_key_tile + key_tile];
+    tiles += rows.end - rows.first;
+  }
+  return tiles * unit.tiles.rows * unit.tiles.keys;
+}
+
 // What the task of a unit's key tile reads first.
 void enqueue_start(PrefetchQueue& queue, const Unit& unit, const Outputs& saved,
                    const Gradients& gradients, const BackwardUnit& at, int key_tile) {
@@ -171,6 +182,7 @@ void run_task(const PreparedProblem& p, const Outputs& saved, const Gradients& g
         prepare_row_tile(unit, saved, gradients, plan, tile, worker);
       find_row_tiles(plan, units[index]);
     }
+    if (plan.fetches) queue.spread_over(kPrefetchShare * multiply_adds(p, pairs_in(plan, units[index], work)));
     for (int tile = work.first_tile; tile < work.end_tile; ++tile)
       BackwardTask<Format>(unit, gradients, plan, tile, worker, &queue).run();
   }

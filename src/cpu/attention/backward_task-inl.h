@@ -23,6 +23,9 @@ HWY_INLINE void deliver(const Real* from, Real factor, int count, const Line& to
   add_scaled(from, factor, count, reinterpret_cast<Real*>(to.data));
 }
 
+// Of the five products on some pairs of a row and a key.
+inline double multiply_adds(const Problem& p, double pairs) { return pairs * (3 * p.dim + 2 * p.v_dim); }
+
 // Clears the rows of some sums that their first product does not overwrite.
 template <class Real>
 void clear_around(Matrix<Real> sums, i64 rows, int first, int count) {
@@ -75,12 +78,16 @@ class BackwardTask {
   }
 
   void run() {
-    if (plan_.fetches) enqueue_for_task();
     // Last rows first: under a causal mask or a window, the task before is then never far behind.
     const TileRange row_tiles = plan_.row_tiles[at_.first_key_tile + key_tile_];
+    if (plan_.fetches) {
+      enqueue_for_task();
+      const double rows = 1.0 * at_.tiles.rows * (row_tiles.end - row_tiles.first);
+      for_task_.spread_over(kPrefetchShare * multiply_adds(p_, rows * keys_.count()));
+    }
     for (int tile = row_tiles.end - 1; tile >= row_tiles.first; --tile) {
       const Step step = visible_part(tile);
-      if (plan_.fetches) enqueue_after(tile, row_tiles);
+      if (plan_.fetches) enqueue_after(step, row_tiles);
       if (!step.columns.empty()) compute_d_logits(step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
       if (unit_.terms.have_slope()) apply_slopes(step);
@@ -116,12 +123,14 @@ class BackwardTask {
     enqueue_rows(for_task_, plan_.row_tiles[at_.first_key_tile + key_tile_ + 1].end - 1);
   }
 
-  void enqueue_after(int tile, TileRange row_tiles) {
+  void enqueue_after(const Step& step, TileRange row_tiles) {
+    const int tile = step.tile;
     for_next_step_.clear();
     if (gradients_.d_q.present && key_tiles_of(summary_of(tile), at_.tiles).end == key_tile_ + 1)
       enqueue(for_next_step_, unit_.by_query(gradients_.d_q), unit_.group, queries_in(tile),
               p_.dim);
     if (tile > row_tiles.first) enqueue_rows(for_next_step_, tile - 1);
+    for_next_step_.spread_over(kPrefetchShare * multiply_adds(p_, 1.0 * step.count() * step.columns.keys));
   }
 
   void enqueue_rows(PrefetchQueue& queue, int tile) const {
@@ -185,6 +194,7 @@ class BackwardTask {
       enqueue_terms(queue_, unit_, band.rows, keys_, columns);
       if (plan_.bias_sums == BiasSums::kByPair)
         enqueue_scores(queue_, unit_, plan_.d_bias.target(), band.rows, keys_, columns);
+      queue_.spread_over(1.0 * band.count() * columns.keys * (p_.dim + p_.v_dim));
       const auto multiply = [&](M left, M right, int dim, M to) HWY_ATTR {
         matmul<Format>(left.from(band.first), right.from(0, columns.begin), step.part(to, band),
                        {band.count(), columns.keys, dim}, Result::kOverwrite, &queue_);

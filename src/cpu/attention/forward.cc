@@ -189,6 +189,7 @@ class RowBlock {
         const i64 first = i64{strip} * kStripRows + band.first;
         queue.clear();
         enqueue_terms(queue, unit_, band.rows, tile, own);
+        queue.spread_over(1.0 * band.count() * own.keys * p_.dim);
         matmul<Format>(q_.from(first), buffers_.k.from(0, own.begin), buffers_.scores,
                        {band.count(), own.keys, p_.dim}, Result::kOverwrite, &queue);
         TileLogits<Real> logits(unit_, tile, own);
@@ -391,6 +392,7 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
   PrefetchQueue for_next_task;
   PrefetchQueue for_next_tile(&for_next_task);
   const bool fetches = !in_place && is_large(p);
+  const auto work_per_key = static_cast<double>(task.bundle * count * (p.dim + p.v_dim));
   if (fetches) {
     for (const Operand* x : {&outputs.out, &outputs.out_residue}) {
       if (x->present)
@@ -400,6 +402,7 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
     const Tickets& tickets = plan.schedule.tickets();
     if (const i64 next = tickets.likely_after(index); next < tickets.tasks)
       enqueue_start(for_next_task, p, plan.schedule.task(next));
+    for_next_task.spread_over(kPrefetchShare * work_per_key * (task.chunks > 1 ? kChunkKeys : visible.size()));
   }
   const auto fold = [&](int chunk) {
     for (int i = 0; i < task.bundle; ++i) blocks[i].begin_chunk(count);
@@ -414,6 +417,7 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
         if (fetches)
           enqueue_keys(for_next_tile, leader, task.bundle,
                        {next, lesser(tile_keys, visible.end - next)});
+        for_next_tile.spread_over(kPrefetchShare * work_per_key * tile_keys);
         for (int i = 0; i < task.bundle; ++i) blocks[i].attend(first, tile_keys, &for_next_tile);
       }
     }

@@ -7,6 +7,9 @@
 
 namespace trueattn::cpu {
 
+// Fetching is spread over this share of a bound on the work before it is needed. Masks hide some.
+constexpr double kPrefetchShare = 0.25;
+
 // Queues the first `columns` elements of some tokens of neighbouring heads.
 inline void enqueue(PrefetchQueue& queue, const Lines& lines, int heads, TokenSpan tokens,
                     int columns) {

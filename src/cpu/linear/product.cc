@@ -127,6 +127,7 @@ class Product {
         } else {
           right.enqueue(panel_from(columns.first), depth_from(depth.end()), queue);
         }
+        queue.spread_over(0.5 * rows.count * panel.count * depth.count);
         add_chains(buffers, panel.first - columns.first,
                    {rows.count, panel.count, depth.padded() / kChains<Real>},
                    starts_from_nothing && depth.first == 0 ? Result::kOverwrite : Result::kAdd,

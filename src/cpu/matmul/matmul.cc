@@ -20,7 +20,9 @@ class Matmul {
   static constexpr int kWidth = kLanes<Real>;
   static constexpr int kMostRows = 6;
   static constexpr int kMostVectors = 4;
-  static constexpr int kRoundBytes = 1536;  // Of multiply-adds.
+  // Memory delivers a cache line in about the time of so many bytes of multiply-adds.
+  static constexpr int kBytesPerFetch = 1536;
+  static constexpr int kMostFetches = 512;  // In a panel.
 
   // Beside the sums, registers hold a row of B and a cell of A.
   static constexpr int rows_that_fit(int vectors) {
@@ -35,41 +37,43 @@ class Matmul {
     M a, b, c;
     int cells;
     Result result;
-    PrefetchQueue* queue;
     const Real* decays;
+    // Each block fetches its share of these.
+    const char* const* ahead;
+    const char* const* end_ahead;
+    int fetches_per_block;
   };
+
+  // Calls visit(index among the sums, row, address). The compiler must not see through the row's
+  // address, or it keeps one for each vector, on the stack, and updates them all for every block.
+  template <int kRows, int kVectors, class Visit>
+  static HWY_INLINE void for_each_vector(M c, const Visit& visit) {
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i, c = c.from(1)) {
+      asm("" : "+r"(c.data));
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) visit(i * kVectors + j, i, c.data + j * kWidth);
+    }
+  }
 
   template <int kRows, int kVectors>
   static HWY_NOINLINE void multiply_blocks(Panel& panel, int blocks) {
-    const i64 a_stride = panel.a.stride;
-    const i64 row_step = kLeft == Left::kAsStored ? a_stride : 1;
-    const i64 cell_step = kLeft == Left::kAsStored ? 1 : a_stride;
+    const i64 row_step = kLeft == Left::kAsStored ? panel.a.stride : 1;
+    const i64 cell_step = kLeft == Left::kAsStored ? 1 : panel.a.stride;
     const M b = panel.b;
     const int cells = panel.cells;
-    const bool add = panel.result == Result::kAdd;
     const Real* a_block = panel.a.data;
-    const Real* decays = panel.decays;
     M c = panel.c;
-    // Memory delivers about one line in a round. A long block fetches less often, to disturb less.
-    constexpr int kRoundCells = clamped<int>(kRoundBytes / (sizeof(V) * kRows * kVectors), 1, 4);
-    constexpr int kMostLines = 32;
-    const int rounds_per_line = (cells / kRoundCells + kMostLines - 1) / kMostLines;
-    const int lines = rounds_per_line == 0 ? 0 : cells / kRoundCells / rounds_per_line;
     for (int block = 0; block < blocks; ++block) {
-      PrefetchQueue* const queue = panel.queue == nullptr ? nullptr : panel.queue->waiting();
-      std::array<const char*, kMostLines> ahead;
-      if (queue != nullptr) queue->take(ahead.data(), lines);
+      for (i64 left = lesser<i64>(panel.fetches_per_block, panel.end_ahead - panel.ahead); left > 0; --left)
+        __builtin_prefetch(*panel.ahead++, 0, 2);
       std::array<V, size_t{kRows} * kVectors> sums{};
 #pragma GCC unroll 24
       for (V& sum : sums) sum = splat<Real>(0);
-#pragma GCC unroll 24
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        if (i % kVectors * sizeof(V) % kCacheLine == 0)
-          __builtin_prefetch(c[i / kVectors] + i % kVectors * kWidth);
-      }
       const Real* a = a_block;
       const Real* b_row = b.data;
-      const auto add_cell = [&]() HWY_ATTR __attribute__((always_inline)) {
+#pragma GCC unroll 2
+      for (int cell = 0; cell < cells; ++cell, a += cell_step, b_row += b.stride) {
         std::array<V, kVectors> right{};
 #pragma GCC unroll 4
         for (int j = 0; j < kVectors; ++j) right[j] = load_as<Real>(b_row + j * kWidth);
@@ -81,41 +85,25 @@ class Matmul {
             sums[i * kVectors + j] = Format::multiply_add(left, right[j], sums[i * kVectors + j]);
           }
         }
-        a += cell_step;
-        b_row += b.stride;
-      };
-      int cell = 0;
-      for (int line = 0; queue != nullptr && line < lines; ++line) {
-        __builtin_prefetch(ahead[line], 0, 2);
-        for (int round = 0; round < rounds_per_line; ++round, cell += kRoundCells) {
-#pragma GCC unroll 4
-          for (int i = 0; i < kRoundCells; ++i) add_cell();
-        }
       }
-#pragma GCC unroll 2
-      for (; cell < cells; ++cell) add_cell();
-      if (add && decays != nullptr) {
-#pragma GCC unroll 24
-        for (int i = 0; i < kRows * kVectors; ++i) {
-          sums[i] = hn::MulAdd(load_as<Real>(c[i / kVectors] + i % kVectors * kWidth),
-                               splat(decays[i / kVectors]), sums[i]);
-        }
-        decays += kRows;
-      } else if (add) {
-#pragma GCC unroll 24
-        for (int i = 0; i < kRows * kVectors; ++i) {
-          sums[i] = sums[i] + load_as<Real>(c[i / kVectors] + i % kVectors * kWidth);
-        }
+      if (panel.result == Result::kOverwrite) {
+        for_each_vector<kRows, kVectors>(
+            c, [&](int n, int /*row*/, Real* at) HWY_ATTR { store_as<Real>(sums[n], at); });
+      } else if (const Real* const decays = panel.decays; decays == nullptr) {
+        for_each_vector<kRows, kVectors>(c, [&](int n, int /*row*/, Real* at) HWY_ATTR {
+          store_as<Real>(sums[n] + load_as<Real>(at), at);
+        });
+      } else {
+        for_each_vector<kRows, kVectors>(c, [&](int n, int row, Real* at) HWY_ATTR {
+          store_as<Real>(hn::MulAdd(load_as<Real>(at), splat(decays[row]), sums[n]), at);
+        });
+        panel.decays += kRows;
       }
-#pragma GCC unroll 24
-      for (int i = 0; i < kRows * kVectors; ++i)
-        store_as<Real>(sums[i], c[i / kVectors] + i % kVectors * kWidth);
       a_block += kRows * row_step;
       c = c.from(kRows);
     }
     panel.a.data += i64{blocks} * kRows * row_step;
     panel.c = c;
-    panel.decays = decays;
   }
 
   using Kernel = void (*)(Panel&, int);
@@ -134,7 +122,7 @@ class Matmul {
     return {kernel_at<kIndex>()...};
   }
 
-  static void multiply_panel(Panel panel, int rows, int vectors) {
+  static void multiply_panel(Panel panel, int rows, int vectors, PrefetchQueue* queue) {
     static constexpr auto kKernels =
         kernel_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
     const auto multiply = [&](int block_rows, int blocks) {
@@ -144,6 +132,16 @@ class Matmul {
     // A thin last block would wait on its own sums, so the last two share their rows evenly.
     const int full = rows_that_fit(vectors);
     const int shared = rows % full == 0 || rows < full ? 0 : full + rows % full;
+    std::array<const char*, kMostFetches> addresses;
+    if (queue != nullptr) {
+      const i64 multiply_adds = i64{rows} * vectors * kWidth * panel.cells;
+      const int fetches = queue->take(addresses.data(),
+          static_cast<int>(lesser<i64>(multiply_adds * sizeof(Real) / kBytesPerFetch, kMostFetches)),
+          static_cast<double>(multiply_adds * Format::kDepth));
+      panel.ahead = addresses.data();
+      panel.end_ahead = panel.ahead + fetches;
+      panel.fetches_per_block = (fetches * full + rows - 1) / rows;
+    }
     multiply(full, (rows - shared) / full);
     multiply(rows < full ? rows : shared - shared / 2, 1);
     multiply(shared / 2, 1);
@@ -152,6 +150,7 @@ class Matmul {
  public:
   static HWY_NOINLINE void run(M a, M b, M c, ProductShape shape, Result result,
                                PrefetchQueue* queue, const Real* decays) {
+    if (shape.rows == 0 || (queue != nullptr && !queue->has_any())) queue = nullptr;
     const int widest = vectors_that_fit(lesser(shape.rows, kMostRows));
     const int total = (shape.columns + kWidth - 1) / kWidth;
     for (int done = 0; done < total;) {
@@ -159,8 +158,8 @@ class Matmul {
       // Likewise, no single vector is left for last.
       if (total - done == widest + 1) vectors = widest == 2 ? 3 : widest - 1;
       multiply_panel({a, b.from(0, done * kWidth), c.from(0, done * kWidth),
-                      cells<Format>(shape.depth), result, queue, decays},
-                     shape.rows, vectors);
+                      cells<Format>(shape.depth), result, decays, nullptr, nullptr, 0},
+                     shape.rows, vectors, queue);
       done += vectors;
     }
   }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 
 #include "cpu/line.h"
 #include "cpu/matmul/matrix.h"
@@ -24,54 +23,29 @@ struct Region {
 // Memory that will be needed soon. Matrix products fetch it bit by bit, while the bus is idle.
 class PrefetchQueue {
  public:
-  // When this queue is empty, `later` gets its turn.
+  // Products serve `later` too, after this one.
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only added regions are read.
   explicit PrefetchQueue(PrefetchQueue* later = nullptr) : later_(later) {}
 
   void clear() {
     next_ = end_ = 0;
-    offset_ = 0;
+    offset_ = cache_lines_ = 0;
+    pace_ = 1;
   }
 
   // What does not fit is left out.
-  void add(Region region) {
-    if (region.bytes <= 0 || region.lines <= 0 || end_ == kCapacity) return;
-    if (region.stride == region.bytes) region = {region.data, region.bytes * region.lines, 0, 1};
-    if (region.stride == 0) region.lines = 1;
-    // A line may reach into one more cache line than its size tells.
-    const i64 start = reinterpret_cast<intptr_t>(region.data) | region.stride;
-    if (start % kCacheLine != 0) region.bytes += kCacheLine - 1;
-    regions_[end_++] = region;
+  void add(Region region);
+
+  // Spreads what was added over this many multiply-adds. Fetching faster than need be holds up the
+  // products' own loads.
+  void spread_over(double multiply_adds) {
+    pace_ = static_cast<double>(cache_lines_) / (multiply_adds + 1);
   }
 
-  // The first queue that holds anything, or null.
-  PrefetchQueue* waiting() {
-    PrefetchQueue* queue = this;
-    while (queue != nullptr && queue->next_ == queue->end_) queue = queue->later_;
-    return queue;
-  }
+  bool has_any() const { return next_ < end_ || (later_ != nullptr && later_->has_any()); }
 
-  // Writes the next addresses, made up with repeats if there are too few. It must not be empty.
-  [[gnu::noinline]] void take(const char** addresses, int count) {
-    Region region = regions_[next_];
-    i64 offset = offset_;
-    for (int i = 0; i < count; ++i) {
-      addresses[i] = region.data + offset;
-      offset += kCacheLine;
-      if (offset < region.bytes) continue;
-      offset = 0;
-      if (--region.lines > 0) {
-        region.data += region.stride;
-      } else if (++next_ < end_) {
-        region = regions_[next_];
-      } else {
-        for (int j = i + 1; j < count; ++j) addresses[j] = addresses[i];
-        return clear();
-      }
-    }
-    regions_[next_] = region;
-    offset_ = offset;
-  }
+  // Writes the addresses that are due during some multiply-adds, and returns how many.
+  int take(const char** addresses, int most, double multiply_adds);
 
  private:
   static constexpr int kCapacity = 96;
@@ -79,6 +53,8 @@ class PrefetchQueue {
   PrefetchQueue* later_;
   int next_ = 0, end_ = 0;
   i64 offset_ = 0;  // Within the next line.
+  i64 cache_lines_ = 0;
+  double pace_ = 1;  // Cache lines for each multiply-add.
   std::array<Region, kCapacity> regions_;
 };
 
