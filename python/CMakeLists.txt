@@ -11,6 +11,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/call.cc
   binding/layers.cc
   binding/module.cc
+  binding/plain_tensors.cc
   binding/shortcut.cc
   binding/xla/handlers.cc)
 target_compile_features(_native PRIVATE cxx_std_20)

@@ -45,6 +45,9 @@ class Tensors {
 class Context {
  public:
   explicit Context(const nb::tuple& context);
+  Context(int64_t cpu_threads, nb::handle allocate) : allocate_(nb::borrow(allocate)) {
+    context_.threads = cpu_threads;
+  }
 
   // `call(context)` returns a status, and runs without the interpreter's lock.
   template <class Call>

@@ -1,13 +1,13 @@
-// The whole of an eager forward call in one step, since Python would take longer than a small
-// problem's kernel. It declines whatever is unusual or wrong, and leaves that to the front end.
+// The whole of an eager call in one step, since Python would take longer than a small problem's
+// kernel. It declines whatever is unusual or wrong, and leaves that to the front end.
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
 #include <array>
 
 #include "bindings.h"
-#include "call.h"
 #include "formulas/attention/operands.h"
+#include "plain_tensors.h"
 #include "trueattn/attention.h"
 #include "trueattn/layers.h"
 
@@ -15,11 +15,7 @@ namespace trueattn::python {
 namespace {
 
 using Field = const trueattn_tensor*;
-constexpr int kMostAxes = 8;
-
-bool is_true(const nb::object& answer) { return answer.ptr() != Py_False; }
-
-nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+using Verdict = PlainTensors::Verdict;
 
 // Each of these takes only the exact Python type, and returns whether it did.
 
@@ -89,21 +85,6 @@ bool is_row_major(const trueattn_tensor& x) {
   return true;
 }
 
-// `x.new_empty(...)`, with `last` as its last size.
-nb::object new_empty(nb::handle x, const trueattn_tensor& layout, int64_t last) {
-  static const nb::handle name = interned("new_empty");
-  std::array<nb::object, kMostAxes> sizes;
-  std::array<PyObject*, kMostAxes + 1> arguments{x.ptr()};
-  for (int axis = 0; axis < layout.ndim; ++axis) {
-    sizes[axis] = nb::int_(axis + 1 < layout.ndim ? layout.shape[axis] : last);
-    arguments[axis + 1] = sizes[axis].ptr();
-  }
-  PyObject* result =
-      PyObject_VectorcallMethod(name.ptr(), arguments.data(), layout.ndim + 1, nullptr);
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
 bool has_rank(Field x, int least, int most = kMostAxes) {
   return x != nullptr && x->ndim >= least && x->ndim <= most;
 }
@@ -119,120 +100,197 @@ nb::object none_on_error(const Call& call) {
   }
 }
 
-// `torch/_shortcut.py` says what the members are.
-class Shortcut {
+// The items of some tuples.
+class Arrays {
  public:
-  explicit Shortcut(const nb::tuple& members)
-      : types_(members[0]),
-        vetoes_(members[1]),
-        tensor_vetoes_(members[2]),
-        is_grad_enabled_(members[3]),
-        empty_like_(members[4]),
-        context_(members[5]) {}
-
-  nb::object attend(const nb::tuple& arrays, const nb::tuple& numbers, bool heads_first) const {
-    auto inputs = empty_struct<trueattn_attention_inputs>();
-    if (!read_scalars(numbers, inputs) || !are_plain(arrays)) return nb::none();
-    Tensors tensors;
-    size_t next = 0;
-    for_each_input([&](const InputSpec& spec,
-                       Field& field) { field = tensors.add(spec.keyword, arrays[next++]); },
-                   inputs);
-    if (!has_rank(inputs.q, 3) || !has_rank(inputs.k, 3) || !has_rank(inputs.v, 3))
-      return nb::none();
-    const nb::object out = new_output(arrays[0], *inputs.q, *inputs.v, heads_first);
-    if (out.is_none()) return out;
-    auto outputs = empty_struct<trueattn_attention_outputs>();
-    outputs.out = tensors.add_new("out", out);
-    std::array<TokensFirst, 4> swapped;
-    if (heads_first && !(swapped[0].swap(inputs.q) && swapped[1].swap(inputs.k) &&
-                         swapped[2].swap(inputs.v) && swapped[3].swap(outputs.out))) {
-      return nb::none();
+  Arrays(std::initializer_list<nb::tuple> tuples) {
+    for (const nb::tuple& tuple : tuples) {
+      for (const nb::handle item : tuple) items_.at(count_++) = item;
     }
-    const bool ran = context_of(out).run_unless_refused(
-        [&](const trueattn_context* where, size_t* bytes) {
-          return trueattn_attention_forward_workspace(&inputs, &outputs, where, bytes);
-        },
-        [&](const trueattn_context* where) {
-          return trueattn_attention_forward(&inputs, &outputs, where);
-        });
-    return ran ? out : nb::none();
   }
 
-  nb::object linear(const nb::tuple& arrays) const {
-    if (!are_plain(arrays)) return nb::none();
-    auto call = empty_struct<trueattn_linear_arguments>();
-    Tensors tensors;
-    call.x = tensors.add("x", arrays[0]);
-    call.weight = tensors.add("weight", arrays[1]);
-    call.bias = tensors.add("bias", arrays[2]);
-    if (!has_rank(call.x, 1) || !has_rank(call.weight, 2, 2)) return nb::none();
-    const nb::object y = new_empty(arrays[0], *call.x, call.weight->shape[0]);
-    call.y = tensors.add_new("y", y);
-    const bool ran = context_of(y).run_unless_refused(
-        [&](const trueattn_context* where, size_t* bytes) {
-          return trueattn_linear_workspace(&call, TRUEATTN_FORWARD, where, bytes);
-        },
-        [&](const trueattn_context* where) {
-          return trueattn_linear(&call, TRUEATTN_FORWARD, where);
-        });
-    return ran ? y : nb::none();
-  }
+  std::span<const nb::handle> all() const { return {items_.data(), count_}; }
+  nb::handle next() { return items_.at(next_++); }
 
  private:
-  bool are_plain(const nb::tuple& arrays) const {
-    static const nb::handle requires_grad = interned("requires_grad");
-    static const nb::handle is_cpu = interned("is_cpu");
-    static const nb::handle is_cuda = interned("is_cuda");
-    for (const nb::handle veto : vetoes_) {
-      if (is_true(veto())) return false;
-    }
-    for (const nb::handle array : arrays) {
-      if (array.is_none()) continue;
-      if (!array.type().is(types_[0]) && !array.type().is(types_[1])) return false;
-      if (!is_true(nb::getattr(array, is_cpu)) && !is_true(nb::getattr(array, is_cuda)))
-        return false;
-      if (is_true(nb::getattr(array, requires_grad)) && is_true(is_grad_enabled_())) return false;
-      for (const nb::handle veto : tensor_vetoes_) {
-        if (is_true(veto(array))) return false;
-      }
-    }
-    return true;
-  }
-
-  Context context_of(nb::handle result) const {
-    return Context(nb::borrow<nb::tuple>(context_(result)));
-  }
-
-  // With `heads_first` it has the query's order of axes in memory, and else it is contiguous.
-  nb::object new_output(nb::handle q, const trueattn_tensor& layout, const trueattn_tensor& v,
-                        bool heads_first) const {
-    const int last = layout.ndim - 1;
-    const int64_t v_dim = v.shape[v.ndim - 1];
-    const bool is_like_q = v_dim == layout.shape[last];
-    if (is_like_q && is_row_major(layout)) return empty_like_(q);
-    if (heads_first) {
-      const int64_t* const strides = layout.strides;
-      const bool is_ordered = is_like_q && strides != nullptr && strides[last] == 1 &&
-                              std::count(strides, strides + last, 0) == 0;
-      return is_ordered ? empty_like_(q) : nb::none();
-    }
-    return new_empty(q, layout, v_dim);
-  }
-
-  nb::tuple types_, vetoes_, tensor_vetoes_;
-  nb::object is_grad_enabled_, empty_like_, context_;
+  std::array<nb::handle, 48> items_;
+  size_t count_ = 0, next_ = 0;
 };
+
+class Sizes {
+ public:
+  explicit Sizes(const trueattn_tensor& like) : rank_(like.ndim) {
+    std::copy_n(like.shape, rank_, sizes_.begin());
+  }
+
+  int64_t& from_end(size_t place) { return sizes_[rank_ - place]; }
+  std::span<const int64_t> all() const { return {sizes_.data(), rank_}; }
+
+ private:
+  size_t rank_;
+  std::array<int64_t, kMostAxes> sizes_;
+};
+
+void read_arrays(Arrays& arrays, Tensors& tensors, trueattn_attention_inputs& to) {
+  for_each_input([&](const InputSpec& spec,
+                     Field& field) { field = tensors.add(spec.keyword, arrays.next()); },
+                 to);
+}
+
+// With `heads_first` it has the query's order of axes in memory, and else it is contiguous.
+nb::object new_output(const PlainTensors& torch, nb::handle q, const trueattn_tensor& layout,
+                      const trueattn_tensor& v, bool heads_first) {
+  const int last = layout.ndim - 1;
+  const int64_t v_dim = v.shape[v.ndim - 1];
+  const bool is_like_q = v_dim == layout.shape[last];
+  if (is_like_q && is_row_major(layout)) return torch.empty_like(q);
+  if (heads_first) {
+    const int64_t* const strides = layout.strides;
+    const bool is_ordered = is_like_q && strides != nullptr && strides[last] == 1 &&
+                            std::count(strides, strides + last, 0) == 0;
+    return is_ordered ? torch.empty_like(q) : nb::none();
+  }
+  Sizes sizes(layout);
+  sizes.from_end(1) = v_dim;
+  return torch.new_empty(q, sizes.all());
+}
+
+nb::object attend(const PlainTensors& torch, const nb::tuple& given, const nb::tuple& numbers,
+                  bool heads_first) {
+  auto inputs = empty_struct<trueattn_attention_inputs>();
+  if (!read_scalars(numbers, inputs)) return nb::none();
+  Arrays arrays{given};
+  const Verdict verdict = torch.judge(arrays.all());
+  const bool saves = verdict == Verdict::kNeedsGradient;
+  // A checkpoint expects the same saved tensors by any route, and those are tokens first.
+  if (verdict == Verdict::kDeclined || (saves && heads_first)) return nb::none();
+  Tensors tensors;
+  read_arrays(arrays, tensors, inputs);
+  if (!has_rank(inputs.q, 3) || !has_rank(inputs.k, 3) || !has_rank(inputs.v, 3)) return nb::none();
+  nb::object out = new_output(torch, given[0], *inputs.q, *inputs.v, heads_first);
+  if (out.is_none()) return out;
+  auto outputs = empty_struct<trueattn_attention_outputs>();
+  outputs.out = tensors.add_new("out", out);
+  nb::object residue = nb::none();
+  nb::object stats = nb::none();
+  if (saves) {
+    const bool is_narrow = inputs.q->dtype.bits == 16;
+    Sizes sizes(*inputs.q);
+    std::swap(sizes.from_end(3), sizes.from_end(2));
+    sizes.from_end(1) = 2;
+    stats = torch.new_empty(out, sizes.all(), is_narrow);
+    if (is_narrow) residue = torch.empty_like(out);
+    outputs.row_stats = tensors.add_new("row_stats", stats);
+    outputs.out_residue = tensors.add_new("out_residue", residue);
+  }
+  std::array<TokensFirst, 4> swapped;
+  if (heads_first && !(swapped[0].swap(inputs.q) && swapped[1].swap(inputs.k) &&
+                       swapped[2].swap(inputs.v) && swapped[3].swap(outputs.out))) {
+    return nb::none();
+  }
+  const bool ran =
+      torch.context_of(out, *outputs.out)
+          .run_unless_refused(
+              [&](const trueattn_context* where, size_t* bytes) {
+                return trueattn_attention_forward_workspace(&inputs, &outputs, where, bytes);
+              },
+              [&](const trueattn_context* where) {
+                return trueattn_attention_forward(&inputs, &outputs, where);
+              });
+  if (!ran) return nb::none();
+  if (!saves) return out;
+  nb::list scalars;
+  for_each_scalar([&](const char* /*name*/, auto value) { scalars.append(value); }, inputs);
+  return nb::make_tuple(scalars, out, residue, nb::none(), stats);
+}
+
+// `saved` holds the inputs, then out, row_stats and out_residue. `trained` has each input whose
+// gradient is wanted, and else None.
+nb::object differentiate(const PlainTensors& torch, const nb::tuple& saved,
+                         const nb::tuple& scalars, const nb::tuple& cotangents,
+                         const nb::list& trained) {
+  Arrays arrays{saved, cotangents};
+  if (torch.is_grad_enabled() || torch.judge(arrays.all()) != Verdict::kPlain) return nb::none();
+  auto inputs = empty_struct<trueattn_attention_inputs>();
+  auto outputs = empty_struct<trueattn_attention_outputs>();
+  auto gradients = empty_struct<trueattn_attention_gradients>();
+  Tensors tensors;
+  read_arrays(arrays, tensors, inputs);
+  outputs.out = tensors.add("out", arrays.next());
+  outputs.row_stats = tensors.add("row_stats", arrays.next());
+  outputs.out_residue = tensors.add("out_residue", arrays.next());
+  gradients.d_out = tensors.add("d_out", arrays.next());
+  gradients.d_lse = tensors.add("d_lse", arrays.next());
+  if (gradients.d_out == nullptr || inputs.q_starts != nullptr || inputs.page_table != nullptr)
+    return nb::none();
+  if (inputs.q->device.type != TRUEATTN_CPU && !is_row_major(*gradients.d_out)) return nb::none();
+  size_t next = 0;
+  for_each_scalar(
+      [&]<class Number>(const char*, Number& field) { field = nb::cast<Number>(scalars[next++]); },
+      inputs);
+  nb::list results;
+  for_each_gradient(
+      [&](const InputSpec& spec, Field& field) {
+        const nb::object input = trained[results.size()];
+        const nb::object result = input.is_none() ? input : torch.empty_like(input);
+        results.append(result);
+        field = tensors.add_new(spec.gradient, result);
+      },
+      gradients);
+  const bool ran =
+      torch.context_of(saved[0], *inputs.q)
+          .run_unless_refused(
+              [&](const trueattn_context* where, size_t* bytes) {
+                return trueattn_attention_backward_workspace(&inputs, &outputs, &gradients, where,
+                                                             bytes);
+              },
+              [&](const trueattn_context* where) {
+                return trueattn_attention_backward(&inputs, &outputs, &gradients, where);
+              });
+  return ran ? nb::object(results) : nb::none();
+}
+
+nb::object linear(const PlainTensors& torch, const nb::tuple& given) {
+  Arrays arrays{given};
+  if (torch.judge(arrays.all()) != Verdict::kPlain) return nb::none();
+  auto call = empty_struct<trueattn_linear_arguments>();
+  Tensors tensors;
+  call.x = tensors.add("x", arrays.next());
+  call.weight = tensors.add("weight", arrays.next());
+  call.bias = tensors.add("bias", arrays.next());
+  if (!has_rank(call.x, 1) || !has_rank(call.weight, 2, 2)) return nb::none();
+  Sizes sizes(*call.x);
+  sizes.from_end(1) = call.weight->shape[0];
+  const nb::object y = torch.new_empty(given[0], sizes.all());
+  call.y = tensors.add_new("y", y);
+  const bool ran =
+      torch.context_of(y, *call.y)
+          .run_unless_refused(
+              [&](const trueattn_context* where, size_t* bytes) {
+                return trueattn_linear_workspace(&call, TRUEATTN_FORWARD, where, bytes);
+              },
+              [&](const trueattn_context* where) {
+                return trueattn_linear(&call, TRUEATTN_FORWARD, where);
+              });
+  return ran ? y : nb::none();
+}
 
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
-  module.def("attention_shortcut", [](const nb::tuple& members, const nb::tuple& arrays,
-                                      const nb::tuple& numbers, bool heads_first) {
-    return none_on_error([&] { return Shortcut(members).attend(arrays, numbers, heads_first); });
+  using Tuple = const nb::tuple&;
+  module.def("attention_shortcut",
+             [](Tuple members, Tuple arrays, Tuple numbers, bool heads_first) {
+               return none_on_error(
+                   [&] { return attend(PlainTensors(members), arrays, numbers, heads_first); });
+             });
+  module.def("attention_backward_shortcut", [](Tuple members, Tuple saved, Tuple scalars,
+                                               Tuple cotangents, const nb::list& trained) {
+    return none_on_error(
+        [&] { return differentiate(PlainTensors(members), saved, scalars, cotangents, trained); });
   });
-  module.def("linear_shortcut", [](const nb::tuple& members, const nb::tuple& arrays) {
-    return none_on_error([&] { return Shortcut(members).linear(arrays); });
+  module.def("linear_shortcut", [](Tuple members, Tuple arrays) {
+    return none_on_error([&] { return linear(PlainTensors(members), arrays); });
   });
 }
 

@@ -27,6 +27,14 @@ def attention_forward(
 def attention_shortcut(
     members: tuple[object, ...], inputs: _Arrays, numbers: tuple[object, ...], heads_first: bool, /
 ) -> Any: ...
+def attention_backward_shortcut(
+    members: tuple[object, ...],
+    saved: _Arrays,
+    scalars: Scalars,
+    cotangents: _Arrays,
+    trained: list[Any],
+    /,
+) -> Any: ...
 def attention_backward(
     inputs: _Arrays, scalars: Scalars, outputs: _Arrays, gradients: _Arrays, context: _Context, /
 ) -> None: ...

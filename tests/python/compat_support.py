@@ -24,17 +24,18 @@ def kernel_calls():
 
         return counted
 
-    shortcut = _shortcut.attend
+    def counting_answers(shortcut, name):
+        def counted(*args):
+            result = shortcut(*args)
+            if result is not None:
+                calls[name] += 1
+            return result
 
-    def counted_shortcut(*args):
-        out = shortcut(*args)
-        if out is not None:
-            calls["forward"] += 1
-        return out
+        return counted
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_shortcut, "attend", counted_shortcut)
-        for name in ("forward", "backward"):
+        for name, shortcut in (("forward", "attend"), ("backward", "differentiate")):
+            patch.setattr(_shortcut, shortcut, counting_answers(getattr(_shortcut, shortcut), name))
             patch.setattr(_native, f"attention_{name}", counting(name))
         yield calls
 

@@ -4,10 +4,13 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import problems
 from torch_support import to_torch
 from trueattn.torch import _shortcut, attention, functional, scaled_dot_product_attention
+
+SHORTCUTS = ("attend", "differentiate", "linear")
 
 
 @pytest.fixture
@@ -23,15 +26,15 @@ def taken(monkeypatch):
 
         return call
 
-    for name in ("attend", "linear"):
+    for name in SHORTCUTS:
         monkeypatch.setattr(_shortcut, name, recording(getattr(_shortcut, name)))
     return answers
 
 
 def the_long_way(call):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_shortcut, "attend", lambda *_: None)
-        patch.setattr(_shortcut, "linear", lambda *_: None)
+        for name in SHORTCUTS:
+            patch.setattr(_shortcut, name, lambda *_: None)
         return call()
 
 
@@ -74,9 +77,31 @@ def test_linear(bias, taken, device):
     assert taken == [bias != (1,)]
 
 
-def test_gradients_and_autocast_take_the_long_way(taken):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trained", ["q k v bias sinks", "k", "bias"])
+def test_a_step_is_taken_whole(dtype, trained, taken, device):
+    shapes = {"q": (2, 3, 4, 8), "k": (2, 5, 2, 8), "v": (5, 2, 6), "bias": (3, 5), "sinks": (4,)}
+    given = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
+    leaves = [given[name].requires_grad_() for name in trained.split()]
+    d_out = torch.randn(2, 3, 4, 6, device=device).to(dtype)
+
+    def step():
+        out = attention(**given, causal=True, q_offset=1, softcap=2.0)
+        return torch.cat([x.flatten() for x in (out, *torch.autograd.grad(out, leaves, d_out))])
+
+    expect_same(step)
+    assert taken == [True, True]
+
+
+def test_a_checkpoint_may_recompute_by_the_other_route():
+    q = torch.randn(1, 3, 2, 8, dtype=torch.bfloat16, requires_grad=True)
+    (expected,) = torch.autograd.grad(attention(q, q, q).sum(), q)
+    loss = checkpoint(attention, q, q, q, use_reentrant=False).sum()
+    assert torch.equal(the_long_way(lambda: torch.autograd.grad(loss, q))[0], expected)
+
+
+def test_autocast_takes_the_long_way(taken):
     q = torch.randn(1, 3, 2, 8)
-    assert attention(q, q, q, bias=torch.zeros(3, 3, requires_grad=True)).requires_grad
     with torch.autocast("cpu"):
         assert attention(q, q, q).dtype == functional.linear(q, q[0, 0]).dtype == torch.bfloat16
     assert not any(taken)

@@ -11,7 +11,7 @@ from trueattn._operands import INPUTS, Inputs, Scalars, replaced
 from trueattn.torch import _shortcut
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._operators import dropout_words
-from trueattn.torch._operators.attention import attend_locally
+from trueattn.torch._operators.attention import attend_locally, record
 from trueattn.torch._operators.inputs import read_inputs, split_offset
 from trueattn.torch._runtime import is_dtensor, is_on_tpu
 
@@ -240,9 +240,9 @@ def _call(
     given: Inputs[Any], numbers: tuple[Any, ...], seed: Any, origin: Any, return_lse: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
     if return_lse is False and not torch.compiler.is_compiling():
-        out: Tensor | None = _shortcut.attend(given, numbers, False)
-        if out is not None:
-            return out
+        result: Any = _shortcut.attend(given, numbers, False)
+        if result is not None:
+            return record(given, *result) if type(result) is tuple else result  # type: ignore[no-any-return]
     try:
         inputs, scalars = read_inputs(given), read_scalars(*numbers)
         return_lse = read_flag("return_lse", return_lse)

@@ -16,7 +16,7 @@ from trueattn.torch._private import is_subclass_like, is_zero_tensor
 
 
 @functools.cache
-def _allocator(cuda_index: int) -> Callable[[int], Tensor]:
+def allocator(cuda_index: int) -> Callable[[int], Tensor]:
     device = torch.device("cpu") if cuda_index < 0 else torch.device("cuda", cuda_index)
     return functools.partial(torch.empty, dtype=torch.uint8, device=device)
 
@@ -25,8 +25,8 @@ def context(tensor: Tensor) -> tuple[int, int, Callable[[int], Tensor]]:
     """The stream, thread count and workspace allocator of a `_native` call on this tensor."""
     if tensor.is_cuda:
         index = tensor.get_device()
-        return _private.current_cuda_stream(index), 0, _allocator(index)
-    return 0, torch.get_num_threads(), _allocator(-1)
+        return _private.current_cuda_stream(index), 0, allocator(index)
+    return 0, torch.get_num_threads(), allocator(-1)
 
 
 def is_dtensor(tensor: Tensor | None) -> bool:

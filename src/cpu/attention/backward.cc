@@ -132,7 +132,8 @@ void prepare_split_units(const PreparedProblem& p, const Outputs& saved, const G
 
 // A bound on the pairs of a row and a key that some work has in a unit.
 template <class Real>
-double pairs_in(const BackwardPlan<Real>& plan, const BackwardUnit& unit, const BackwardWork& work) {
+double pairs_in(const BackwardPlan<Real>& plan, const BackwardUnit& unit,
+                const BackwardWork& work) {
   double tiles = 0;
   for (int key_tile = work.first_tile; key_tile < work.end_tile; ++key_tile) {
     const TileRange rows = plan.row_tiles[unit.first_key_tile + key_tile];
@@ -182,7 +183,8 @@ void run_task(const PreparedProblem& p, const Outputs& saved, const Gradients& g
         prepare_row_tile(unit, saved, gradients, plan, tile, worker);
       find_row_tiles(plan, units[index]);
     }
-    if (plan.fetches) queue.spread_over(kPrefetchShare * multiply_adds(p, pairs_in(plan, units[index], work)));
+    if (plan.fetches)
+      queue.spread_over(kPrefetchShare * multiply_adds(p, pairs_in(plan, units[index], work)));
     for (int tile = work.first_tile; tile < work.end_tile; ++tile)
       BackwardTask<Format>(unit, gradients, plan, tile, worker, &queue).run();
   }

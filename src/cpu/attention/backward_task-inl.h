@@ -24,7 +24,9 @@ HWY_INLINE void deliver(const Real* from, Real factor, int count, const Line& to
 }
 
 // Of the five products on some pairs of a row and a key.
-inline double multiply_adds(const Problem& p, double pairs) { return pairs * (3 * p.dim + 2 * p.v_dim); }
+inline double multiply_adds(const Problem& p, double pairs) {
+  return pairs * (3 * p.dim + 2 * p.v_dim);
+}
 
 // Clears the rows of some sums that their first product does not overwrite.
 template <class Real>
@@ -130,7 +132,8 @@ class BackwardTask {
       enqueue(for_next_step_, unit_.by_query(gradients_.d_q), unit_.group, queries_in(tile),
               p_.dim);
     if (tile > row_tiles.first) enqueue_rows(for_next_step_, tile - 1);
-    for_next_step_.spread_over(kPrefetchShare * multiply_adds(p_, 1.0 * step.count() * step.columns.keys));
+    for_next_step_.spread_over(kPrefetchShare *
+                               multiply_adds(p_, 1.0 * step.count() * step.columns.keys));
   }
 
   void enqueue_rows(PrefetchQueue& queue, int tile) const {

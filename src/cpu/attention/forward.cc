@@ -402,7 +402,8 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
     const Tickets& tickets = plan.schedule.tickets();
     if (const i64 next = tickets.likely_after(index); next < tickets.tasks)
       enqueue_start(for_next_task, p, plan.schedule.task(next));
-    for_next_task.spread_over(kPrefetchShare * work_per_key * (task.chunks > 1 ? kChunkKeys : visible.size()));
+    for_next_task.spread_over(kPrefetchShare * work_per_key *
+                              (task.chunks > 1 ? kChunkKeys : visible.size()));
   }
   const auto fold = [&](int chunk) {
     for (int i = 0; i < task.bundle; ++i) blocks[i].begin_chunk(count);

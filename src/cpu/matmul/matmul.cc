@@ -65,7 +65,8 @@ class Matmul {
     const Real* a_block = panel.a.data;
     M c = panel.c;
     for (int block = 0; block < blocks; ++block) {
-      for (i64 left = lesser<i64>(panel.fetches_per_block, panel.end_ahead - panel.ahead); left > 0; --left)
+      for (i64 left = lesser<i64>(panel.fetches_per_block, panel.end_ahead - panel.ahead); left > 0;
+           --left)
         __builtin_prefetch(*panel.ahead++, 0, 2);
       std::array<V, size_t{kRows} * kVectors> sums{};
 #pragma GCC unroll 24
@@ -135,9 +136,11 @@ class Matmul {
     std::array<const char*, kMostFetches> addresses;
     if (queue != nullptr) {
       const i64 multiply_adds = i64{rows} * vectors * kWidth * panel.cells;
-      const int fetches = queue->take(addresses.data(),
-          static_cast<int>(lesser<i64>(multiply_adds * sizeof(Real) / kBytesPerFetch, kMostFetches)),
-          static_cast<double>(multiply_adds * Format::kDepth));
+      const int fetches =
+          queue->take(addresses.data(),
+                      static_cast<int>(
+                          lesser<i64>(multiply_adds * sizeof(Real) / kBytesPerFetch, kMostFetches)),
+                      static_cast<double>(multiply_adds * Format::kDepth));
       panel.ahead = addresses.data();
       panel.end_ahead = panel.ahead + fetches;
       panel.fetches_per_block = (fetches * full + rows - 1) / rows;

@@ -24,6 +24,7 @@ from trueattn._operands import (
     primal,
     refuse_gradients,
 )
+from trueattn.torch import _shortcut
 from trueattn.torch._operators import fallback_gradients, flops, formula, kernels, schemas
 from trueattn.torch._operators.inputs import refuse_dtensors
 from trueattn.torch._operators.kernels import Rows
@@ -40,6 +41,8 @@ from trueattn.torch._runtime import (
 _ONLY_SAVED = ("row_stats", "out_residue")
 _pick_floats = operator.attrgetter(*TRAINED, *REFUSED)
 _pick_optional = operator.attrgetter(*[name for name in INPUTS if name not in REQUIRED])
+_TRAINED_AT = [Inputs._fields.index(name) for name in TRAINED]
+_NO_GRADIENTS = (None,) * len(REFUSED)
 
 
 class NoSettings(NamedTuple):
@@ -180,9 +183,20 @@ class _Attention(FirstOrder):
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any = None) -> tuple[Tensor | None, ...]:
         _, *needed = ctx.needs_input_grad
-        *saved, out, row_stats, residue = ctx.saved_tensors
+        tensors, wanted = ctx.saved_tensors, needed[: len(TRAINED)]
+        if not (
+            torch.compiler.is_compiling()
+            or ctx.operators is not _ONE_DEVICE
+            or any(needed[len(TRAINED) :])
+        ):
+            trained = [
+                tensors[at] if on else None for at, on in zip(_TRAINED_AT, wanted, strict=True)
+            ]
+            results = _shortcut.differentiate(tensors, ctx.scalars, (d_out, d_lse), trained)
+            if results is not None:
+                return None, *results, *_NO_GRADIENTS
+        *saved, out, row_stats, residue = tensors
         inputs: Inputs[Any] = Inputs._make(saved)
-        wanted = needed[: len(TRAINED)]
         refuse_gradients(itertools.compress(TRAINED + REFUSED, needed), form_of_inputs(inputs))
         if d_out is None:
             d_out = out.new_zeros(()).expand(out.shape)
@@ -270,6 +284,14 @@ _ONE_DEVICE = Operators(
     "attention", NoSettings, {}, kernels.check, kernels.forward, kernels.backward, _forward_formula
 )
 flops.count_attention(schemas.forward(NoSettings, {}).names, schemas.backward(NoSettings, {}).names)
+
+
+def record(inputs: Inputs[Any], scalars: Sequence[Any], *outputs: Any) -> Tensor:
+    """Ties what the shortcut has computed into autograd."""
+    if torch.is_inference_mode_enabled():
+        return outputs[0]  # type: ignore[no-any-return]
+    call = (functools.partial(Outputs, *outputs), _ONE_DEVICE, inputs, Scalars._make(scalars), ())
+    return _Attention.apply(call, *_pick_floats(inputs))[0]  # type: ignore[no-any-return]
 
 
 def attend_locally(inputs: Inputs[Any], scalars: Scalars, lse: bool) -> Sequence[Tensor]:
