@@ -30,22 +30,25 @@ struct Planes {
 
   HWY_INLINE static int length(Range span) { return span.size(); }
 
-  HWY_INLINE Block block(const Array& array, int z, int y, Range range) const {
+  // The next line of the destination takes the same range, `lines` further on.
+  HWY_INLINE Block block(const Array& array, int z, int y, Range range, int lines) const {
     return {p.offset(array, group.first, z, y, range.begin),
             array.stride[0],
             p.x_stride(array),
             group.lanes,
             range.size(),
-            Groups};
+            Groups,
+            lines * array.stride[p.planes.rank + 1]};
   }
 
   HWY_INLINE void read(const Array& array, int z, int y, Range range, Line& line) const {
-    Tiles<Real>::load(array, block(array, z, y, range), reinterpret_cast<Real*>(line.data()));
+    Tiles<Real>::load(array, block(array, z, y, range, p.backward ? 1 : p.y.stride),
+                      reinterpret_cast<Real*>(line.data()));
   }
 
   HWY_INLINE void write(const Array& array, int z, int y, Range range,
                         const Slot<V, Groups>* values) const {
-    Tiles<Real>::store(array, block(array, z, y, range), reinterpret_cast<const Real*>(values));
+    Tiles<Real>::store(array, block(array, z, y, range, 1), reinterpret_cast<const Real*>(values));
   }
 
   const PoolProblem& p;

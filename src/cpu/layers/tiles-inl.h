@@ -19,6 +19,7 @@ namespace trueattn::layers::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 using cpu::HWY_NAMESPACE::bfloat16_bits;
+using cpu::HWY_NAMESPACE::for_each_vector;
 using cpu::HWY_NAMESPACE::kLanes;
 using cpu::HWY_NAMESPACE::load_as;
 using cpu::HWY_NAMESPACE::splat;
@@ -54,6 +55,7 @@ struct Block {
   i64 offset, lane_stride, slot_stride;
   int lanes, slots;
   int vectors = 1;  // In a slot: 1 or kWideSlot.
+  i64 ahead = 0;    // How far on the block lies that is worth fetching meanwhile.
 };
 
 constexpr int kWideSlot = 4;

@@ -48,13 +48,6 @@ HWY_INLINE bool with_elements(const Array& array, i64 offset, const Visit& visit
   return false;
 }
 
-// Calls step(i) for whole vectors that cover count >= kLanes places. The last may overlap.
-template <class Real, class Step>
-HWY_INLINE void cover(int count, const Step& step) {
-  for (int i = 0; i + kLanes<Real> < count; i += kLanes<Real>) step(i);
-  step(count - kLanes<Real>);
-}
-
 template <class Real, class From, class To>
 HWY_INLINE void convert_pair(const From* from, To* to) {
   store_apart<Real>(load_as<Real>(from), load_as<Real>(from + kLanes<Real>), to, kLanes<Real>);
@@ -118,7 +111,7 @@ HWY_INLINE void load_block(const Stored* from, const Block block, Real* to) {
       store_as<Real>(load_as<Real>(from + i * block.slot_stride), to + i * pitch);
     }
   } else if (block.slot_stride == 1 && block.slots >= kN) {
-    cover<Real>(block.slots, [&](int first) HWY_ATTR {
+    for_each_vector<Real>(block.slots, [&](int first) HWY_ATTR {
       Square<Real> square;
 #pragma GCC unroll 16
       for (int i = 0; i < kN; ++i) {
@@ -148,7 +141,7 @@ HWY_INLINE void store_block(const Real* from, const Block block, Stored* to) {
     }
     if (i < block.slots) store_as<Real>(slot(i), to + i * block.slot_stride);
   } else if (block.slot_stride == 1 && block.slots >= kN) {
-    cover<Real>(block.slots, [&](int first) HWY_ATTR {
+    for_each_vector<Real>(block.slots, [&](int first) HWY_ATTR {
       Square<Real> square;
 #pragma GCC unroll 16
       for (int i = 0; i < kN; ++i) square[i] = slot(first + i);
@@ -165,10 +158,16 @@ HWY_INLINE void store_block(const Real* from, const Block block, Stored* to) {
   }
 }
 
-// Moves wide slots whose lanes are all there, and contiguous in the array.
-template <class Real, class From, class To>
-HWY_INLINE void convert_slots(const From* from, i64 from_pitch, int slots, To* to, i64 to_pitch) {
-  for (int slot = 0; slot < slots; ++slot, from += from_pitch, to += to_pitch) {
+// Moves wide slots whose lanes are all there, and contiguous in the array, where they start at
+// `first`.
+template <class Real, class From, class To, class Stored>
+HWY_INLINE void convert_slots(const From* from, i64 from_pitch, To* to, i64 to_pitch,
+                              const Stored* first, const Block block) {
+  constexpr int kCacheLine = 64;
+  for (int slot = 0; slot < block.slots; ++slot, from += from_pitch, to += to_pitch) {
+    const Stored* const later = first + block.ahead + slot * block.slot_stride;
+    for (int i = 0; i < kWideSlot * kLanes<Real>; i += kCacheLine / sizeof(Stored))
+      __builtin_prefetch(later + i, 0, 2);
     convert_pair<Real>(from, to);
     convert_pair<Real>(from + 2 * kLanes<Real>, to + 2 * kLanes<Real>);
   }
@@ -201,7 +200,7 @@ void Tiles<Real>::load(const Array& array, const Run& run, Real* to) {
     if (stride == 1) {
       convert_run<Real>(from, count, to);
     } else {
-      cover<Real>(count, [&](int i) HWY_ATTR {
+      for_each_vector<Real>(count, [&](int i) HWY_ATTR {
         store_as<Real>(gather<Real>(from + i * stride, stride, kLanes<Real>), to + i);
       });
     }
@@ -217,7 +216,7 @@ void Tiles<Real>::store(const Array& array, const Run& run, const Real* from) {
     if (stride == 1) {
       convert_run<Real>(from, count, to);
     } else {
-      cover<Real>(count, [&](int i) HWY_ATTR {
+      for_each_vector<Real>(count, [&](int i) HWY_ATTR {
         scatter<Real>(load_as<Real>(from + i), to + i * stride, stride, kLanes<Real>);
       });
     }
@@ -230,7 +229,7 @@ template <class Real>
 void Tiles<Real>::load(const Array& array, const Block& whole, Real* to) {
   const i64 pitch = i64{whole.vectors} * kLanes<Real>;
   const auto wide = [&](const auto* from) HWY_ATTR {
-    convert_slots<Real>(from, whole.slot_stride, whole.slots, to, pitch);
+    convert_slots<Real>(from, whole.slot_stride, to, pitch, from, whole);
   };
   if (has_whole_wide_slots<Real>(whole) && with_elements<Real>(array, whole.offset, wide)) return;
   for (int vector = 0; vector < whole.vectors; ++vector, to += kLanes<Real>) {
@@ -251,7 +250,7 @@ template <class Real>
 void Tiles<Real>::store(const Array& array, const Block& whole, const Real* from) {
   const i64 pitch = i64{whole.vectors} * kLanes<Real>;
   const auto wide = [&](auto* to) HWY_ATTR {
-    convert_slots<Real>(from, pitch, whole.slots, to, whole.slot_stride);
+    convert_slots<Real>(from, pitch, to, whole.slot_stride, to, whole);
   };
   if (has_whole_wide_slots<Real>(whole) && with_elements<Real>(array, whole.offset, wide)) return;
   for (int vector = 0; vector * kLanes<Real> < whole.lanes; ++vector, from += kLanes<Real>) {
