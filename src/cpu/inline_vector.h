@@ -30,7 +30,7 @@ class InlineVector {
  private:
   int size_ = 0;
   union {
-    T items_[kMost];  // NOLINT(*-avoid-c-arrays)
+    T items_[kMost];
   };
 };
 

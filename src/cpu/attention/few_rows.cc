@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/attention/few_rows.h"
+#include "cpu/attention/key_lines.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention/few_rows.cc"
@@ -19,6 +20,7 @@ namespace {
 struct Step {
   std::array<const char*, 2> runs;
   i64 stride;  // In bytes.
+  int keys;
 };
 
 // Memory is fastest read as a few long streams, which the products' own order is not. So while they
@@ -48,33 +50,34 @@ struct Fetcher {
 template <int kRun>
 class Runs {
  public:
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only those of the stream are read.
   Runs(const KeyStream& keys, int most, int columns)
       : keys_(keys),
         lines_(keys.unit.by_key(keys.x)),
         line_bytes_(columns * size_of(keys.x.type)),
         count_(static_cast<int>(lesser<i64>(ceil_div(keys.count, kRun), most))) {
-    const Problem& p = keys.unit.problem;
-    const int page_size = p.paged() ? p.pages.size : kMaxLength;
-    int index = keys.first / page_size;
-    int slot = keys.first % page_size;
-    for (int run = 0; run < count_; ++run, slot += kRun) {
-      for (; slot >= page_size; slot -= page_size) ++index;
-      starts_[run] = line(index, slot);
-      is_even_[run] = slot + kRun <= page_size && (run + 1) * kRun <= keys.count;
-    }
+    const int keys_in_runs = lesser(keys.count, count_ * kRun);
+    for_each_key_run(keys.unit, keys.x, keys.page_stride, {keys.first, keys_in_runs},
+                     [&](int done, int count, i64 bytes) {
+                       for (int run = (done + kRun - 1) / kRun; run * kRun < done + count; ++run) {
+                         starts_[run] = lines_.first.data + bytes + (run * kRun - done) * stride();
+                         is_even_[run] = lesser((run + 1) * kRun, keys_in_runs) <= done + count;
+                       }
+                     });
   }
 
   int count() const { return count_; }
   i64 stride() const { return lines_.token_bytes; }
   const char* start(int run, int unit) const { return starts_[run] + unit * lines_.head_bytes; }
 
-  // The step of runs `run` and the next. Uneven ones are copied, with zeros past the last key.
-  HWY_INLINE Step step(int run, int unit, char* staging) const {
-    if (run + 1 < count_ && is_even_[run] && is_even_[run + 1])
-      return {{start(run, unit), start(run + 1, unit)}, stride()};
-    gather(run * kRun, unit, staging);
-    return {{staging, staging + i64{kRun} * line_bytes_}, line_bytes_};
+  // The step of runs `run` and the next, whose reader takes keys in multiples of `grain`. It gets a
+  // copy if they are uneven, or if it would pass the last key.
+  HWY_INLINE Step step(int run, int unit, int grain, char* staging) const {
+    const int keys = lesser(keys_.count - run * kRun, 2 * kRun);
+    const int second = keys > kRun ? run + 1 : run;
+    if (is_even_[run] && is_even_[second] && keys % grain == 0)
+      return {{start(run, unit), start(second, unit)}, stride(), keys};
+    gather(run * kRun, keys, unit, staging);
+    return {{staging, staging + i64{kRun} * line_bytes_}, line_bytes_, keys};
   }
 
   // For up to `most` runs from `first` on. An uneven run may have it fetch lines that nobody reads.
@@ -93,27 +96,25 @@ class Runs {
   }
 
  private:
-  const char* line(int index, int slot) const {
-    const Problem& p = keys_.unit.problem;
-    const i64 page = p.paged() ? PageTable(p, keys_.unit.batch).page(p, index) : 0;
-    return lines_.first.data + page * keys_.page_stride * size_of(keys_.x.type) + slot * stride();
-  }
-
-  HWY_NOINLINE void gather(int first, int unit, char* to) const {
-    const Problem& p = keys_.unit.problem;
-    const int page_size = p.paged() ? p.pages.size : kMaxLength;
-    const int count = lesser(keys_.count - first, 2 * kRun);
-    for (int key = keys_.first + first; key < keys_.first + first + count; ++key, to += line_bytes_)
-      std::memcpy(to, line(key / page_size, key % page_size) + unit * lines_.head_bytes,
-                  line_bytes_);
-    std::memset(to, 0, i64{2 * kRun - count} * line_bytes_);
+  // A line of zeros completes the last pair. Scores past the last key are hidden, whatever they
+  // are.
+  HWY_NOINLINE void gather(int first, int count, int unit, char* to) const {
+    const i64 head = unit * lines_.head_bytes;
+    for_each_key_run(keys_.unit, keys_.x, keys_.page_stride, {keys_.first + first, count},
+                     [&](int done, int run, i64 bytes) {
+                       for (i64 j = 0; j < run; ++j) {
+                         std::memcpy(to + (done + j) * line_bytes_,
+                                     lines_.first.data + head + bytes + j * stride(), line_bytes_);
+                       }
+                     });
+    if (count % 2 != 0) std::memset(to + i64{count} * line_bytes_, 0, line_bytes_);
   }
 
   const KeyStream& keys_;
   Lines lines_;
   int line_bytes_, count_;
-  std::array<const char*, kMaxTileKeys / kRun> starts_;
-  std::array<bool, kMaxTileKeys / kRun> is_even_;
+  std::array<const char*, kMaxTileKeys / kRun> starts_{};
+  std::array<bool, kMaxTileKeys / kRun> is_even_{};
 };
 
 template <class Format, class Stored>
@@ -122,6 +123,7 @@ class FewRows {
   using V = Vec<Real>;
   using Tile = FewRowsTile<Real>;
   static constexpr int kWidth = kLanes<Real>;
+  static constexpr int kBlock = 16 / sizeof(Real);
   static constexpr int kMostRows = 4;
   static constexpr bool kWidens = sizeof(Stored) == 2 && Format::kDepth == 1;
 
@@ -129,26 +131,29 @@ class FewRows {
   static void by_keys(const Tile& tile) {
     const int dim = tile.keys.unit.problem.dim;
     constexpr std::array kKernels = {dot<1>, dot<2>, dot<3>, dot<4>};
-    for_each_step(
-        tile, dim, [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
-          kKernels[rows - 1](step, ahead, dim, tile.left.from(row), tile.result.from(row, column));
-        });
+    for_each_step(tile, dim, kWidth,
+                  [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
+                    kKernels[rows - 1](step, ahead, dim, tile.left.from(row),
+                                       tile.result.from(row, column));
+                  });
   }
 
   static void by_values(const Tile& tile) {
     const int dim = tile.keys.unit.problem.v_dim;
     constexpr std::array kKernels = {weigh<1>, weigh<2>, weigh<3>, weigh<4>};
-    for_each_step(
-        tile, dim, [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
-          kKernels[rows - 1](step, ahead, dim, tile.left.from(row, column / Format::kDepth),
-                             tile.result.from(row));
-        });
+    for_each_step(tile, dim, Format::kDepth,
+                  [&](const Step& step, Fetcher& ahead, i64 row, int rows, int column) HWY_ATTR {
+                    kKernels[rows - 1](step, ahead, dim,
+                                       tile.left.from(row, column / Format::kDepth),
+                                       tile.result.from(row));
+                  });
   }
 
  private:
   // Calls multiply(step, fetcher, first row, rows, first column of the scores).
   template <class Multiply>
-  static HWY_INLINE void for_each_step(const Tile& tile, int dim, const Multiply& multiply) {
+  static HWY_INLINE void for_each_step(const Tile& tile, int dim, int grain,
+                                       const Multiply& multiply) {
     constexpr int kBlockBytes = 1 << 14;
     const int units = static_cast<int>(tile.columns.size());
     const int run_bytes = kWidth * units * dim * static_cast<int>(sizeof(Stored));
@@ -168,7 +173,7 @@ class FewRows {
       for (int unit = 0; unit < units; ++unit) {
         const int column = run * kWidth - tile.columns[unit].begin;
         if (column < 0 || column >= tile.columns[unit].keys) continue;
-        const Step step = runs.step(run, unit, reinterpret_cast<char*>(tile.staging));
+        const Step step = runs.step(run, unit, grain, reinterpret_cast<char*>(tile.staging));
         for (int done = 0; done < tile.rows;) {
           const int left = tile.rows - done;
           const int rows =
@@ -196,11 +201,38 @@ class FewRows {
     }
   }
 
+  // A piece is 16 bytes of each key of a run, placed as `transpose_blocks` takes them.
+  static HWY_INLINE Blocks<Real> load_piece(const char* from, i64 stride) {
+    Blocks<Real> lines{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kBlock; ++i) {
+      const auto* bytes = reinterpret_cast<const u8*>(from + i * stride);
+      lines[i] = hn::BitCast(Tag<Real>(), load_blocks(Tag<u8>(), bytes, kBlock * stride));
+    }
+    return lines;
+  }
+
+  static HWY_INLINE std::array<Blocks<Real>, 4> load_four_pieces(const char* from, i64 stride) {
+    const auto halves = [&](int key, int half) HWY_ATTR {
+      const auto* bytes = reinterpret_cast<const u8*>(from + key * stride) + half * sizeof(V) / 2;
+      return hn::BitCast(Tag<Real>(),
+                         load_blocks<sizeof(V) / 2>(Tag<u8>(), bytes, 2 * kBlock * stride));
+    };
+    std::array<Blocks<Real>, 4> pieces{};
+#pragma GCC unroll 8
+    for (int n = 0; n < 2 * kBlock; ++n) {
+      const V even = halves(n / 2, n % 2);
+      const V odd = halves(n / 2 + kBlock, n % 2);
+      pieces[n % 2 * 2][n / 2] = hn::InterleaveEvenBlocks(Tag<Real>(), even, odd);
+      pieces[n % 2 * 2 + 1][n / 2] = hn::InterleaveOddBlocks(Tag<Real>(), even, odd);
+    }
+    return pieces;
+  }
+
   // Transposes 16 bytes of each key in registers, so that keys lie in the lanes.
   template <int kRows>
   static HWY_NOINLINE void dot(const Step& step, Fetcher& fetcher, int dim, Matrix<Real> q,
                                Matrix<Real> scores) {
-    constexpr int kBlock = 16 / sizeof(Real);
     constexpr int kCells = kWidens ? 2 : 1;
     std::array<std::array<V, kRows>, 2> sums{};
 #pragma GCC unroll 8
@@ -209,13 +241,8 @@ class FewRows {
     Fetcher ahead = fetcher;
     const int pieces = dim * static_cast<int>(sizeof(Stored)) / 16;
     const std::array runs = step.runs;
-    const auto add_piece = [&](int run, int piece) HWY_ATTR __attribute__((always_inline)) {
-      Blocks<Real> lines{};
-#pragma GCC unroll 4
-      for (int i = 0; i < kBlock; ++i) {
-        const auto* from = reinterpret_cast<const u8*>(runs[run]) + i * stride + i64{piece} * 16;
-        lines[i] = hn::BitCast(Tag<Real>(), load_blocks(Tag<u8>(), from, kBlock * stride));
-      }
+    const auto add_piece = [&](int run, int piece, const Blocks<Real>& lines) HWY_ATTR
+        __attribute__((always_inline)) {
       const Blocks<Real> columns = transpose_blocks<Real>(lines);
 #pragma GCC unroll 8
       for (int cell = 0; cell < kBlock * kCells; ++cell) {
@@ -228,12 +255,35 @@ class FewRows {
         }
       }
     };
-    // Keys 4 KiB apart share one set of the cache, which cannot hold the lines of both runs.
-    const int lag = stride % 4096 == 0 ? kCacheLine / 16 : 0;
-    for (int piece = 0; piece < pieces + lag; ++piece) {
-      for (int bytes = 0; bytes < 2 * kWidth * 16; bytes += Fetcher::kBytes) ahead.fetch();
-      if (piece < pieces) add_piece(0, piece);
-      if (piece >= lag) add_piece(1, piece - lag);
+    const auto fetch_for = [&](int bytes) HWY_ATTR __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int done = 0; done < bytes; done += Fetcher::kBytes) ahead.fetch();
+    };
+    const bool has_second = step.keys > kWidth;
+    int first = 0;
+    // Keys that lie a power of two apart share few sets of the cache. Those cannot hold 16 lines,
+    // so wide vectors read each line once.
+    if constexpr (sizeof(V) == kCacheLine) {
+      const auto add_line = [&](int run) HWY_ATTR __attribute__((always_inline)) {
+        const auto lines = load_four_pieces(runs[run] + i64{first} * 16, stride);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          fetch_for(kWidth * 16);
+          add_piece(run, first + i, lines[i]);
+        }
+      };
+      for (; first + 4 <= pieces; first += 4) {
+        add_line(0);
+        if (has_second) add_line(1);
+      }
+    }
+    // Narrow ones keep the two runs a line apart.
+    const int lag = stride % 4096 == 0 && first < pieces ? kCacheLine / 16 : 0;
+    for (int piece = first; piece < pieces + lag; ++piece) {
+      fetch_for(2 * kWidth * 16);
+      if (piece < pieces) add_piece(0, piece, load_piece(runs[0] + i64{piece} * 16, stride));
+      if (has_second && piece >= first + lag)
+        add_piece(1, piece - lag, load_piece(runs[1] + i64{piece - lag} * 16, stride));
     }
     fetcher = ahead;
 #pragma GCC unroll 8
@@ -254,8 +304,9 @@ class FewRows {
     Fetcher ahead = fetcher;
     for (int run = 0; run < 2; ++run) {
       const char* line = step.runs[run] + column * sizeof(Stored);
+      const int run_cells = cells<Format>(clamped(step.keys - run * kWidth, 0, kWidth));
 #pragma GCC unroll 2
-      for (int cell = 0; cell < kWidth / Format::kDepth; ++cell, ++weights.data) {
+      for (int cell = 0; cell < run_cells; ++cell, ++weights.data) {
         if (cell % greater(Fetcher::kBytes / kCellBytes, 1) == 0) ahead.fetch();
         std::array<V, kRows> factors{};
 #pragma GCC unroll 4

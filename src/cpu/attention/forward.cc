@@ -301,7 +301,8 @@ class RowBlock {
     const int width = columns.width();
     std::array<Real, kWidth> maxima{}, shifts, totals, weights;
     for (int i = 0; i < count; ++i) maxima[i] = states[i].row_max;
-    V sums[kWidth], rounded_sums[kWidth];
+    V sums[kWidth];
+    V rounded_sums[kWidth];
     logits.compute(rows, scores, {}, sums);
     const V before = load_as<Real>(maxima.data());
     const V of_tile = max_of_each(sums, count);
