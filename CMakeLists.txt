@@ -42,6 +42,9 @@ target_include_directories(trueattn_objects PUBLIC include src)
 target_link_libraries(trueattn_objects PUBLIC trueattn_highway OpenMP::OpenMP_CXX Threads::Threads)
 # Forward and backward must round each score alike, so only the kernels may choose what is fused.
 target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
+# GCC 12 may address two arrays in a loop from a null base, take that for a null access, and drop
+# every call of the function.
+target_compile_options(trueattn_objects PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-delete-null-pointer-checks>)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cpu/linear)
 add_subdirectory(src/attention)

@@ -18,10 +18,12 @@ import torch
 
 from bench import measure
 
-PEAK_TRIALS = 8
+PEAK_TRIALS = 4
 LOOP_ROUNDS = 20_000_000
 MATRIX_SIZE = 8192
 READ_BYTES = 2**29
+
+_best_peaks: dict[tuple[str, int], float] = {}
 
 
 def _processor() -> str:
@@ -70,7 +72,6 @@ def has_bfloat16_dot_products() -> bool:
     return hasattr(_native_loops(), "bfloat16_loop")
 
 
-@functools.cache
 def _cpu_peak(loop_name: str, threads: int) -> float | None:
     loop = getattr(_native_loops(), loop_name, None)
     if loop is None:
@@ -107,10 +108,13 @@ def peak_flops(device: str, dtype: torch.dtype) -> float | None:
     if device == "cuda":
         return _cuda_peak(dtype)
     uses_dots = dtype == torch.bfloat16 and has_bfloat16_dot_products()
-    return _cpu_peak("bfloat16_loop" if uses_dots else "float32_loop", torch.get_num_threads())
+    key = "bfloat16_loop" if uses_dots else "float32_loop", torch.get_num_threads()
+    # A virtual machine may lose half a core for seconds, so every call looks again.
+    if (rate := _cpu_peak(*key)) is not None:
+        _best_peaks[key] = max(rate, _best_peaks.get(key, 0))
+    return _best_peaks.get(key)
 
 
-@functools.cache
 def read_bandwidth(device: str) -> float:
     """Bytes a second of a plain sum over far more memory than any cache holds."""
     numbers = torch.ones(READ_BYTES // 4, device=device)

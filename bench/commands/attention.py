@@ -121,10 +121,12 @@ def _race(workload: workloads.Workload, dtype: str, mode: str, args: argparse.Na
     )
     peak = machine.peak_flops(args.device, problem.q.dtype)
     cache_bytes = problem.k.nbytes + problem.v.nbytes
+    leaves_caches = workload.is_decoding and cache_bytes >= LARGE_CACHE_BYTES
+    bandwidth = machine.read_bandwidth(args.device) if leaves_caches else None
     for name, seconds in times.items():
         outcome = Outcome(seconds, race.flops / seconds / peak if peak else None)
-        if workload.is_decoding and cache_bytes >= LARGE_CACHE_BYTES:
-            outcome.share_of_bandwidth = cache_bytes / seconds / machine.read_bandwidth(args.device)
+        if bandwidth:
+            outcome.share_of_bandwidth = cache_bytes / seconds / bandwidth
         race.outcomes[name] = outcome
     if not args.time_only:
         _inspect(problem, entrants, race)
