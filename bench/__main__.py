@@ -13,6 +13,7 @@ import torch
 
 from bench import commands, machine
 from bench.report import Report
+from trueattn import _native
 
 DEFAULT_COMMAND = "attention"
 EVERY_COMMAND = "all"
@@ -32,6 +33,11 @@ def common_options() -> argparse.ArgumentParser:
         "--rounds", type=positive, default=5, help="interleaved rounds, of which the median counts"
     )
     parser.add_argument("--threads", type=positive, help="CPU threads (default: PyTorch's)")
+    parser.add_argument(
+        "--instruction-set",
+        choices=_native.cpu_instruction_sets(),
+        help="of trueattn's CPU kernels (default: the best). ATEN_CPU_CAPABILITY sets PyTorch's",
+    )
     parser.add_argument(
         "--report", type=Path, metavar="FOLDER", help="write report.md, report.json and charts"
     )
@@ -71,6 +77,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--device is cuda, but PyTorch sees no GPU")
     if chosen != EVERY_COMMAND and not serves(chosen, args.device):
         parser.error(f"{chosen} does not run on --device {args.device}")
+    _native.select_cpu_instruction_set(args.instruction_set)
     if args.threads:
         torch.set_num_threads(args.threads)
 
