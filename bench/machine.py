@@ -17,7 +17,9 @@ from pathlib import Path
 import torch
 
 from bench import measure
+from trueattn import _native
 
+DLPACK_CPU = 1
 PEAK_TRIALS = 4
 LOOP_ROUNDS = 20_000_000
 MATRIX_SIZE = 8192
@@ -34,7 +36,10 @@ def _processor() -> str:
 
 def describe(device: str) -> dict[str, str]:
     capability = torch.backends.cpu.get_cpu_capability()
-    setting = {"processor": f"{_processor()}, {capability}, {torch.get_num_threads()} threads"}
+    setting = {
+        "processor": f"{_processor()}, {capability}, {torch.get_num_threads()} threads",
+        "trueattn's CPU kernels": _native.describe_device(DLPACK_CPU, 0),
+    }
     if device == "cuda":
         major, minor = torch.cuda.get_device_capability()
         setting["gpu"] = f"{torch.cuda.get_device_name()}, sm_{major}{minor}"

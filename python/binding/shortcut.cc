@@ -221,6 +221,8 @@ nb::object differentiate(const PlainTensors& torch, const nb::tuple& saved,
   outputs.out_residue = tensors.add("out_residue", arrays.next());
   gradients.d_out = tensors.add("d_out", arrays.next());
   gradients.d_lse = tensors.add("d_lse", arrays.next());
+  // For these the front end must first make a cotangent, expand shared packs, refuse the pages
+  // or, on a GPU, copy the cotangent.
   if (gradients.d_out == nullptr || inputs.q_starts != nullptr || inputs.page_table != nullptr)
     return nb::none();
   if (inputs.q->device.type != TRUEATTN_CPU && !is_row_major(*gradients.d_out)) return nb::none();

@@ -4,6 +4,8 @@
 
 namespace trueattn::cpu {
 
+constexpr int kCacheLine = 64;
+
 // A run of elements of an operand.
 struct Line {
   char* data;

@@ -115,16 +115,18 @@ HWY_INLINE void load_row(const void* from, DType type, i64 stride, int count, Re
 }
 
 // Writes factor * from[i], rounded to `type`, for `count` elements and nothing beyond them.
+// A -0 counts as 0: hidden terms may or may not have been added to it.
 template <class Real>
 HWY_INLINE void store_row(const Real* from, Real factor, int count, void* to, DType type,
                           i64 stride) {
   if (stride != 1 || count < kLanes<Real>) {
-    for (int i = 0; i < count; ++i) store_real<Real>(to, type, i * stride, from[i] * factor);
+    for (int i = 0; i < count; ++i) store_real<Real>(to, type, i * stride, (from[i] + 0) * factor);
     return;
   }
   with_stored_type<Real>(type, [&]<class Stored>(Stored) HWY_ATTR {
     for_each_vector<Real>(count, [&](int i) HWY_ATTR {
-      store_as<Real>(load_as<Real>(from + i) * splat(factor), static_cast<Stored*>(to) + i);
+      store_as<Real>((load_as<Real>(from + i) + splat<Real>(0)) * splat(factor),
+                     static_cast<Stored*>(to) + i);
     });
   });
 }

@@ -189,6 +189,7 @@ TABLE = {"block_table": torch.tensor([[0], [1]])}
         ({"block_table": torch.tensor([[0], [2]])}, ValueError, "block_table holds an index"),
         (TABLE | {"cache_leftpad": torch.tensor([0, 0])}, ValueError, "given with block_table"),
         ({"v_cache": torch.ones(1, 1, 4).expand(2, 4, 1, 4)}, ValueError, "v_cache is expanded"),
+        ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes has shape"),
         ({"v": None}, TypeError, "v is of type NoneType"),
         ({"k": torch.ones(1, 1, 1, 4)}, ValueError, r"k has shape \(1, 1, 1, 4\)"),
         ({"v": torch.ones(2, 1, 1, 4).half()}, TypeError, "v has type torch.float16"),

@@ -172,6 +172,20 @@ def test_generation_has_the_bits_of_training(device, dtype, threads):
         torch.set_num_threads(before)
 
 
+def test_hidden_keys_leave_a_decoded_row_alone():
+    q, k, v = torch.zeros(3, 64, 1, 32)
+    v[19], bias = -1e-5, torch.full((64,), -80.0).index_fill(0, torch.tensor(0), 0)
+
+    def bits(first, end):
+        out = attention(q[first:end], k, v, bias=bias, causal=True, q_offset=first)
+        return out[19 - first].view(torch.int32)
+
+    # The weighted value is flushed to -0, and each hidden key would add 0 to that.
+    assert not any(bits(*rows).any() for rows in [(0, 20), (0, 21), (0, 64), (19, 20)])
+    v[20:] = torch.nan  # As in a cache that is not written yet.
+    assert not bits(19, 20).any()
+
+
 def test_flops_count_each_sequence_alone():
     q, starts = torch.randn(12, 2, 8), torch.arange(0, 13, 4)
     counts = []

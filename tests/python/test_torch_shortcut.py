@@ -131,6 +131,23 @@ def test_threads_have_their_own_workspace():
     assert agrees == [True] * 200
 
 
+def test_the_documented_stack_is_enough():
+    x = torch.randn(1, 200, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+    gradients = []
+
+    def step():
+        y = functional.layer_norm(attention(x, x, x, dropout=0.1, seed=1), (64,), x[0, 0, 0])
+        gradients.extend(torch.autograd.grad(functional.linear(y, x[0, 0]).sum(), x))
+
+    before = threading.stack_size(256 * 1024)
+    thread = threading.Thread(target=step)
+    thread.start()
+    threading.stack_size(before)
+    thread.join()
+    step()
+    assert torch.equal(*gradients)
+
+
 QUERIES = {
     "contiguous": lambda: torch.randn(2, 4, 3, 8),
     "tokens first": lambda: torch.randn(2, 3, 4, 8).transpose(1, 2),

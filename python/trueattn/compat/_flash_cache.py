@@ -62,7 +62,8 @@ class Cache(NamedTuple):
         if slopes is not None and slopes.ndim == 2:
             keywords = keywords | {"alibi_slopes": slopes[:, None]}
         # Only with the flag does Hopper give a pack to the decoding kernel.
-        return packed_attention(q, k, v, q_starts, kv_starts, row_invariant=q.is_cuda, **keywords)
+        keywords = keywords | {"row_invariant": q.is_cuda}
+        return packed_attention(q, k, v, q_starts, kv_starts, **keywords)
 
 
 def _rows_join(cache: Tensor) -> bool:

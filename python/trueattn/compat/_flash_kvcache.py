@@ -121,6 +121,12 @@ def flash_attn_with_kvcache(
     cache, conditions = read_cache(
         q, k_cache, v_cache, new_keys, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     )
+    # The call would refuse them only after the cache was written.
+    slopes, (batch, _, heads, _) = keywords["alibi_slopes"], q.shape
+    if slopes is not None and tuple(slopes.shape) not in ((heads,), (1, heads), (batch, heads)):
+        raise ValueError(
+            f"alibi_slopes has shape {tuple(slopes.shape)}; expected ({heads},) or {(batch, heads)}"
+        )
     turned_queries = q.shape[1] if keywords["causal"] or keywords["window"] is not None else 1
     if rotary_cos is not None or rotary_sin is not None:
         if k is None:

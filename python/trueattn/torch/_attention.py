@@ -242,7 +242,7 @@ def _call(
     if return_lse is False and not torch.compiler.is_compiling():
         result: Any = _shortcut.attend(given, numbers, False)
         if result is not None:
-            return record(given, *result) if type(result) is tuple else result  # type: ignore[no-any-return]
+            return record(given, *result) if type(result) is tuple else result
     try:
         inputs, scalars = read_inputs(given), read_scalars(*numbers)
         return_lse = read_flag("return_lse", return_lse)

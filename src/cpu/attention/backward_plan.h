@@ -68,7 +68,7 @@ struct TileRange {
   bool contains(int tile) const { return first <= tile && tile < end; }
 };
 
-// The key tiles that add to a row tile's d_q in turn. The first clears it and the last stores it,
+// The key tiles that add to a row tile's d_q in turn. The first sets it and the last stores it,
 // so there is one even if the rows see nothing.
 inline TileRange key_tiles_of(const RowsSummary& rows, const BackwardTiles& tiles) {
   const KeyRange keys = rows.ranges.any;

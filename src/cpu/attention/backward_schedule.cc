@@ -122,6 +122,7 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
   add_tile_tasks(first_split, unit_count_);
   key_tiles_ = next.first_key_tile;
   tickets_ = {threads_, static_cast<i64>(task_count_)};
+  // A run of units that wait for their neighbours would hold up the next run until its end.
   if (may_bundle_)
     tickets_ = Tickets::for_work(threads_, tickets_.tasks, kProducts * operations / 2);
 }

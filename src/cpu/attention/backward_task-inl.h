@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/attention/backward_plan.h"
+#include "cpu/attention/dropout-inl.h"
 #include "cpu/attention/logits-inl.h"
 #include "cpu/matmul/matmul-inl.h"
 

@@ -69,10 +69,10 @@ class Runs {
   i64 stride() const { return lines_.token_bytes; }
   const char* start(int run, int unit) const { return starts_[run] + unit * lines_.head_bytes; }
 
-  // The step of runs `run` and the next, whose reader takes keys in multiples of `grain`. It gets a
-  // copy if they are uneven, or if it would pass the last key.
-  HWY_INLINE Step step(int run, int unit, int grain, char* staging) const {
-    const int keys = lesser(keys_.count - run * kRun, 2 * kRun);
+  // The step of runs `run` and the next, up to `most` keys, which its reader takes in multiples of
+  // `grain`. It gets a copy if they are uneven, or if it would pass the last key.
+  HWY_INLINE Step step(int run, int unit, int most, int grain, char* staging) const {
+    const int keys = lesser(lesser(keys_.count - run * kRun, 2 * kRun), most);
     const int second = keys > kRun ? run + 1 : run;
     if (is_even_[run] && is_even_[second] && keys % grain == 0)
       return {{start(run, unit), start(second, unit)}, stride(), keys};
@@ -173,7 +173,8 @@ class FewRows {
       for (int unit = 0; unit < units; ++unit) {
         const int column = run * kWidth - tile.columns[unit].begin;
         if (column < 0 || column >= tile.columns[unit].keys) continue;
-        const Step step = runs.step(run, unit, grain, reinterpret_cast<char*>(tile.staging));
+        const int seen = static_cast<int>(round_up(tile.columns[unit].keys - column, grain));
+        const Step step = runs.step(run, unit, seen, grain, reinterpret_cast<char*>(tile.staging));
         for (int done = 0; done < tile.rows;) {
           const int left = tile.rows - done;
           const int rows =

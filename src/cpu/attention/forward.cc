@@ -10,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/attention/forward.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/attention/dropout-inl.h"
 #include "cpu/attention/few_rows-inl.h"
 #include "cpu/attention/logits-inl.h"
 #include "cpu/matmul/matmul-inl.h"

@@ -10,6 +10,8 @@
 
 namespace trueattn::cpu {
 
+static_assert(kStripRows <= kBandRows * kMostBands);
+
 // The running softmax of a row.
 template <class Real>
 struct RowState {

@@ -47,6 +47,7 @@ struct Band {
 };
 
 constexpr int kBandRows = 24, kMostBands = 6;
+static_assert(kBandRows % 2 == 0, "a pair of bfloat16 rows must not lie in two bands");
 using Bands = InlineVector<Band, kMostBands>;
 
 class KeyTile {

@@ -2,7 +2,7 @@
 // queue what they and the next task will read and write.
 #pragma once
 
-#include "cpu/attention/unit.h"
+#include "cpu/attention/key_tile.h"
 #include "cpu/matmul/prefetch_queue.h"
 
 namespace trueattn::cpu {
@@ -29,15 +29,30 @@ inline TokenSpan queries_of(std::span<const Row> rows) {
 
 // Whether a call's tensors may not be in any cache, and are worth fetching a task ahead.
 inline bool is_large(const Problem& p) {
-  constexpr i64 kCacheBytes = 1 << 20;
+  constexpr i64 kLargeBytes = 1 << 20;
   return (total_rows(p) + extents_of(p, "SG").count()) * (p.dim + p.v_dim) * size_of(p.q.type) >
-         kCacheBytes;
+         kLargeBytes;
 }
 
 // Whether an operand shaped like the scores is small or reread often enough to need no fetching.
 inline bool stays_in_cache(const Problem& p, const Operand& x) {
   constexpr i64 kCacheBytes = 1 << 19;
   return x.stride[1] == 0 || score_extents(p).stored_by(x).count() * size_of(x.type) <= kCacheBytes;
+}
+
+// Queues the part of an operand shaped like the scores that belongs to some rows and columns.
+inline void enqueue_scores(PrefetchQueue& queue, const Unit& unit, const Operand& x,
+                           std::span<const Row> rows, const KeyTile& tile, const Columns& columns) {
+  if (!x.present || stays_in_cache(unit.problem, x)) return;
+  enqueue(queue, unit.by_head(x).from(tile.first() + columns.begin), unit.group, queries_of(rows),
+          columns.keys);
+}
+
+// Queues what TileLogits will read.
+inline void enqueue_terms(PrefetchQueue& queue, const Unit& unit, std::span<const Row> rows,
+                          const KeyTile& tile, const Columns& columns) {
+  enqueue_scores(queue, unit, unit.problem.bias, rows, tile, columns);
+  if (columns.check_mask) enqueue_scores(queue, unit, unit.problem.mask, rows, tile, columns);
 }
 
 }  // namespace trueattn::cpu

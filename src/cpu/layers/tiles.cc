@@ -2,6 +2,8 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/line.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/layers/tiles.cc"
 #include <hwy/foreach_target.h>
@@ -163,10 +165,9 @@ HWY_INLINE void store_block(const Real* from, const Block block, Stored* to) {
 template <class Real, class From, class To, class Stored>
 HWY_INLINE void convert_slots(const From* from, i64 from_pitch, To* to, i64 to_pitch,
                               const Stored* first, const Block block) {
-  constexpr int kCacheLine = 64;
   for (int slot = 0; slot < block.slots; ++slot, from += from_pitch, to += to_pitch) {
     const Stored* const later = first + block.ahead + slot * block.slot_stride;
-    for (int i = 0; i < kWideSlot * kLanes<Real>; i += kCacheLine / sizeof(Stored))
+    for (int i = 0; i < kWideSlot * kLanes<Real>; i += cpu::kCacheLine / sizeof(Stored))
       __builtin_prefetch(later + i, 0, 2);
     convert_pair<Real>(from, to);
     convert_pair<Real>(from + 2 * kLanes<Real>, to + 2 * kLanes<Real>);

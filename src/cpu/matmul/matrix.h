@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "base/context.h"
+#include "cpu/line.h"
 
 namespace trueattn::cpu {
 
-constexpr int kCacheLine = 64;
 constexpr int kMaxLanes = 16;  // Of floats, in any instruction set.
 constexpr int kMaxGrain = 2 * kMaxLanes;
 
