@@ -91,6 +91,13 @@ TEST(Softmax, IsWithinOneUnitForSixteenBitsFromTheSubnormalsToADominantLogit) {
   }
 }
 
+TEST(Softmax, TakesAnyNumberOfShortRows) {
+  for (const int flags : {0, int{TRUEATTN_SOFTMAX_LOG}}) {
+    for (const Shape& shape : {Shape{1, 64}, Shape{7, 96}, Shape{258, 128}})
+      check(softmax_case({kBf16, shape}, 2, flags));
+  }
+}
+
 TEST(Softmax, Of1024EqualValuesSumsToOne) {
   check(with_input(softmax_case({kBf16, {1024}}, 1, 0), "x", std::vector<double>(1024, 3)),
         [](const Arrays& results) {

@@ -20,6 +20,7 @@ namespace {
 constexpr i64 kElementsPerTask = 1 << 15;
 constexpr double kOperationsPerElement = 8;
 constexpr int kBundleGroups = 32;
+constexpr int kShortSoftmax = 512;
 
 // Groups of rows whose chunks are visited side by side.
 template <class At>
@@ -55,6 +56,28 @@ HWY_NOINLINE void run_task(const Task& task) {
     bundle.follows_another = first > task.begin;
     for (int g = 0; g < bundle.count; ++g) bundle.rows[g] = task.groups[first + g];
     RowDriver<decltype(layer), Bundle<At>>(layer, bundle, task.phase, task.part).run();
+  }
+}
+
+// A short row's softmax is a chain of steps that wait for each other, so two rows take each step of
+// RowDriver together. An odd last row stands for both.
+template <RowProgramId Which, class At>
+HWY_NOINLINE void run_short_softmax_task(const Task& task) {
+  auto even = make_program<Which, At>(task.p);
+  auto odd = make_program<Which, At>(task.p);
+  for (i64 first = task.begin; first < task.end; first += 2) {
+    const At at_even(task.p, {first, 1}, 0, false);
+    const At at_odd(task.p, {lesser(first + 1, task.end - 1), 1}, 0, false);
+    typename decltype(even)::Row even_row;
+    typename decltype(odd)::Row odd_row;
+    even.load(at_even, even_row);
+    odd.load(at_odd, odd_row);
+    const auto even_summary = even.summarize(at_even, even_row);
+    const auto odd_summary = odd.summarize(at_odd, odd_row);
+    even.finish(even_summary, even_row);
+    odd.finish(odd_summary, odd_row);
+    even.apply(at_even, even_row, true);
+    odd.apply(at_odd, odd_row, true);
   }
 }
 
@@ -110,6 +133,11 @@ auto runner_of(const RowProblem& p) {
       Which >= RowProgramId::kCrossEntropyForward && Which <= RowProgramId::kCrossEntropyBackward;
   // Few processors are left with SSE2 alone, and each direct program takes long to compile.
   if constexpr (sizeof(Real) == 4 && !kIsLoss && HWY_TARGET != HWY_SSE2) {
+    if constexpr (Which == RowProgramId::kSoftmaxForward ||
+                  Which == RowProgramId::kSoftmaxBackward) {
+      const bool is_short = !p.across && p.chunks == 1 && p.columns.count <= kShortSoftmax;
+      if (is_short && can_go_direct(p)) return run_short_softmax_task<Which, RowChunk<Real, true>>;
+    }
     if (can_go_direct(p)) return run_task<Which, RowChunk<Real, true>>;
   }
   return run_task<Which, RowChunk<Real, false>>;
