@@ -46,10 +46,12 @@ target_compile_options(trueattn_objects PRIVATE -ffp-contract=off)
 # every call of the function.
 target_compile_options(trueattn_objects PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-delete-null-pointer-checks>)
 add_subdirectory(src/cpu)
+add_subdirectory(src/cpu/functions)
 add_subdirectory(src/cpu/linear)
 add_subdirectory(src/attention)
 add_subdirectory(src/base)
 add_subdirectory(src/cuda)
+add_subdirectory(src/functions)
 add_subdirectory(src/layers)
 
 add_library(trueattn SHARED)

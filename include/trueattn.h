@@ -4,6 +4,7 @@
 
 #include "trueattn/attention.h"
 #include "trueattn/base.h"
+#include "trueattn/functions.h"
 #include "trueattn/layers.h"
 
 #endif /* TRUEATTN_H_ */

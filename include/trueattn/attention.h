@@ -10,6 +10,7 @@
 #define TRUEATTN_ATTENTION_H_
 
 #include "base.h"
+#include "functions.h"
 
 enum {
   TRUEATTN_CAUSAL = 1,
@@ -56,6 +57,16 @@ typedef struct trueattn_attention_inputs {
   const trueattn_tensor* kv_starts; /* (B, N + 1); NULL if the keys are paged. */
   /* (B, P). k and v are then (B, pages, page size, G, D or E), and S is P times the page size. */
   const trueattn_tensor* page_table;
+  /* The score and the mask function, if any. The rest is read only by them. */
+  trueattn_expressions expressions;
+  trueattn_constants constants;
+  const trueattn_tensor* real_tables;    /* (B, R), of any float type. */
+  const trueattn_tensor* integer_tables; /* (B, I) */
+  const trueattn_tensor* bool_tables;    /* (B, F) */
+  /* For a call on a part of a problem. */
+  const trueattn_tensor* entry_numbers; /* (B): BATCH, in place of the row-major count. */
+  const trueattn_tensor* head_origin;   /* (B): added to HEAD. */
+  const trueattn_tensor* key_origin;    /* (B): added to QUERY and KEY. */
 } trueattn_attention_inputs;
 
 /* Written by the forward pass and read by the backward pass. `lse` and `row_stats` are float32,
@@ -71,8 +82,8 @@ typedef struct trueattn_attention_outputs {
   const trueattn_tensor* row_stats;
 } trueattn_attention_outputs;
 
-/* Only the gradients that are given are computed. Each has its input's type. Those of k, v, bias
- * and sinks are summed over the axes where they have size 1 or are absent, whatever the input's
+/* Only the gradients that are given are computed. Each has its input's type. All but that of q
+ * are summed over the axes where they have size 1 or are absent, whatever the input's
  * shape: an input that the batch shares can still get one gradient for each entry. Packed keys
  * and values have a gradient for each entry of B, and paged ones have none. */
 typedef struct trueattn_attention_gradients {
@@ -84,6 +95,7 @@ typedef struct trueattn_attention_gradients {
   const trueattn_tensor* d_v;
   const trueattn_tensor* d_bias;
   const trueattn_tensor* d_sinks;
+  const trueattn_tensor* d_real_tables;
 } trueattn_attention_gradients;
 
 /* The workspace queries check all arguments and follow no data pointer. Their answer holds for any

@@ -46,6 +46,21 @@ const HAS_WINDOW_RIGHT = 16
 const HAS_Q_OFFSET = 32
 const ROW_INVARIANT = 64
 
+struct Expression
+    operation::Int64
+    operands::NTuple{3,Int64}
+end
+
+struct Expressions
+    items::Ptr{Expression}
+    count::Int64
+end
+
+struct Constants
+    items::Ptr{Float64}
+    count::Int64
+end
+
 struct DropoutArguments
     struct_size::Csize_t
     q_words::Ptr{Tensor}

@@ -1,4 +1,4 @@
-# Written by scripts/generate-tables from src/formulas/attention/operands.h.
+# Written by scripts/generate-tables from src/formulas/attention/operands.h and include/trueattn/functions.h.
 
 const INPUTS = (;
     q=(; types=:float, presence=:required, derivative=:trained),
@@ -19,6 +19,12 @@ const INPUTS = (;
     q_starts=(; types=:index, presence=:optional, derivative=:none),
     kv_starts=(; types=:index, presence=:optional, derivative=:none),
     page_table=(; types=:index, presence=:optional, derivative=:none),
+    real_tables=(; types=:float, presence=:function, derivative=:trained),
+    integer_tables=(; types=:index, presence=:function, derivative=:none),
+    bool_tables=(; types=:bool, presence=:function, derivative=:none),
+    entry_numbers=(; types=:index, presence=:function, derivative=:none),
+    head_origin=(; types=:index, presence=:function, derivative=:none),
+    key_origin=(; types=:index, presence=:function, derivative=:none),
 )
 
 struct AttentionInputs
@@ -48,6 +54,14 @@ struct AttentionInputs
     q_starts::Ptr{Tensor}
     kv_starts::Ptr{Tensor}
     page_table::Ptr{Tensor}
+    expressions::Expressions
+    constants::Constants
+    real_tables::Ptr{Tensor}
+    integer_tables::Ptr{Tensor}
+    bool_tables::Ptr{Tensor}
+    entry_numbers::Ptr{Tensor}
+    head_origin::Ptr{Tensor}
+    key_origin::Ptr{Tensor}
 end
 
 struct AttentionOutputs
@@ -67,4 +81,62 @@ struct AttentionGradients
     d_v::Ptr{Tensor}
     d_bias::Ptr{Tensor}
     d_sinks::Ptr{Tensor}
+    d_real_tables::Ptr{Tensor}
 end
+
+const OP = (;
+    SCORE=1,
+    BATCH=2,
+    HEAD=3,
+    QUERY=4,
+    KEY=5,
+    INTEGER=6,
+    REAL=7,
+    ADD=8,
+    SUBTRACT=9,
+    MULTIPLY=10,
+    DIVIDE=11,
+    FLOOR_DIVIDE=12,
+    FLOOR_REMAINDER=13,
+    TRUNC_DIVIDE=14,
+    TRUNC_REMAINDER=15,
+    POWER=16,
+    MINIMUM=17,
+    MAXIMUM=18,
+    LESS=19,
+    LESS_EQUAL=20,
+    EQUAL=21,
+    NOT_EQUAL=22,
+    AND=23,
+    OR=24,
+    XOR=25,
+    SHIFT_LEFT=26,
+    SHIFT_RIGHT=27,
+    NEGATE=28,
+    ABS=29,
+    FLOOR=30,
+    STOP_GRADIENT=31,
+    TO_REAL=32,
+    EXP=33,
+    EXP2=34,
+    EXPM1=35,
+    LOG=36,
+    LOG2=37,
+    LOG1P=38,
+    SQRT=39,
+    RSQRT=40,
+    TANH=41,
+    SIGMOID=42,
+    ERF=43,
+    SIN=44,
+    COS=45,
+    TO_INTEGER=46,
+    WRAP=47,
+    WHERE=48,
+    INDEX=49,
+    LOAD_REAL=50,
+    LOAD_INTEGER=51,
+    LOAD_BOOL=52,
+    RETURN_SCORE=53,
+    RETURN_MASK=54,
+)

@@ -40,9 +40,8 @@ trueattn_attention_inputs read_inputs(const nb::tuple& arrays, const nb::tuple& 
       inputs);
   array.expect_end();
   Items scalar(scalars);
-  for_each_scalar(
-      [&]<class Number>(const char*, Number& field) { field = nb::cast<Number>(scalar.next()); },
-      inputs);
+  for_each_scalar([&](const char* /*name*/, auto& field) { tensors.read(scalar.next(), field); },
+                  inputs);
   scalar.expect_end();
   return inputs;
 }

@@ -148,6 +148,25 @@ const int64_t* Tensors::keep(nb::handle integers) {
   return kept.data();
 }
 
+void Tensors::read(nb::handle integers, trueattn_expressions& field) {
+  const size_t count = nb::len(integers);
+  if (count == 0) return;
+  if (count % 4 != 0) throw nb::value_error("expected four integers for each expression");
+  expressions_.resize(count / 4);
+  const nb::tuple all(integers);
+  for (size_t n = 0; n < count; ++n) {
+    trueattn_expression& x = expressions_[n / 4];
+    (n % 4 == 0 ? x.operation : x.operands[n % 4 - 1]) = nb::cast<int64_t>(all[n]);
+  }
+  field = {expressions_.data(), std::ssize(expressions_)};
+}
+
+void Tensors::read(nb::handle reals, trueattn_constants& field) {
+  if (nb::len(reals) == 0) return;
+  for (const nb::handle real : reals) constants_.push_back(nb::cast<double>(real));
+  field = {constants_.data(), std::ssize(constants_)};
+}
+
 void Tensors::read_layout(const char* name, nb::handle layout, trueattn_tensor& tensor) {
   const nb::object shape = layout.attr("shape");
   const nb::object strides = layout.attr("strides");

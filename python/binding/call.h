@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "empty_struct.h"
-#include "trueattn/base.h"
+#include "trueattn/functions.h"
 
 namespace trueattn::python {
 
@@ -29,6 +29,14 @@ class Tensors {
   // The same for an array that was allocated for this call, whose storage needs no check.
   const trueattn_tensor* add_new(const char* name, nb::handle array);
 
+  // Each reads a scalar of the operand table. Expressions come as four integers each.
+  template <class Number>
+  void read(nb::handle number, Number& field) {
+    field = nb::cast<Number>(number);
+  }
+  void read(nb::handle integers, trueattn_expressions& field);
+  void read(nb::handle reals, trueattn_constants& field);
+
  private:
   const int64_t* keep(nb::handle integers);
   void read_layout(const char* name, nb::handle layout, trueattn_tensor& tensor);
@@ -38,6 +46,8 @@ class Tensors {
   size_t count_ = 0;
   std::forward_list<trueattn_tensor> further_tensors_;
   std::forward_list<std::vector<int64_t>> integers_;
+  std::vector<trueattn_expression> expressions_;
+  std::vector<double> constants_;
 };
 
 // Reads the tuple (stream, threads, allocate[, flags]). `allocate(bytes)` returns an array of that

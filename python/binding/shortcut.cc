@@ -44,7 +44,9 @@ bool read_window(nb::handle given, trueattn_attention_inputs& to) {
          read_optional(sides[1], TRUEATTN_HAS_WINDOW_RIGHT, to.window_right, to.flags);
 }
 
-// `numbers` are the arguments of `read_scalars`.
+// `numbers` are the arguments of `read_scalars`. From this place on they are lists, if any follow.
+constexpr size_t kFirstList = 7;
+
 bool read_scalars(const nb::tuple& numbers, trueattn_attention_inputs& to) {
   uint64_t unused = 0;
   return read_flag(numbers[0], TRUEATTN_CAUSAL, to.flags) && read_window(numbers[1], to) &&
@@ -166,6 +168,11 @@ nb::object attend(const PlainTensors& torch, const nb::tuple& given, const nb::t
   if (verdict == Verdict::kDeclined || (saves && heads_first)) return nb::none();
   Tensors tensors;
   read_arrays(arrays, tensors, inputs);
+  const bool has_functions = numbers.size() > kFirstList;
+  if (has_functions) {
+    tensors.read(numbers[kFirstList], inputs.expressions);
+    tensors.read(numbers[kFirstList + 1], inputs.constants);
+  }
   if (!has_rank(inputs.q, 3) || !has_rank(inputs.k, 3) || !has_rank(inputs.v, 3)) return nb::none();
   nb::object out = new_output(torch, given[0], *inputs.q, *inputs.v, heads_first);
   if (out.is_none()) return out;
@@ -200,7 +207,16 @@ nb::object attend(const PlainTensors& torch, const nb::tuple& given, const nb::t
   if (!ran) return nb::none();
   if (!saves) return out;
   nb::list scalars;
-  for_each_scalar([&](const char* /*name*/, auto value) { scalars.append(value); }, inputs);
+  size_t next_list = kFirstList;
+  for_each_scalar(
+      [&]<class Scalar>(const char* /*name*/, Scalar value) {
+        if constexpr (std::is_arithmetic_v<Scalar>) {
+          scalars.append(value);
+        } else {
+          scalars.append(has_functions ? nb::object(numbers[next_list++]) : nb::tuple());
+        }
+      },
+      inputs);
   return nb::make_tuple(scalars, out, residue, nb::none(), stats);
 }
 
@@ -227,9 +243,8 @@ nb::object differentiate(const PlainTensors& torch, const nb::tuple& saved,
     return nb::none();
   if (inputs.q->device.type != TRUEATTN_CPU && !is_row_major(*gradients.d_out)) return nb::none();
   size_t next = 0;
-  for_each_scalar(
-      [&]<class Number>(const char*, Number& field) { field = nb::cast<Number>(scalars[next++]); },
-      inputs);
+  for_each_scalar([&](const char* /*name*/, auto& field) { tensors.read(scalars[next++], field); },
+                  inputs);
   nb::list results;
   for_each_gradient(
       [&](const InputSpec& spec, Field& field) {

@@ -101,6 +101,8 @@ def read_scalars(
     softcap: object,
     dropout: object,
     row_invariant: object = False,
+    expressions: tuple[int, ...] = (),
+    constants: tuple[float, ...] = (),
 ) -> Scalars:
     """Pass None for a `q_offset` that is an array: it goes in `Inputs.q_offsets`."""
     flags = CAUSAL if read_flag("causal", causal) else 0
@@ -120,4 +122,5 @@ def read_scalars(
         flags, factor = flags | HAS_SCALE, read_real("scale", scale)
     if softcap is not None:
         flags, cap = flags | HAS_SOFTCAP, read_real("softcap", softcap)
-    return Scalars(flags, offset, left, right, factor, cap, read_real("dropout", dropout))
+    rate = read_real("dropout", dropout)
+    return Scalars(flags, offset, left, right, factor, cap, rate, expressions, constants)

@@ -1,4 +1,4 @@
-"""Written by scripts/generate-tables from src/formulas/attention/operands.h."""
+"""Written by scripts/generate-tables from src/formulas/attention/operands.h and include/trueattn/functions.h."""
 
 # fmt: off
 # ruff: noqa: E501
@@ -37,6 +37,12 @@ INPUTS = {
     "q_starts": InputSpec("q_starts", "M", "index", "optional", "layout", "none", "never"),
     "kv_starts": InputSpec("kv_starts", "M", "index", "optional", "layout", "none", "never"),
     "page_table": InputSpec("page_table", "P", "index", "optional", "layout", "none", "never"),
+    "real_tables": InputSpec("real_tables", "R", "float", "function", "function", "trained", "stays"),
+    "integer_tables": InputSpec("integer_tables", "I", "index", "function", "function", "none", "stays"),
+    "bool_tables": InputSpec("bool_tables", "F", "bool", "function", "function", "none", "stays"),
+    "entry_numbers": InputSpec("entry_numbers", "", "index", "function", "function", "none", "stays"),
+    "head_origin": InputSpec("head_origin", "", "index", "function", "function", "none", "stays"),
+    "key_origin": InputSpec("key_origin", "", "index", "function", "function", "none", "key_origin"),
 }
 
 
@@ -80,6 +86,14 @@ FIELDS = (
     "q_starts",
     "kv_starts",
     "page_table",
+    "expressions",
+    "constants",
+    "real_tables",
+    "integer_tables",
+    "bool_tables",
+    "entry_numbers",
+    "head_origin",
+    "key_origin",
 )
 
 
@@ -102,6 +116,12 @@ class Inputs(NamedTuple, Generic[Array]):
     q_starts: Array | None = None
     kv_starts: Array | None = None
     page_table: Array | None = None
+    real_tables: Array | None = None
+    integer_tables: Array | None = None
+    bool_tables: Array | None = None
+    entry_numbers: Array | None = None
+    head_origin: Array | None = None
+    key_origin: Array | None = None
 
 
 class Outputs(NamedTuple, Generic[Array]):
@@ -119,3 +139,62 @@ class Scalars(NamedTuple):
     scale: float = 0.0
     softcap: float = 0.0
     dropout: float = 0.0
+    expressions: tuple[int, ...] = ()
+    constants: tuple[float, ...] = ()
+
+
+class Op:
+    SCORE = 1
+    BATCH = 2
+    HEAD = 3
+    QUERY = 4
+    KEY = 5
+    INTEGER = 6
+    REAL = 7
+    ADD = 8
+    SUBTRACT = 9
+    MULTIPLY = 10
+    DIVIDE = 11
+    FLOOR_DIVIDE = 12
+    FLOOR_REMAINDER = 13
+    TRUNC_DIVIDE = 14
+    TRUNC_REMAINDER = 15
+    POWER = 16
+    MINIMUM = 17
+    MAXIMUM = 18
+    LESS = 19
+    LESS_EQUAL = 20
+    EQUAL = 21
+    NOT_EQUAL = 22
+    AND = 23
+    OR = 24
+    XOR = 25
+    SHIFT_LEFT = 26
+    SHIFT_RIGHT = 27
+    NEGATE = 28
+    ABS = 29
+    FLOOR = 30
+    STOP_GRADIENT = 31
+    TO_REAL = 32
+    EXP = 33
+    EXP2 = 34
+    EXPM1 = 35
+    LOG = 36
+    LOG2 = 37
+    LOG1P = 38
+    SQRT = 39
+    RSQRT = 40
+    TANH = 41
+    SIGMOID = 42
+    ERF = 43
+    SIN = 44
+    COS = 45
+    TO_INTEGER = 46
+    WRAP = 47
+    WHERE = 48
+    INDEX = 49
+    LOAD_REAL = 50
+    LOAD_INTEGER = 51
+    LOAD_BOOL = 52
+    RETURN_SCORE = 53
+    RETURN_MASK = 54

@@ -8,6 +8,7 @@ from trueattn._operand_table import FIELDS as FIELDS
 from trueattn._operand_table import INPUTS as INPUTS
 from trueattn._operand_table import OUTPUTS as OUTPUTS
 from trueattn._operand_table import Inputs as Inputs
+from trueattn._operand_table import Op as Op
 from trueattn._operand_table import Outputs as Outputs
 from trueattn._operand_table import Scalars as Scalars
 
@@ -18,10 +19,11 @@ def inputs_where(column: str, *values: str) -> tuple[str, ...]:
     return tuple(name for name, spec in INPUTS.items() if getattr(spec, column) in values)
 
 
-# Those that a caller gives, as opposed to the dropout words.
+# Those that a caller gives, as opposed to the dropout words and what functions capture.
 ARGUMENTS = inputs_where("presence", "required", "optional")
 REQUIRED = inputs_where("presence", "required")
 LAYOUT = inputs_where("role", "layout")
+TABLES = ("real_tables", "integer_tables", "bool_tables")
 COUNTS = inputs_where("ring", "query_count", "key_count")
 TRAINED = inputs_where("derivative", "trained")
 REFUSED = inputs_where("derivative", "refused")
@@ -76,7 +78,8 @@ def is_packed(name: str, form: Form) -> bool:
 def axes_of(name: str, form: Form = PADDED) -> str:
     """A letter for each axis after q's batch axes.
 
-    T: queries, S: keys, H: heads, G: key heads, N: sequences, Y and Z: pages and their slots.
+    T: queries, S: keys, H: heads, G: key heads, N: sequences, Y and Z: pages and their slots,
+    R, I and F: the elements of the functions' tables.
     """
     axes = _AXES[primal(name)].upper()
     if form.paged and primal(name) in ("k", "v"):

@@ -38,6 +38,12 @@ inline i64 axis_size(const Problem& p, char axis) {
       return p.dim;
     case 'E':
       return p.v_dim;
+    case 'R':
+      return p.functions.table_length[0];
+    case 'I':
+      return p.functions.table_length[1];
+    case 'F':
+      return p.functions.table_length[2];
     default:
       return axis - '0';
   }

@@ -6,6 +6,7 @@
 
 #include "attention/extents.h"
 #include "base/floating_point_mode.h"
+#include "functions/validate.h"
 
 namespace trueattn {
 namespace {
@@ -16,9 +17,8 @@ constexpr uint64_t kKnownFlags = TRUEATTN_CAUSAL | TRUEATTN_HAS_SCALE | TRUEATTN
                                  TRUEATTN_HAS_Q_OFFSET | TRUEATTN_ROW_INVARIANT |
                                  TRUEATTN_NAN_FOR_BAD_INDICES;
 
-// The public structs must have no field that the table lacks, which would be ignored. Each is 8
-// bytes.
-#define TRUEATTN_ROW(...) +8
+// The public structs must have no field that the table lacks, which would be ignored.
+#define TRUEATTN_ROW(field, ...) +sizeof(trueattn_attention_inputs::field)
 static_assert(sizeof(trueattn_attention_inputs) == 8 TRUEATTN_INPUTS(TRUEATTN_ROW)
                                                        TRUEATTN_SCALARS(TRUEATTN_ROW));
 #undef TRUEATTN_ROW
@@ -55,6 +55,7 @@ AttentionValidator::AttentionValidator(const trueattn_attention_inputs* inputs,
   problem_.row_invariant = has(TRUEATTN_ROW_INVARIANT);
   problem_.nan_for_bad_indices = has(TRUEATTN_NAN_FOR_BAD_INDICES);
   read_sizes();
+  read_functions();
   read_operands();
   read_scale();
   read_visibility();
@@ -135,6 +136,17 @@ void AttentionValidator::read_longest_lengths() {
       inputs_);
 }
 
+void AttentionValidator::read_functions() {
+  const auto length_of = [&](const char* name, const trueattn_tensor* given) -> i64 {
+    const auto tensor = tensors_.optional(name, given);
+    return tensor && tensor->rank > 0 ? tensor->size[tensor->rank - 1] : 0;
+  };
+  problem_.functions = functions::validate(inputs_.expressions, inputs_.constants,
+                                           {length_of("real_tables", inputs_.real_tables),
+                                            length_of("integer_tables", inputs_.integer_tables),
+                                            length_of("bool_tables", inputs_.bool_tables)});
+}
+
 Operand AttentionValidator::read(const char* name, const trueattn_tensor* tensor, Access access,
                                  Types types, const char* axes, Batch batch) const {
   if (tensor == nullptr) return {};
@@ -167,6 +179,8 @@ void AttentionValidator::read_operands() {
         if (spec.presence == Presence::kRequired && tensor == nullptr)
           tensors_.required(spec.keyword, tensor);
         if (spec.presence == Presence::kDropout && !drops) return;
+        if (spec.presence == Presence::kFunction && tensor != nullptr && !problem_.has_functions())
+          fail_value("expressions is empty; expected a function with ", spec.keyword);
         if (problem_.paged() && spec.types == Types::kLikeQ && spec.axes[0] == 'S') {
           Pages& pages = problem_.pages;
           operand =

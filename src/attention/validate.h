@@ -24,6 +24,7 @@ class AttentionValidator {
   void read_sizes();
   void read_pages(const Tensor& k);
   void read_longest_lengths();
+  void read_functions();
   void read_operands();
   void read_scale();
   void read_visibility();

@@ -11,6 +11,7 @@ target_sources(trueattn_objects PRIVATE
   attention/gradient_sums.cc
   attention/key_tile.cc
   attention/segments.cc
+  attention/tile_mask.cc
   dispatch.cc
   huge_pages.cc
   layers/backend.cc

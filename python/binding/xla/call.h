@@ -7,11 +7,12 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "../empty_struct.h"
-#include "trueattn/base.h"
+#include "trueattn/functions.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace trueattn::xla {
@@ -74,6 +75,23 @@ class Call {
   template <class T>
   T attribute(std::string_view name) const {
     return value_or_throw(attributes_.get<T>(name));
+  }
+
+  // Each reads a scalar of the operand table. Programs from before the lists do not have them.
+  template <class Number>
+  void read(std::string_view name, Number& field) const {
+    field = static_cast<Number>(
+        attribute<std::conditional_t<std::is_integral_v<Number>, int64_t, double>>(name));
+  }
+  void read(std::string_view name, trueattn_expressions& field) const {
+    if (!attributes_.contains(name)) return;
+    const auto words = attribute<ffi::Span<const int64_t>>(name);
+    field = {reinterpret_cast<const trueattn_expression*>(words.begin()), std::ssize(words) / 4};
+  }
+  void read(std::string_view name, trueattn_constants& field) const {
+    if (!attributes_.contains(name)) return;
+    const auto reals = attribute<ffi::Span<const double>>(name);
+    field = {reals.begin(), std::ssize(reals)};
   }
 
   bool on_cpu() const { return device_.type == TRUEATTN_CPU; }

@@ -2,7 +2,6 @@
 #include <exception>
 #include <memory>
 #include <new>
-#include <type_traits>
 
 #include "call.h"
 #include "formulas/attention/operands.h"
@@ -17,12 +16,7 @@ trueattn_attention_inputs read_inputs(const Call& call) {
   auto inputs = empty_struct<trueattn_attention_inputs>();
   for_each_input([&](const InputSpec& spec, Field& field) { field = call.tensor(spec.field); },
                  inputs);
-  for_each_scalar(
-      [&]<class Number>(const char* name, Number& field) {
-        using Attribute = std::conditional_t<std::is_integral_v<Number>, int64_t, double>;
-        field = static_cast<Number>(call.attribute<Attribute>(name));
-      },
-      inputs);
+  for_each_scalar([&](const char* name, auto& field) { call.read(name, field); }, inputs);
   return inputs;
 }
 

@@ -145,6 +145,9 @@ class _Blocks:
         queries = device.ring.chunks(device.rank, arrays["q"].shape[-3])
         placed, self.scalars = place_queries(device.ops, arrays, scalars, queries)
         keys = {name: placed.pop(name) for name in _TRAVELLING if name in placed}
+        if scalars.expressions:
+            q = arrays["q"]
+            placed["key_origin"] = device.ops.arange(1, q).reshape([1] * (q.ndim - 3))
         self._staying = placed
         self.own_keys = [
             {name: narrow(x, axis_from_end(name, "S"), start, size) for name, x in keys.items()}
@@ -165,6 +168,8 @@ class _Blocks:
             rule = INPUTS[name].ring if name in INPUTS else "stays"
             if rule == "position":
                 block[name] = array - chunk.first
+            elif rule == "key_origin":
+                block[name] = array + chunk.first
             elif rule == "key_count":
                 block[name] = tokens_before(self._device.ops, array, [chunk])
             elif has_columns(name, array):

@@ -15,7 +15,8 @@ from trueattn._arrays import Arrays
 from trueattn._operands import Inputs, form_of
 from trueattn.jax._backends.choice import chosen_name
 from trueattn.jax._call import Call, operand_axes, spec_of
-from trueattn.jax._inputs import entry_origins, read_arguments, seed_words
+from trueattn.jax._functions.tracing import MaskMod, ScoreMod
+from trueattn.jax._inputs import entry_numbers, entry_origins, read_arguments, seed_words
 from trueattn.jax._primitives import bind, forward_p
 from trueattn.jax._validation import check_indices, validate
 
@@ -45,6 +46,8 @@ class Options(TypedDict, total=False):
     dropout_origin: Sequence[Integer] | Operand | None
     page_table: Operand | None
     row_invariant: bool
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 @overload
@@ -89,6 +92,8 @@ def attention(
     return_lse: bool = False,
     page_table: Operand | None = None,
     row_invariant: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Any:
     """Exact fused attention on any of JAX's platforms, with the same bits on every run.
 
@@ -124,6 +129,9 @@ def attention(
             `k[page_table[b, j // size], j % size]`, and they have no gradient.
         row_invariant: A query's results have the same bits in the whole pass, in a chunk or alone,
             padded on the right, packed or paged. It needs the native back end. Static.
+        score_mod: `score_mod(score, b, h, i, j)` gives a new logit for the query at position i and
+            key j. It is written for scalars, and may index arrays, which are differentiable.
+        mask_mod: `mask_mod(b, h, i, j)` is True where that pair is visible.
 
     Returns:
         The output, (B, T, H, E) in q's type; a row that sees no key is 0. With `return_lse`, also
@@ -248,9 +256,11 @@ def operands_of(arrays: Arrays, call: Call) -> Arrays:
     """The inputs as the primitives take them."""
     batch, form = arrays["q"].shape[:-3], form_of(arrays)
     operands = {name: _settled(name, arrays[name]) for name in Inputs._fields if name in arrays}
+    entries = (*batch, arrays["q_starts"].shape[-1] - 1) if form.packed else batch
+    if call.scalars.expressions:
+        operands["entry_numbers"] = entry_numbers(entries)
     if "seed" in arrays:
         operands["seeds"] = seed_words(arrays["seed"])
-        entries = (*batch, arrays["q_starts"].shape[-1] - 1) if form.packed else batch
         operands["origins"] = entry_origins(
             arrays["origin"], () if call.shared_dropout else entries
         )

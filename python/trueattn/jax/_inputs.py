@@ -15,6 +15,7 @@ from jax import lax
 from trueattn._arguments import is_integer, origin_items, read_integer, read_scalars, read_seed
 from trueattn._arrays import Arrays
 from trueattn._operands import ARGUMENTS, COUNTS, REQUIRED, Scalars
+from trueattn.jax._functions.tracing import with_functions
 
 _INT32 = np.iinfo(np.int32)
 
@@ -49,7 +50,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
                 f"seed is missing, with dropout {scalars.dropout}; expected an int or a PRNG key"
             )
         arrays |= {"seed": seed, "origin": origin}
-    return arrays, scalars
+    return with_functions(arrays, scalars, given.get("score_mod"), given.get("mask_mod"))
 
 
 def read_array(name: str, value: Any) -> Any:
@@ -139,9 +140,13 @@ def seed_words(seed: Any) -> Any:
     return jnp.stack([high.astype(jnp.uint32), seed.astype(jnp.uint32)])
 
 
+def entry_numbers(batch: tuple[int, ...]) -> Any:
+    return lax.iota(jnp.int32, math.prod(batch)).reshape(batch)
+
+
 def entry_origins(origin: Any, batch: tuple[int, ...]) -> Any:
     """Each batch entry's own origin, which stays true however the batch is mapped or sharded."""
-    entries = lax.iota(jnp.uint32, math.prod(batch)).reshape(*batch, 1)
+    entries = entry_numbers(batch).astype(jnp.uint32)[..., None]
     indices = lax.pad(entries, np.uint32(0), [(0, 0, 0)] * len(batch) + [(0, 3, 0)])
     origin = jnp.asarray(origin)
     return indices + lax.expand_dims(origin, range(indices.ndim - origin.ndim))

@@ -10,6 +10,7 @@ from trueattn._arguments import NAN_FOR_BAD_INDICES, read_flag, read_scalars
 from trueattn._operands import INPUTS, Inputs, Scalars, replaced
 from trueattn.torch import _shortcut
 from trueattn.torch._distributed import dtensor
+from trueattn.torch._functions.tracing import MaskMod, ScoreMod, with_functions
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally, record
 from trueattn.torch._operators.inputs import read_inputs, split_offset
@@ -38,6 +39,8 @@ class Options(TypedDict, total=False):
     dropout_origin: Sequence[int | Tensor] | Tensor | None
     page_table: Tensor | None
     row_invariant: bool
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 _KEYWORDS = tuple(Options.__annotations__)
@@ -85,6 +88,8 @@ def attention(
     return_lse: bool = False,
     page_table: Tensor | None = None,
     row_invariant: bool = False,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact fused attention on CPU, CUDA or TPU tensors, with the same bits on every run.
 
@@ -118,6 +123,9 @@ def attention(
             `k[page_table[b, j // size], j % size]`, and they have no gradient.
         row_invariant: A query's results have the same bits in the whole pass, in a chunk or alone,
             padded on the right, packed or paged. On the CPU they always have.
+        score_mod: `score_mod(score, b, h, i, j)` replaces the logit of the query at position i and
+            key j. It is written for 0-d tensors, and may index others, which get their gradients.
+        mask_mod: `mask_mod(b, h, i, j)` says whether that pair is visible.
 
     Returns:
         The output, (B, T, H, E) in q's type, with zeros in rows that see no key. With
@@ -133,7 +141,12 @@ def attention(
         kv_segment_ids=kv_segment_ids, alibi_slopes=alibi_slopes, sinks=sinks,
         page_table=page_table,
     )  # fmt: skip
-    numbers = (causal, window, offset, scale, softcap, dropout, row_invariant)
+    numbers: tuple[Any, ...] = (causal, window, offset, scale, softcap, dropout, row_invariant)
+    if score_mod is not None or mask_mod is not None:
+        try:
+            given, numbers = with_functions(given, numbers, score_mod, mask_mod)
+        except Exception as error:
+            return _as_returned(_fail(error, q, k, v), return_lse)
     return _call(given, numbers, seed, dropout_origin, return_lse)
 
 
@@ -204,8 +217,7 @@ def packed_attention(
             raise TypeError("q_starts is None; expected a tensor of N + 1 cumulative counts")
         given, numbers = split_options("packed_attention", _KEYWORDS, q, k, v, dict(options))
     except Exception as error:
-        results = _fail(error, q, k, v)
-        return (results[0], results[1]) if return_lse else results[0]
+        return _as_returned(_fail(error, q, k, v), return_lse)
     given = replaced(given, q_starts=q_starts, kv_starts=kv_starts)
     return _call(given, numbers, options.get("seed"), options.get("dropout_origin"), return_lse)
 
@@ -219,7 +231,8 @@ def split_options(
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
     offset, q_offsets = split_offset(options.get("q_offset"))
     given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets}
-    return Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()]), (
+    inputs = Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()])
+    numbers = (
         options.get("causal", False),
         options.get("window"),
         offset,
@@ -228,6 +241,11 @@ def split_options(
         options.get("dropout", 0.0),
         options.get("row_invariant", False),
     )
+    return with_functions(inputs, numbers, options.get("score_mod"), options.get("mask_mod"))
+
+
+def _as_returned(results: Sequence[Tensor], return_lse: Any) -> Tensor | tuple[Tensor, Tensor]:
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def _fail(error: Exception, q: Any, k: Any, v: Any) -> Sequence[Tensor]:
@@ -255,7 +273,7 @@ def _call(
             scalars = replaced(scalars, flags=scalars.flags | NAN_FOR_BAD_INDICES)
         run = dtensor.attend if is_dtensor(inputs.q) else _attend
         results = run(inputs, scalars, seed, origin, return_lse)
-    return (results[0], results[1]) if return_lse else results[0]
+    return _as_returned(results, return_lse)
 
 
 def _attend(

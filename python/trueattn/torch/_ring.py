@@ -82,8 +82,8 @@ def ring_attention(
             dropout speak of the whole sequence in its natural order. If the ranks do not divide
             the length, pad the sequence and give its true length as `kv_lengths`.
 
-    The gradient of `sinks`, and of a bias without a query axis, is the share of this rank's
-    queries: sum it over the ranks, like that of any weight that they all hold.
+    The gradient of `sinks`, of a captured tensor and of a bias without a query axis is the share of
+    this rank's queries: sum it over the ranks, like that of any weight that they all hold.
 
     If `q` is a DTensor, the mesh dimension that shards its tokens is the ring, and the arguments
     and results are whole, as for `attention`. Such gradients are then summed for you, and in

@@ -7,7 +7,8 @@
 namespace trueattn::cpu {
 namespace {
 
-static_assert(has_gradients_for(5), "this back end writes d_q, d_k, d_v, d_bias and d_sinks");
+static_assert(has_gradients_for(6),
+              "this back end writes those of q, k, v, bias, sinks and tables");
 
 std::string describe(int /*device_id*/) { return kInstructionSets[active_instruction_set()]; }
 

@@ -101,8 +101,8 @@ void prepare_row_tile(const Unit& unit, const Outputs& saved, const Gradients& g
 template <class Real>
 void find_row_tiles(const BackwardPlan<Real>& plan, const BackwardUnit& unit) {
   TileRange* const row_tiles = plan.row_tiles + unit.first_key_tile;
-  // A bias's gradient has to pass every tile on, or to clear it.
-  const bool visits_all = plan.bias_sums == BiasSums::kByPair;
+  // A gradient by pair has to pass every tile on, or to clear it.
+  const bool visits_all = plan.bias_sums == BiasSums::kByPair || plan.shared_pairs.size() > 0;
   std::fill_n(row_tiles, unit.tiles.key_tiles, TileRange{0, visits_all ? unit.tiles.row_tiles : 0});
   for (int tile = 0; tile < unit.tiles.row_tiles && !visits_all; ++tile) {
     const TileRange keys = key_tiles_of(plan.summaries[unit.first_row_tile + tile], unit.tiles);
@@ -177,7 +177,7 @@ void run_task(const PreparedProblem& p, const Outputs& saved, const Gradients& g
     } else if (plan.fetches && next < std::ssize(tasks)) {
       fetch(tasks[next].unit, tasks[next].first_tile);
     }
-    const Unit unit(p, index);
+    const Unit unit(p, index, worker);
     if (!units[index].is_split) {
       for (int tile = 0; tile < units[index].tiles.row_tiles; ++tile)
         prepare_row_tile(unit, saved, gradients, plan, tile, worker);
@@ -201,8 +201,7 @@ void backward_in(const Problem& given, const Outputs& saved, const Gradients& gr
   for_each_gradient([&](const InputSpec& spec,
                         const Operand& x) { prepare_to_fill(x, extents_of(given, spec.axes)); },
                     gradients);
-  const PreparedProblem p = plan.preparation.run(given, context);
-  plan.schedule.make(p, context);
+  const PreparedProblem p = plan.prepare(given, gradients, context);
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
   std::uninitialized_value_construct_n(plan.progress, plan.schedule.key_tiles());
   prepare_split_units(p, saved, gradients, plan);
@@ -211,6 +210,7 @@ void backward_in(const Problem& given, const Outputs& saved, const Gradients& gr
   });
   for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks})
     sums->finish(p, context);
+  if (p.compiled != nullptr) p.compiled->finish(p);
   plan.preparation.entries.finish(p, gradients);
 }
 

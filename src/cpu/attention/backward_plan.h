@@ -89,14 +89,14 @@ struct BackwardPlan {
   TileRange* row_tiles;       // By key tile: holds those whose `key_tiles_of` holds it.
   Matrix<Real> own_d_q, shared_d_q;
   PerWorker<BackwardBuffers<Real>> buffers;
+  // What the functions' gradients by pair are summed over, in turn: among kEntry and kHead.
+  InlineVector<functions::Axes, 3> shared_pairs;
 
   BackwardPlan(const Problem& p, const Gradients& g, const Context& context, Workspace& workspace)
       : bias_sums(bias_sums_of(g.d_bias)),
         fetches(is_large(p)),
-        // A bundle of heads that share their bias sums would make the next bundle wait for all of
-        // it.
-        schedule(p, context, bias_sums != BiasSums::kByPair || g.d_bias.stride[0] != 0, workspace),
-        preparation(p, schedule.most_threads(), workspace),
+        schedule(p, context, workspace),
+        preparation(p, &g, schedule.most_threads(), workspace),
         row_terms(workspace.take<RowTerms<Real>>(total_rows(p))),
         summaries(workspace.take<RowsSummary>(schedule.most_row_tiles())),
         progress(workspace.take<Progress>(schedule.most_key_tiles())),
@@ -120,6 +120,25 @@ struct BackwardPlan {
     } else {
       d_bias =
           GradientSums::summed(g.d_bias, score_extents(p).stored_by(g.d_bias), real, workspace);
+    }
+  }
+
+  PreparedProblem prepare(const Problem& given, const Gradients& g, const Context& context) {
+    const PreparedProblem p = preparation.run(given, context);
+    if (p.has_score_function) find_shared_pairs(p.compiled->plan());
+    // A bundle of units that share their sums would make the next bundle wait for all of it.
+    const bool heads_share_bias = bias_sums == BiasSums::kByPair && g.d_bias.stride[0] == 0;
+    schedule.make(p, context, !heads_share_bias && shared_pairs.size() == 0);
+    return p;
+  }
+
+  void find_shared_pairs(const functions::Plan& plan) {
+    for (const functions::Array& array : plan.arrays) {
+      const functions::Axes shared = ~array.axes & (functions::kEntry | functions::kHead);
+      if (array.has_gradient && functions::is_by_pair(array.axes) && shared != 0 &&
+          std::ranges::find(shared_pairs, shared) == shared_pairs.end()) {
+        shared_pairs.emplace_back(shared);
+      }
     }
   }
 

@@ -38,10 +38,8 @@ BackwardTiles BackwardTiles::largest(const Problem& p) {
   return {p, p.packed ? lesser(most_rows(p), kMostTileRows) : most_rows(p), p.kv_len};
 }
 
-BackwardSchedule::BackwardSchedule(const Problem& p, const Context& context, bool may_bundle,
-                                   Workspace& workspace)
-    : may_bundle_(may_bundle),
-      unit_count_(unit_count(p)),
+BackwardSchedule::BackwardSchedule(const Problem& p, const Context& context, Workspace& workspace)
+    : unit_count_(unit_count(p)),
       most_row_tiles_(total_rows(p) / kTileRows + unit_count_),
       most_key_tiles_(extents_of(p, "SG").count() / BackwardTiles::largest(p).keys + unit_count_),
       most_threads_(thread_count(context, most_key_tiles_, kProducts * product_operations(p))),
@@ -70,7 +68,7 @@ void BackwardSchedule::add_tile_tasks(i64 first_unit, i64 end_unit) {
   }
 }
 
-void BackwardSchedule::make(const Problem& p, const Context& context) {
+void BackwardSchedule::make(const Problem& p, const Context& context, bool may_bundle) {
   // In whole numbers, so that equal units compare as equal.
   const auto work_of = [&](const Entry& b) {
     return (i64{p.group_size()} * b.queries.count + 1) * (b.keys.count + 1);
@@ -97,7 +95,7 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
     const i64 most =
         threads_ == 1 ? kMaxBundle : lesser(task_work / work_of(b), units_left - threads_);
     const auto bundle = static_cast<int>(lesser<i64>(
-        split || !may_bundle_ ? 1 : bundle_size(p, rows, most), p.kv_heads - unit % p.kv_heads));
+        split || !may_bundle ? 1 : bundle_size(p, rows, most), p.kv_heads - unit % p.kv_heads));
     next.tiles = BackwardTiles(p, rows, b.keys.count);
     // A unit with one key tile has one task either way.
     next.is_split = split && next.tiles.key_tiles > 1;
@@ -123,7 +121,7 @@ void BackwardSchedule::make(const Problem& p, const Context& context) {
   key_tiles_ = next.first_key_tile;
   tickets_ = {threads_, static_cast<i64>(task_count_)};
   // A run of units that wait for their neighbours would hold up the next run until its end.
-  if (may_bundle_)
+  if (may_bundle)
     tickets_ = Tickets::for_work(threads_, tickets_.tasks, kProducts * operations / 2);
 }
 

@@ -42,8 +42,7 @@ struct BackwardWork {
 
 class BackwardSchedule {
  public:
-  // Unless `may_bundle`, units wait for their neighbours, and a thread takes one at a time.
-  BackwardSchedule(const Problem& p, const Context& context, bool may_bundle, Workspace& workspace);
+  BackwardSchedule(const Problem& p, const Context& context, Workspace& workspace);
 
   // What buffers must allow for.
   int most_threads() const { return most_threads_; }
@@ -52,8 +51,9 @@ class BackwardSchedule {
   i64 own_d_q_rows() const { return own_d_q_rows_; }
   i64 shared_d_q_rows() const { return shared_d_q_rows_; }
 
-  // Reads the entries' sizes. The rest holds after this.
-  void make(const Problem& p, const Context& context);
+  // Reads the entries' sizes. The rest holds after this. Unless `may_bundle`, units wait for their
+  // neighbours, and a thread takes one at a time.
+  void make(const Problem& p, const Context& context, bool may_bundle);
 
   const Tickets& tickets() const { return tickets_; }
   std::span<const BackwardUnit> units() const { return {units_, static_cast<size_t>(unit_count_)}; }
@@ -66,7 +66,6 @@ class BackwardSchedule {
  private:
   void add_tile_tasks(i64 first_unit, i64 end_unit);
 
-  bool may_bundle_;
   i64 unit_count_, most_row_tiles_, most_key_tiles_;
   int most_threads_;
   i64 own_d_q_rows_, shared_d_q_rows_;

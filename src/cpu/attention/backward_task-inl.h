@@ -11,6 +11,7 @@
 
 #include "cpu/attention/backward_plan.h"
 #include "cpu/attention/dropout-inl.h"
+#include "cpu/attention/function_gradients-inl.h"
 #include "cpu/attention/logits-inl.h"
 #include "cpu/matmul/matmul-inl.h"
 
@@ -78,6 +79,13 @@ class BackwardTask {
         queue_(&for_next_step_) {
     if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed() && at_.tiles.row_tiles > 0)
       bias_sharer_ = previous_bias_sharer();
+    if (p_.has_score_function) function_.emplace(unit, keys_);
+    for (const functions::Axes shared : plan.shared_pairs) {
+      Operand sums{};
+      std::ranges::fill(sums.batch_stride, (shared & functions::kEntry) != 0 ? 0 : 1);
+      const i64 sharer = previous_sharer(p_, unit.index, sums, (shared & functions::kHead) != 0);
+      if (sharer >= 0) pair_sharers_.emplace_back(sharer);
+    }
   }
 
   void run() {
@@ -91,12 +99,17 @@ class BackwardTask {
     for (int tile = row_tiles.end - 1; tile >= row_tiles.first; --tile) {
       const Step step = visible_part(tile);
       if (plan_.fetches) enqueue_after(step, row_tiles);
+      for (const i64 sharer : pair_sharers_)
+        wait_for_rows(progress(sharer, key_tile_).d_pairs, step);
       if (!step.columns.empty()) compute_d_logits(step);
+      if (plan_.shared_pairs.size() > 0)
+        pass_rows_on(progress(unit_.index, key_tile_).d_pairs, step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
       if (unit_.terms.have_slope()) apply_slopes(step);
       const M d_logits = step.columns.empty() ? M{} : add_to_d_k_and_d_v(step);
       add_to_d_q(step, d_logits);
     }
+    if (function_) function_->end_task();
     if (!has_key_sums_) {
       buffers_.d_k.clear(stored_keys_);
       buffers_.d_v.clear(stored_keys_);
@@ -115,6 +128,15 @@ class BackwardTask {
   }
   std::span<const Row> all_rows(const Step& step) const {
     return step.all.empty() ? unit_.rows(step.first_row, at_.tiles.rows, buffers_.rows) : step.all;
+  }
+
+  // The heads of a tile's first query may begin in the tile before, and share its sums.
+  void wait_for_rows(const std::atomic<int>& counter, const Step& step) const {
+    wait_until_reaches(counter, Progress::down_to(step.first_row / unit_.group));
+  }
+  void pass_rows_on(std::atomic<int>& counter, const Step& step) const {
+    counter.store(Progress::down_to(ceil_div(step.first_row, unit_.group)),
+                  std::memory_order_release);
   }
 
   void enqueue_for_task() {
@@ -160,9 +182,13 @@ class BackwardTask {
 
   Step visible_part(int tile) const {
     Step step{tile, i64{tile} * at_.tiles.rows, {}, {}, 0, {}, {}};
-    const RowsSummary& summary = summary_of(tile);
+    RowsSummary summary = summary_of(tile);
     if (!keys_.may_be_seen(summary)) return step;
     std::span<const Row> rows = step.all = all_rows(step);
+    if (p_.masked_rows != nullptr) {
+      apply_mask_function(unit_, keys_, rows, summary);
+      if (!keys_.may_be_seen(summary)) return step;
+    }
     const auto misses = [&](const Row& row) {
       return row.keys.end <= keys_.first() || row.keys.begin >= keys_.first() + keys_.count();
     };
@@ -192,6 +218,7 @@ class BackwardTask {
     pack_keys_once();
     pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
     pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
+    if (function_) function_->begin_step(step.rows);
     for (const Band& band : step.bands) {
       const Columns& columns = band.columns;
       queue_.clear();
@@ -208,6 +235,7 @@ class BackwardTask {
       p_.has_dropout() ? differentiate_softmax<true>(step, band)
                        : differentiate_softmax<false>(step, band);
     }
+    if (function_) function_->end_step();
   }
 
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.
@@ -221,12 +249,13 @@ class BackwardTask {
     const M all_weights = step.part(buffers_.weights, band);
     const M all_d_logits = step.part(buffers_.d_logits, band);
     TileLogits<Real> logits(unit_, keys_, band.columns);
+    const int group = function_ && function_->reads_derivatives() ? 1 : kGroup;
     for (int i = 0; i < band.count(); ++i) {
       Real* weights = all_weights[i];
       Real* d_logits = all_d_logits[i];
-      if (i % kGroup == 0) {
+      if ((i & (group - 1)) == 0) {
         V maxima[kGroup];
-        logits.compute(band.rows.subspan(i, lesser(kGroup, band.count() - i)), all_weights.from(i),
+        logits.compute(band.rows.subspan(i, lesser(group, band.count() - i)), all_weights.from(i),
                        unit_.terms.have_slope() ? step.part(buffers_.slopes, band).from(i) : M{},
                        maxima);
       }
@@ -248,6 +277,7 @@ class BackwardTask {
         store_as<Real>(kept, weights + j);
         store_as<Real>(weight * (d_weight - mean), d_logits + j);
       }
+      if (function_) function_->add_row(logits.function(), band.rows[i], band.columns, d_logits);
     }
   }
 
@@ -256,20 +286,14 @@ class BackwardTask {
     const Lines to = unit_.by_head(plan_.d_bias.target());
     const bool summed = plan_.d_bias.is_summed();
     if (!summed) clear_hidden_d_bias(step, to);
-    if (bias_sharer_ >= 0) {
-      // The heads of this tile's first query may begin in the tile before, and share its sums.
-      wait_until_reaches(progress(bias_sharer_, key_tile_).d_bias,
-                         Progress::down_to(step.first_row / unit_.group));
-    }
+    if (bias_sharer_ >= 0) wait_for_rows(progress(bias_sharer_, key_tile_).d_bias, step);
     for (const Band& band : step.bands) {
       const M d_logits = step.part(buffers_.d_logits, band);
       const Lines columns = to.from(keys_.first() + band.columns.begin);
       for (int i = 0; i < band.count(); ++i)
         deliver<Real>(d_logits[i], 1, band.columns.keys, columns[band.rows[i]], summed);
     }
-    progress(unit_.index, key_tile_)
-        .d_bias.store(Progress::down_to(ceil_div(step.first_row, unit_.group)),
-                      std::memory_order_release);
+    pass_rows_on(progress(unit_.index, key_tile_).d_bias, step);
   }
 
   void clear_hidden_d_bias(const Step& step, const Lines& to) const {
@@ -402,7 +426,7 @@ class BackwardTask {
       deliver(sums[j], static_cast<Real>(factor), dim, to[j], true);
   }
 
-  const Problem& p_;
+  const PreparedProblem& p_;
   const Unit& unit_;
   const Gradients& gradients_;
   const BackwardPlan<Real>& plan_;
@@ -416,6 +440,8 @@ class BackwardTask {
   M k_across_;  // Null until the keys are packed.
   bool has_key_sums_ = false;
   i64 bias_sharer_ = -1;
+  InlineVector<i64, 3> pair_sharers_;
+  std::optional<FunctionGradients<Real>> function_;
   PrefetchQueue for_task_, for_next_step_, queue_;
 };
 

@@ -180,12 +180,14 @@ class RowBlock {
     PrefetchQueue queue(later);
     Matrix<Real> v;
     for (int strip = 0; strip < strips(); ++strip) {
-      const std::span<const Row> rows = rows_of(strip);
-      const Columns columns = tile.visible_columns(summaries_[strip], rows);
+      std::span<const Row> rows = rows_of(strip);
+      RowsSummary summary = summaries_[strip];
+      if (p_.masked_rows != nullptr) apply_mask_function(unit_, tile, rows, summary);
+      const Columns columns = tile.visible_columns(summary, rows);
       if (columns.empty()) continue;
       if (v.data == nullptr) v = pack(tile);
       const Result result = result_for(strip);
-      for (const Band& band : tile.bands(summaries_[strip], rows, columns)) {
+      for (const Band& band : tile.bands(summary, rows, columns)) {
         const Columns& own = band.columns;
         const i64 first = i64{strip} * kStripRows + band.first;
         queue.clear();
@@ -208,16 +210,20 @@ class RowBlock {
   // The same for a bundle of blocks with few rows, whose queries lie one block after another.
   static void attend_together(std::span<RowBlock> blocks, int first_key, int keys, int end_key) {
     const RowBlock& leader = blocks[0];
-    const Problem& p = leader.p_;
+    const PreparedProblem& p = leader.p_;
     const ForwardBuffers<Real>& buffers = leader.buffers_;
-    const std::span<const Row> rows = leader.rows_;
-    const int count = static_cast<int>(rows.size());
+    const int count = leader.real_rows();
+    std::array<std::span<const Row>, kMaxBundle> rows;
     InlineVector<KeyTile, kMaxBundle> tiles;
     std::array<Columns, kMaxBundle> all_columns;
     const std::span<Columns> columns(all_columns.data(), blocks.size());
     for (int i = 0; i < std::ssize(blocks); ++i) {
       tiles.emplace_back(blocks[i].unit_, first_key, keys, kGrain);
-      columns[i] = tiles[i].visible_columns(leader.summaries_[0], rows);
+      rows[i] = leader.rows_;
+      RowsSummary summary = leader.summaries_[0];
+      if (p.masked_rows != nullptr)
+        apply_mask_function(blocks[i].unit_, tiles[i], rows[i], summary, i * count);
+      columns[i] = tiles[i].visible_columns(summary, rows[i]);
     }
     const KeyStream k{leader.unit_, p.k, p.pages.k_stride, first_key, tiles[0].count()};
     const KeyStream v{leader.unit_, p.v, p.pages.v_stride, first_key, k.count};
@@ -231,7 +237,7 @@ class RowBlock {
       const RowBlock& block = blocks[i];
       TileDropout dropout(block.unit_, tiles[i]);
       TileLogits<Real> logits(block.unit_, tiles[i], columns[i]);
-      block.weigh(rows, columns[i], logits, dropout, buffers.scores.from(i * count),
+      block.weigh(rows[i], columns[i], logits, dropout, buffers.scores.from(i * count),
                   block.sums_.states, decays[i].data());
     }
     buffers.tile_values.clear(std::ssize(blocks) * count);
@@ -349,7 +355,7 @@ class RowBlock {
     }
   }
 
-  const Problem& p_;
+  const PreparedProblem& p_;
   Unit unit_;
   const ForwardBuffers<Real>& buffers_;
   std::span<const Row> rows_;
@@ -372,7 +378,8 @@ void enqueue_start(PrefetchQueue& queue, const PreparedProblem& p, const Forward
 
 template <class Format, class Real>
 void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPlan<Real>& plan,
-              i64 index, const ForwardBuffers<Real>& buffers) {
+              i64 index, int worker) {
+  const ForwardBuffers<Real>& buffers = plan.buffers[worker];
   const ForwardTask task = plan.schedule.task(index);
   const std::span<const Row> rows =
       Unit(p, task.unit).rows(task.first_row, task.rows, buffers.rows);
@@ -384,7 +391,7 @@ void run_task(const PreparedProblem& p, const Outputs& outputs, const ForwardPla
   InlineVector<RowBlock<Format>, kMaxBundle> blocks;
   for (int i = 0; i < task.bundle; ++i) {
     const i64 first_row = i == 0 ? 0 : i64{i} * blocks[0].real_rows();
-    blocks.emplace_back(Unit(p, task.unit + i), buffers, rows, buffers.q.from(first_row),
+    blocks.emplace_back(Unit(p, task.unit + i, worker), buffers, rows, buffers.q.from(first_row),
                         sums_of(i));
   }
   const bool in_place = blocks[0].real_rows() <= kFewRows && can_read_in_place(p, kLanes<Real>);
@@ -466,9 +473,8 @@ void forward_in(const Problem& given, const Outputs& outputs, const Context& con
   schedule.make(p, context);
   for (const Operand& x : {outputs.out, outputs.out_residue})
     prepare_to_fill(x, extents_of(p, "THE"));
-  parallel_for(schedule.tickets(), Subnormals::kFlush, [&](i64 task, int worker) {
-    run_task<Format>(p, outputs, plan, task, plan.buffers[worker]);
-  });
+  parallel_for(schedule.tickets(), Subnormals::kFlush,
+               [&](i64 task, int worker) { run_task<Format>(p, outputs, plan, task, worker); });
   if (schedule.has_parts()) {
     parallel_for(
         schedule.tickets().threads, Subnormals::kFlush, unit_count(p), [&](i64 unit, int worker) {

@@ -10,7 +10,7 @@
 
 namespace trueattn::cpu {
 
-static_assert(kStripRows <= kBandRows * kMostBands);
+static_assert(kStripRows <= kBandRows * kMostBands && kMaxBundle * kFewRows <= kMostMaskedRows);
 
 // The running softmax of a row.
 template <class Real>
@@ -63,7 +63,7 @@ struct ForwardPlan {
 
   ForwardPlan(const Problem& p, const Context& context, Workspace& workspace)
       : schedule(p, context, workspace),
-        preparation(p, schedule.most_threads(), workspace),
+        preparation(p, nullptr, schedule.most_threads(), workspace),
         parts(RowSums<Real>::take(workspace, schedule.most_part_rows(), p.v_dim)),
         buffers(workspace, schedule.most_threads(), p, schedule.most_task_rows(),
                 static_cast<int>(lesser<i64>(most_tile_keys(p), round_up(p.kv_len, kMaxGrain)))) {}

@@ -47,9 +47,10 @@ i64 previous_sharer(const Problem& p, i64 unit, const Operand& sums, bool shared
 
 // How far the task of one unit and key tile has come, on its way from the last rows to the first.
 struct alignas(16) Progress {
-  std::atomic<int> d_q = 0;     // `down_to` the row tile whose d_q it has added to last.
-  std::atomic<int> d_bias = 0;  // `down_to` the first query whose d_bias it has added to in full.
-  std::atomic<int> d_kv = 0;    // 1 once it has added to d_k and d_v.
+  std::atomic<int> d_q = 0;      // `down_to` the row tile whose d_q it has added to last.
+  std::atomic<int> d_bias = 0;   // `down_to` the first query whose d_bias it has added to in full.
+  std::atomic<int> d_pairs = 0;  // The same for the functions' arrays by pair.
+  std::atomic<int> d_kv = 0;     // 1 once it has added to d_k and d_v.
 
   static int down_to(i64 index) { return static_cast<int>(INT_MAX - index); }
 };

@@ -8,10 +8,13 @@
 #define TRUEATTN_CPU_ATTENTION_LOGITS_INL_H_
 #endif
 
+#include <optional>
 #include <utility>
 
 #include "cpu/attention/key_tile.h"
 #include "cpu/attention/packing-inl.h"
+#include "cpu/attention/tile_mask.h"
+#include "cpu/functions/functions.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
@@ -83,11 +86,22 @@ class TileLogits {
         inner_scale_(static_cast<Real>(inner_scale(p_))),
         softcap_(static_cast<Real>(p_.softcap)),
         cuts_((columns.check_segments ? TileClass::kCutBySegments : 0) |
-              (columns.check_mask ? TileClass::kCutByMask : 0)) {}
+              (columns.check_mask ? TileClass::kCutByMask : 0)) {
+    if (p_.has_score_function)
+      function_.emplace(p_.compiled->score_machine(p_, unit.batch, unit.worker));
+  }
 
   // Works in place, and gives -inf to hidden pairs and past the last key. `maxima` gets each row's
   // maximum in each lane. If the terms have a slope, `slopes` gets it unless it is null.
-  HWY_NOINLINE void compute(std::span<const Row> rows, M x, M slopes, V* maxima) {
+  HWY_INLINE void compute(std::span<const Row> rows, M x, M slopes, V* maxima) {
+    function_ ? apply_function(rows, x, slopes, maxima) : apply_terms(rows, x, slopes, maxima);
+  }
+
+  // It holds the derivatives of the last row.
+  const Machine& function() const { return *function_; }
+
+ private:
+  HWY_NOINLINE void apply_terms(std::span<const Row> rows, M x, M slopes, V* maxima) {
     constexpr int kCap = ScoreTerms::kSoftcap, kBias = ScoreTerms::bit(Input::bias);
     // The usual sets of terms get loops with no branches.
     switch (unit_.terms.bits) {
@@ -104,12 +118,70 @@ class TileLogits {
     }
   }
 
- private:
+  HWY_NOINLINE void apply_function(std::span<const Row> rows, M all, M slopes, V* maxima) {
+    const functions::Score& plan = p_.compiled->plan().score;
+    const int score_node = p_.compiled->score_node();
+    const int width = columns_.width();
+    const bool scales_here = plan.is_added && unit_.terms.are_none();
+    if (!scales_here) apply_terms(rows, all, slopes, maxima);
+    const V factor = splat<Real>(scales_here ? inner_scale_ : 1);
+    const V hidden = splat(-kInfinity<Real>);
+    for (int i = 0; i < std::ssize(rows); ++i) {
+      Real* const x = all[i];
+      if (score_node >= 0 && plan.slope < 0 && plan.shares.empty()) {
+        function_->point(score_node, x);
+      } else if (score_node >= 0) {  // It may itself be a derivative, which outlasts `x`.
+        std::copy_n(x, width, static_cast<Real*>(function_->register_of(score_node)));
+      }
+      function_->run(unit_.first_head() + rows[i].head, rows[i].query, first_key_, width);
+      const Lanes result = (*function_)[plan.result];
+      const auto finish = [&](const auto& logit, bool hides) HWY_ATTR
+          __attribute__((always_inline)) {
+        return finish_row(
+            x, hides, [&](int j) HWY_ATTR __attribute__((always_inline)) {
+              return logit(load_as<Real>(x + j), load_as<Real>(result.at<Real>(j)));
+            });
+      };
+      const auto added = [&](V dot, V addend) HWY_ATTR { return dot * factor + addend; };
+      // A bias of -inf hides its pair, whatever the function makes of it.
+      const auto general = [&](V score, V value) HWY_ATTR {
+        return hn::IfThenElse(score == hidden, hidden, plan.is_added ? score + value : value);
+      };
+      const bool hides = find_visible(rows[i]);
+      maxima[i] = scales_here ? (hides ? finish(added, true) : finish(added, false))
+                              : (hides ? finish(general, true) : finish(general, false));
+    }
+  }
+
+  // Stores logit(column), or -inf if it `hides` the column. Returns the maximum in each lane.
+  template <class Logit>
+  HWY_INLINE V finish_row(Real* x, bool hides, const Logit& logit) const {
+    const int width = columns_.width();
+    const u32* const visible = visible_.data();
+    const auto finish = [&](int j) HWY_ATTR __attribute__((always_inline)) {
+      V value = logit(j);
+      if (hides) {
+        const WordTag<Real> words;
+        const auto hidden = to_real_mask<Real>(hn::LoadU(words, visible + j) == hn::Zero(words));
+        value = hn::IfThenElse(hidden, splat(-kInfinity<Real>), value);
+      }
+      store_as<Real>(value, x + j);
+      return value;
+    };
+    V most = splat(-kInfinity<Real>);
+    for (int j = 0; j < width; j += 2 * kWidth) {
+      const V first = finish(j);
+      most = hn::Max(most, hn::Max(first, finish(j + kWidth)));
+    }
+    return most;
+  }
+
   // What decides which of the columns a row sees.
   struct Sight {
     int begin, end;
     i64 id;
     const char* mask;
+    const u8* holes;  // Of the mask function.
 
     bool operator==(const Sight&) const = default;
   };
@@ -157,7 +229,11 @@ class TileLogits {
     }
 
     HWY_INLINE void hide_masked() {
-      const u8* flags = tile.flags_of(row);
+      if (tile.columns_.check_mask) keep_flagged(tile.flags_of(row));
+      if (sight.holes != nullptr) keep_flagged(sight.holes + tile.columns_.begin);
+    }
+
+    HWY_INLINE void keep_flagged(const u8* flags) {
       keep([&](int j) HWY_ATTR {
         return hn::PromoteTo(WordTag<Real>(), hn::LoadU(hn::Rebind<u8, Tag<Real>>(), flags + j));
       });
@@ -170,11 +246,13 @@ class TileLogits {
     const int width = columns_.width();
     const int begin = clamped(row.keys.begin - first_key_, 0, width);
     const int end = clamped(row.keys.end - first_key_, begin, width);
-    const u32 cuts = cuts_ | (end - begin < width ? TileClass::kCutByRanges : 0);
+    const u8* const holes = p_.masked_rows != nullptr ? holes_in(unit_, row) : nullptr;
+    const u32 cuts = cuts_ | (end - begin < width ? TileClass::kCutByRanges : 0) |
+                     (holes != nullptr ? TileClass::kCutByMask : 0);
     if (cuts == 0) return false;
     const Sight sight{
         begin, end, columns_.check_segments ? p_.q_segment_ids.integer(unit_.batch, row.query) : 0,
-        columns_.check_mask ? mask_[row].data : nullptr};
+        columns_.check_mask ? mask_[row].data : nullptr, holes};
     if (sight != sight_) {
       sight_ = sight;
       narrow(row, cuts);
@@ -223,8 +301,7 @@ class TileLogits {
                             V* maxima) {
     const Policy policy(p_, terms, inner_scale_, softcap_);
     const int first_key = first_key_;
-    const int width = columns_.width();
-    const u32* const visible = visible_.data();
+    const bool is_last = !function_;
     for (int i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
       typename Policy::Query query{};
@@ -236,32 +313,19 @@ class TileLogits {
       const Real* const bias = terms.has(Input::bias) ? bias_of(row) : nullptr;
       Real* const x = all_dots[i];
       Real* const slopes = all_slopes[i];
-      const auto convert = [&](int j, bool hides) HWY_ATTR __attribute__((always_inline)) {
+      const auto convert = [&](int j) HWY_ATTR __attribute__((always_inline)) {
         const V dot = load_as<Real>(x + j);
         const V added = terms.has(Input::bias) ? load_as<Real>(bias + j) : dot;
-        auto logit = policy.logit(dot, added, query, first_key + j);
+        const auto logit = policy.logit(dot, added, query, first_key + j);
         if (terms.have_slope() && slopes != nullptr) store_as<Real>(logit.slope, slopes + j);
-        if (hides) {
-          const WordTag<Real> words;
-          const auto hidden = to_real_mask<Real>(hn::LoadU(words, visible + j) == hn::Zero(words));
-          logit.value = hn::IfThenElse(hidden, splat(-kInfinity<Real>), logit.value);
-        }
-        store_as<Real>(logit.value, x + j);
         return logit.value;
       };
-      const auto convert_row = [&](bool hides) HWY_ATTR __attribute__((always_inline)) {
-        V most = splat(-kInfinity<Real>);
-        for (int j = 0; j < width; j += 2 * kWidth) {
-          const V first = convert(j, hides);
-          most = hn::Max(most, hn::Max(first, convert(j + kWidth, hides)));
-        }
-        return most;
-      };
-      maxima[i] = find_visible(row) ? convert_row(true) : convert_row(false);
+      maxima[i] = is_last && find_visible(row) ? finish_row(x, true, convert)
+                                               : finish_row(x, false, convert);
     }
   }
 
-  const Problem& p_;
+  const PreparedProblem& p_;
   const Unit& unit_;
   const KeyTile& tile_;
   Columns columns_;
@@ -269,7 +333,8 @@ class TileLogits {
   Lines bias_, mask_;  // From the first column on.
   Real inner_scale_, softcap_;
   u32 cuts_;  // The bits of TileClass that hold for all rows.
-  Sight sight_{-1, -1, 0, nullptr};
+  Sight sight_{-1, -1, 0, nullptr, nullptr};
+  std::optional<Machine> function_;
   const char* held_bias_ = nullptr;
   KeyTile::Words visible_;
   std::array<Real, kMaxTileKeys> bias_row_;

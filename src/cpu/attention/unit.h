@@ -54,9 +54,15 @@ struct LineList {
   Line operator[](int i) const { return lines[tokens[i]]; }
 };
 
+class Functions;
+struct MaskedRows;
+
 // A problem as the kernels take it.
 struct PreparedProblem : Problem {
   Operand segment_keys;  // KeyRange (T): holds all keys that have the query's segment id.
+  const Functions* compiled = nullptr;
+  MaskedRows* masked_rows = nullptr;  // By worker. Null unless a mask function is left to apply.
+  bool has_score_function = false;
 };
 
 inline i64 unit_count(const Problem& p) { return p.batch.count() * p.kv_heads; }
@@ -99,15 +105,17 @@ struct Unit {
   int group;
   EntryRanges ranges;
   ScoreTerms terms;
+  int worker;  // Needed only to apply functions.
 
-  Unit(const PreparedProblem& p, i64 index)
+  Unit(const PreparedProblem& p, i64 index, int worker = 0)
       : problem(p),
         index(index),
         batch(p.entry(index / p.kv_heads)),
         kv_head(static_cast<int>(index % p.kv_heads)),
         group(p.group_size()),
         ranges(p, batch),
-        terms(score_terms(p)) {}
+        terms(score_terms(p)),
+        worker(worker) {}
 
   int first_head() const { return kv_head * group; }
   i64 row_count() const { return i64{group} * batch.queries.count; }

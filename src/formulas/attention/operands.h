@@ -9,8 +9,8 @@
 
 // field: its name in trueattn_attention_inputs. keyword: its name in the front ends and in errors.
 // axes: those after the batch axes. T: queries, S: keys, H: heads, G: key heads, D and E: the head
-// sizes of k and v, M: one more than the packed sequences, P: an entry's pages. A digit is a size,
-// and an axis in lower case may broadcast.
+// sizes of k and v, M: one more than the packed sequences, P: an entry's pages, R, I and F: the
+// elements of the functions' tables. A digit is a size, and an axis in lower case may broadcast.
 #define TRUEATTN_INPUTS(ROW) \
   /*  field             keyword             axes   types            presence   role         derivative ring */ \
   ROW(q,                "q",                "THD", kFloat,          kRequired, kMatmul,     kTrained,  kStays) \
@@ -30,7 +30,13 @@
   ROW(kv_dropout_words, "kv_dropout_words", "hS2", kWords,          kDropout,  kSoftmax,    kNone,     kTravels) \
   ROW(q_starts,         "q_starts",         "M",   kIndex,          kOptional, kLayout,     kNone,     kNever) \
   ROW(kv_starts,        "kv_starts",        "M",   kIndex,          kOptional, kLayout,     kNone,     kNever) \
-  ROW(page_table,       "page_table",       "P",   kIndex,          kOptional, kLayout,     kNone,     kNever)
+  ROW(page_table,       "page_table",       "P",   kIndex,          kOptional, kLayout,     kNone,     kNever) \
+  ROW(real_tables,      "real_tables",      "R",   kFloat,          kFunction, kFunction,   kTrained,  kStays) \
+  ROW(integer_tables,   "integer_tables",   "I",   kIndex,          kFunction, kFunction,   kNone,     kStays) \
+  ROW(bool_tables,      "bool_tables",      "F",   kBool,           kFunction, kFunction,   kNone,     kStays) \
+  ROW(entry_numbers,    "entry_numbers",    "",    kIndex,          kFunction, kFunction,   kNone,     kStays) \
+  ROW(head_origin,      "head_origin",      "",    kIndex,          kFunction, kFunction,   kNone,     kStays) \
+  ROW(key_origin,       "key_origin",       "",    kIndex,          kFunction, kFunction,   kNone,     kKeyOrigin)
 
 // The fields of trueattn_attention_outputs.
 #define TRUEATTN_OUTPUTS(ROW) \
@@ -40,7 +46,7 @@
   ROW(lse,         "HT",  kSum,   kTrained) \
   ROW(row_stats,   "HT2", kSum,   kNone)
 
-// The numbers in trueattn_attention_inputs.
+// The numbers, and lists of them, in trueattn_attention_inputs.
 #define TRUEATTN_SCALARS(ROW) \
   /*  field         type */ \
   ROW(flags,        uint64_t) \
@@ -49,7 +55,9 @@
   ROW(window_right, int64_t) \
   ROW(scale,        double) \
   ROW(softcap,      double) \
-  ROW(dropout,      double)
+  ROW(dropout,      double) \
+  ROW(expressions,  trueattn_expressions) \
+  ROW(constants,    trueattn_constants)
 
 // clang-format on
 
@@ -62,12 +70,13 @@ namespace trueattn {
 
 enum class Types { kFloat, kLikeQ, kLikeQOrFloat32, kSum, kBool, kIndex, kWords };
 
-// The front ends make the kDropout ones from the seed. They are read just if dropout > 0.
-enum class Presence { kRequired, kOptional, kDropout };
+// The front ends make the kDropout ones from the seed. They are read just if dropout > 0. They
+// make the kFunction ones when they trace a score or mask function.
+enum class Presence { kRequired, kOptional, kDropout, kFunction };
 
 // The stage that reads it. kScore and kDistance are terms of the score policy. A kDistance one
 // reads the query's position, so a call must say where its queries stand.
-enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax, kLayout };
+enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax, kLayout, kFunction };
 
 // kTrained has a field d_<field> in trueattn_attention_gradients. Asking for a kRefused one raises.
 enum class Derivative { kTrained, kRefused, kNone };
@@ -79,6 +88,7 @@ enum class RingRule {
   kColumns,     // The chunk's columns of its own rows.
   kOnce,        // Its own, for one chunk only.
   kPosition,    // Its own, less the chunk's first key.
+  kKeyOrigin,   // The chunk's first key.
   kQueryCount,  // How many of its own queries come before that index.
   kKeyCount,    // How many of the chunk's keys come before that index.
   kNever,       // A ring does not take it.

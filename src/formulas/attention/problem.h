@@ -3,6 +3,8 @@
 
 #include "formulas/attention/operands.h"
 
+struct trueattn_expression;
+
 namespace trueattn {
 
 constexpr int kMaxBatchAxes = 4;
@@ -115,6 +117,14 @@ struct Pages {
   i64 k_stride, v_stride;
 };
 
+// The score and the mask function. Only the host follows these pointers.
+struct FunctionList {
+  const trueattn_expression* expressions;
+  const double* constants;
+  int count;            // Of expressions; 0 if there is no function.
+  i64 table_length[3];  // R, I and F
+};
+
 struct Problem {
   BatchShape batch;
   // T and S. In a packed call they bound every sequence: they are the token axes of the bias and
@@ -142,7 +152,9 @@ struct Problem {
   double softcap;     // 0 if there is none.
   double keep_scale;  // 1 / (1 - dropout)
   u32 keep_threshold;
+  FunctionList functions;
 
+  TRUEATTN_INLINE bool has_functions() const { return functions.count != 0; }
   TRUEATTN_INLINE int group_size() const { return heads / kv_heads; }
   TRUEATTN_INLINE bool has_dropout() const { return q_dropout_words.present; }
   TRUEATTN_INLINE bool paged() const { return pages.size != 0; }

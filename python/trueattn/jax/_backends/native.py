@@ -24,6 +24,7 @@ from trueattn._operands import (
 )
 from trueattn.jax._call import layout_of, reshaped
 
+_REALS = ("scale", "softcap", "dropout", "constants")
 _HOW_TO_EXPORT = "To export, trace inside trueattn.jax.use_backend('xla')"
 
 
@@ -86,8 +87,9 @@ class NativeBackend:
         size = self._workspace_bytes({**avals, **results}, scalars)
         workspace = reshaped(avals["q"], (size,), np.uint8)
         attributes = {
-            name: np.float64(value) if isinstance(value, float) else np.int64(value)
+            name: np.asarray(value, float if name in _REALS else np.int64)[()]
             for name, value in scalars._asdict().items()
+            if value != ()
         }
         # JAX refuses to export a custom call, unless told otherwise, and quotes its scope.
         with jax.named_scope(_HOW_TO_EXPORT) if self.is_exported else nullcontext():

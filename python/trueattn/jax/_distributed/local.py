@@ -98,6 +98,9 @@ def _size(axes: MeshAxes) -> int:
 def _attend(call: Call, backend: Backend, split: Split, arrays: Arrays) -> Arrays:
     q_len, scalars = arrays["q"].shape[-3], call.scalars
     kv_len = key_count(arrays["k"].shape, arrays.get("page_table"))
+    if scalars.expressions and split.heads:
+        first_head = _index(split.heads) * arrays["q"].shape[-2]
+        arrays["head_origin"] = first_head.reshape([1] * arrays["entry_numbers"].ndim)
     if call.ring is not None:
         device = _RingDevice(functools.partial(_run, call, backend), call.ring, call.ring_axis)
         chunks = (call.ring.chunks(device.rank, length) for length in (q_len, kv_len))

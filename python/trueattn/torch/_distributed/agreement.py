@@ -51,6 +51,9 @@ def describe_call(inputs: Sequence[Tensor | None], scalars: Scalars) -> Descript
     description = {"causal": str(bool(scalars.flags & CAUSAL)), "dropout": str(scalars.dropout)}
     if scalars.flags & ROW_INVARIANT:
         description["row_invariant"] = "True"
+    if scalars.expressions:
+        checksum = _digest((*scalars.expressions, *scalars.constants))
+        description["score_mod or mask_mod"] = f"a function with checksum {checksum:x}"
     description |= {
         name: str(getattr(scalars, name))
         for name, flag in _OPTIONAL.items()

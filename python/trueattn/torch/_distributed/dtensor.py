@@ -16,10 +16,11 @@ from torch import Tensor
 
 from trueattn._arrays import Arrays
 from trueattn._distributed.layout import Chunk, Order, Ring, pad_for_ring, place_queries
-from trueattn._operands import INPUTS, Inputs, Scalars, axes_of, form_of_inputs, named
+from trueattn._operands import INPUTS, TABLES, Inputs, Scalars, axes_of, form_of_inputs, named
 from trueattn.torch._distributed import agreement, comparison, ring_operators
 from trueattn.torch._distributed.comparison import Dropout
 from trueattn.torch._distributed.ring_operators import ARRAY_OPS
+from trueattn.torch._functions.tracing import entry_numbers
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
 from trueattn.torch._operators.inputs import refuse_dtensors
@@ -164,13 +165,18 @@ def _local_inputs(
             is_replicated = all(placement.is_replicate() for placement in tensor.placements)
         if tensor.requires_grad and torch.is_grad_enabled():
             notes[f"the need for a gradient of {name}"] = "True"
-        # Those with more axes would take as long to compare as to use.
-        if is_replicated and len(axes_of(name)) <= 1:
+        # Tables, and those with more axes, would take as long to compare as to use.
+        if is_replicated and len(axes_of(name)) <= 1 and name not in TABLES:
             values[name] = tensor.to_local() if is_dtensor(tensor) else tensor
     agreed = comparison.compare(
         groups_of(partition.mesh), inputs.q.device, scalars, dropout, problem, values, notes
     )
     local = {name: partition.local(name, tensor) for name, tensor in problem.items()}
+    if scalars.expressions:
+        q, starts = inputs.q, inputs.q_starts
+        batch = [*q.shape[:-3], *([] if starts is None else [starts.shape[-1] - 1])]
+        local["entry_numbers"] = partition.local("entry_numbers", entry_numbers(batch, q.device))
+        local["head_origin"] = torch.full((), partition.start("H"), device=q.device)
     if torch.compiler.is_compiling():
         local["q"] = local["q"] * agreed
     return local

@@ -14,6 +14,7 @@ from trueattn._operands import (
     ARGUMENTS,
     INPUTS,
     OUTPUTS,
+    TABLES,
     Inputs,
     Outputs,
     Scalars,
@@ -42,8 +43,9 @@ ARRAY_OPS = ArrayOps(
     ),
 )
 
-# These speak of the whole sequence, so all ranks must hold the same values.
-_COMMON = tuple(name for name in INPUTS if not is_split(name))
+# These speak of the whole sequence, so all ranks must hold the same values. Tables may be
+# too large to compare.
+_COMMON = tuple(name for name in INPUTS if not is_split(name) and name not in TABLES)
 
 
 class _Settings(NamedTuple):
@@ -109,7 +111,8 @@ class _Rank:
         if 0 < scalars.dropout < 1:
             scalars = scalars._replace(dropout=0.0)
         shards = named(INPUTS, layouts)
-        self.ring.check({name: shards[name] for name in ARGUMENTS if name in shards}, scalars)
+        given = [name for name in (*ARGUMENTS, *TABLES) if name in shards]
+        self.ring.check({name: shards[name] for name in given}, scalars)
 
 
 def _check(

@@ -25,6 +25,7 @@ from trueattn._operands import (
     refuse_gradients,
 )
 from trueattn.torch import _shortcut
+from trueattn.torch._functions.tracing import entry_numbers
 from trueattn.torch._operators import fallback_gradients, flops, formula, kernels, schemas
 from trueattn.torch._operators.inputs import refuse_dtensors
 from trueattn.torch._operators.kernels import Rows
@@ -127,6 +128,7 @@ class Operators:
         input_dims, *_ = dims
         # With the new axis in place, an input of the wrong rank could pass for a right one.
         self._check(inputs, scalars, input_dims, *settings)
+        inputs = _numbered(inputs, scalars, input_dims)
         return self.forward(_map_inputs(size, input_dims, inputs, ["q"]), scalars, settings, saved)
 
     def _backward_kernel(
@@ -152,7 +154,9 @@ class Operators:
         input_dims, _, _, row_dims, _ = dims
         # Each mapped element has its own gradients, even those of inputs that all share.
         trained = [primal(name) for name in _names(wanted)]
-        mapped = _map_inputs(size, input_dims, inputs, ["q", *trained])
+        mapped = _map_inputs(
+            size, input_dims, _numbered(inputs, scalars, input_dims), ["q", *trained]
+        )
         rows = Rows._make(
             None if tensor is None else _spread(size, tensor, dim, 0)
             for tensor, dim in zip(rows, row_dims, strict=True)
@@ -249,6 +253,10 @@ def _forward_formula(inputs: Inputs[Any], scalars: Scalars, *_: Any) -> list[Ten
         raise NotImplementedError(
             f"dropout is {scalars.dropout}; expected 0 in an export to ONNX, as after model.eval()"
         )
+    if scalars.expressions:
+        raise NotImplementedError(
+            "score_mod or mask_mod is given; expected none in an export to ONNX"
+        )
     if scalars.flags & ROW_INVARIANT:
         raise NotImplementedError("row_invariant is True; expected False in an export to ONNX")
     return list(formula.attention(inputs, scalars, fuse=True))
@@ -258,6 +266,20 @@ def _to_list(outputs: Outputs[Any]) -> list[Tensor]:
     """What the forward operator returns."""
     tensors = [getattr(outputs, name) for name in ("out", "lse", *_ONLY_SAVED)]
     return [tensor for tensor in tensors if tensor is not None]
+
+
+def _numbered(inputs: Inputs[Any], scalars: Scalars, dims: Inputs[Any]) -> Inputs[Any]:
+    """A function's `b` does not count the mapped axis."""
+    if not scalars.expressions or inputs.entry_numbers is not None:
+        return inputs
+
+    def shape(name: str) -> list[int]:
+        sizes = enumerate(getattr(inputs, name).shape)
+        return [size for dim, size in sizes if dim != getattr(dims, name)]
+
+    sequences = [] if inputs.q_starts is None else [shape("q_starts")[-1] - 1]
+    numbers = entry_numbers(shape("q")[:-3] + sequences, inputs.q.device)
+    return inputs._replace(entry_numbers=numbers)
 
 
 def _map_inputs(

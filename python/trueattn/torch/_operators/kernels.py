@@ -38,8 +38,11 @@ def check(
         None if tensor is None else layout_of(tensor, dim)
         for tensor, dim in zip(inputs, mapped_dims or [None] * len(inputs), strict=True)
     )
-    scalars = Scalars(*map(example_value, scalars))
-    if None not in scalars and all(x is None or None not in x.shape for x in layouts):
+    *numbers, expressions, constants = scalars
+    scalars = Scalars(*map(example_value, numbers), (*map(example_value, expressions),), constants)  # type: ignore[call-arg]
+    if None not in (*scalars, *scalars.expressions) and all(
+        x is None or None not in x.shape for x in layouts
+    ):
         validate(layouts, scalars)
 
 

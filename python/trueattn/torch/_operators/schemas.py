@@ -28,6 +28,8 @@ _ROWS = {
 
 def _added(name: str) -> tuple[str, Any]:
     default = Scalars._field_defaults.get(name)
+    if default == ():
+        return "SymInt[]" if name == "expressions" else "float[]", []
     return {type(None): "Tensor?", int: "SymInt", float: "float"}[type(default)], default
 
 

@@ -23,7 +23,8 @@ def run_pass(tensors: list[jax.Array], request: str) -> list[jax.Array]:
     """The backward pass if the request names `d_out`, else the forward pass."""
     names, scalars, results, backend = json.loads(request)
     arrays = dict(zip(names, tensors, strict=True))
-    call = Call(Scalars(*scalars), (), tuple(results), backend)
+    hashable = [tuple(x) if isinstance(x, list) else x for x in scalars]
+    call = Call(Scalars._make(hashable), (), tuple(results), backend)
     if "origin" in arrays:
         arrays["origin"] = arrays["origin"].astype(jnp.uint32)
         if arrays["seed"].ndim:

@@ -1,5 +1,6 @@
 #include "cuda/plans/attention/backend.h"
 
+#include "base/error.h"
 #include "cuda/plans/attention/backward_plan.h"
 #include "cuda/plans/attention/entries.h"
 #include "cuda/plans/attention/options.h"
@@ -9,7 +10,13 @@
 namespace trueattn::cuda {
 namespace {
 
-static_assert(has_gradients_for(5), "this back end writes d_q, d_k, d_v, d_bias and d_sinks");
+static_assert(has_gradients_for(6),
+              "this back end writes those of q, k, v, bias, sinks and tables");
+
+void refuse_functions(const Problem& p) {
+  if (p.has_functions())
+    fail(TRUEATTN_UNAVAILABLE, "score_mod or mask_mod is given on a GPU; expected the CPU");
+}
 
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0; }
 
@@ -52,6 +59,7 @@ class ForwardPlan {
 };
 
 size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
+  refuse_functions(problem);
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
   const Problem p = Entries(without_addresses(problem), shared).problem();
@@ -66,6 +74,7 @@ size_t forward_workspace(const Problem& problem, const Outputs& outputs, const C
 }
 
 KernelFamily forward(const Problem& problem, const Outputs& outputs, const Context& context) {
+  refuse_functions(problem);
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);
@@ -86,6 +95,7 @@ KernelFamily forward(const Problem& problem, const Outputs& outputs, const Conte
 
 size_t backward_workspace(const Problem& problem, const Outputs& outputs,
                           const Gradients& gradients, const Context& context) {
+  refuse_functions(problem);
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
   const Problem p = Entries(without_addresses(problem), shared).problem();
@@ -103,6 +113,7 @@ size_t backward_workspace(const Problem& problem, const Outputs& outputs,
 
 KernelFamily backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                       const Context& context) {
+  refuse_functions(problem);
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);

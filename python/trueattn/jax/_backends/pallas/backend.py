@@ -129,6 +129,8 @@ def _obstacle(problem: Problem) -> Exception | None:
     q, k = problem.arrays["q"], problem.arrays["k"]
     if q.dtype not in (jnp.bfloat16, jnp.float32):
         return TypeError(f"q has type {q.dtype}; expected bfloat16 or float32")
+    if problem.settings.expressions:
+        return NotImplementedError("score_mod or mask_mod is given; expected neither")
     if any(map(jax.export.is_symbolic_dim, problem.sizes.values())):
         return TypeError(f"q and k have shapes {q.shape} and {k.shape}; expected no symbolic size")
     if widest_row(problem) > _MAX_ROW_BYTES:

@@ -11,10 +11,11 @@ import numpy as np
 
 from trueattn._arguments import ROW_INVARIANT
 from trueattn._arrays import Array, Arrays
-from trueattn._operands import INPUTS, PADDED, REQUIRED, Scalars, axes_of, form_of
+from trueattn._operands import INPUTS, PADDED, REQUIRED, TABLES, Scalars, axes_of, form_of
 from trueattn.jax._backends.tiled import philox, sequences, softmax
 from trueattn.jax._backends.tiled.operands import (
     PAIR,
+    ROW,
     ByAxis,
     Stack,
     sizes_of,
@@ -34,6 +35,7 @@ from trueattn.jax._backends.tiled.tile import unfused
 from trueattn.jax._ops import OPS
 
 _MATRICES = {name: axes_of(name) for name in (*REQUIRED, "out")}
+_MATRICES |= dict.fromkeys(TABLES, ROW)
 _MATRICES |= {f"d_{name}": letters for name, letters in _MATRICES.items()}
 
 
@@ -100,10 +102,13 @@ class TiledBackend(ABC):
         problem.arrays.update(rows, d_out=arrays["d_out"])
 
         types = {name: (x.shape, x.dtype) for name, x in results.items() if name != "d_sinks"}
+        if "d_real_tables" in types:
+            shape, dtype = types["d_real_tables"]
+            types["d_real_tables"] = ((*shape[:-1], 1, 1, shape[-1]), dtype)
         gradients = _run(self.backward_kernel, problem, types) if types else {}
         if "d_sinks" in results:
             gradients["d_sinks"] = _sink_gradient(problem.arrays, results["d_sinks"])
-        return {name: gradients[name] for name in results}
+        return {name: gradients[name].reshape(x.shape) for name, x in results.items()}
 
 
 def _read_problem(arrays: Arrays, scalars: Scalars) -> Problem:
@@ -111,9 +116,10 @@ def _read_problem(arrays: Arrays, scalars: Scalars) -> Problem:
     options = {
         name: x
         for name, x in arrays.items()
-        if name in (*INPUTS, *KEY_BOUNDS) and name not in REQUIRED
+        if name in (*INPUTS, *KEY_BOUNDS) and name not in (*REQUIRED, *TABLES)
     }
     terms = read_terms(options, scalars, sizes, settings.sum_type)
+    terms |= {name: arrays[name][..., None, None, :] for name in TABLES if name in arrays}
     return Problem(settings, sizes, {name: arrays[name] for name in REQUIRED} | terms)
 
 

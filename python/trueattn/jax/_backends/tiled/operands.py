@@ -14,6 +14,8 @@ from trueattn._arrays import Array
 
 # The axes of a term of the scores, each of size 1 if the term does not depend on it.
 PAIR = "HTS"
+# The axes of a function's tables, which lie in one row.
+ROW = "11R"
 TOKENS = ("T", "S")
 
 # An integer for each axis, which may be traced or symbolic.
@@ -66,7 +68,9 @@ def stack_of(shape: Sequence[Any], dtype: Any, letters: str) -> Stack:
     if heads != 1:
         leading += ["G"] if "G" in letters else ["G", "R"]
     matrix: tuple[str | None, str | None]
-    if letters != PAIR:
+    if letters == ROW:
+        matrix, rows, columns = (None, None), 1, third
+    elif letters != PAIR:
         matrix, rows, columns = (letters[0], None), first, third
     elif third == 1:
         # A column would be padded to 128 lanes on a TPU, so every vector is a row.

@@ -14,7 +14,7 @@ import numpy as np
 from trueattn._arguments import HAS_Q_OFFSET
 from trueattn._arrays import Array, Arrays
 from trueattn._distributed.layout import FARTHEST, PAIRWISE
-from trueattn._operands import COUNTS, Form, Scalars, axes_of, is_packed, primal
+from trueattn._operands import COUNTS, TABLES, Form, Scalars, axes_of, is_packed, primal
 from trueattn.jax._backends.tiled.tokens import Tokens, take, where
 from trueattn.jax._ops import OPS
 
@@ -172,6 +172,12 @@ class _Pack:
             arrays["sinks"] = jnp.where(is_stored, arrays["sinks"], -np.inf)
 
         first_key = queries.tokens.spread(keys.first)
+        if self._scalars.expressions:
+            # The front ends give all sequences the same tables.
+            arrays |= {name: arrays[name].squeeze(axis) for name in TABLES if name in arrays}
+            arrays["key_origin"] = -first_key[..., None, :, None]
+            for name in filter(arrays.__contains__, ["entry_numbers", "head_origin"]):
+                arrays[name] = queries.tokens.spread(arrays[name])[..., None, :, None]
         if "q_offsets" in arrays:
             offsets = queries.tokens.spread(arrays.pop("q_offsets")).astype(jnp.int64)
             arrays["q_positions"] = offsets.clip(-FARTHEST, FARTHEST) + queries.tokens.index
@@ -186,7 +192,12 @@ class _Pack:
         summed = [name for name in results if primal(name) in _BY_SEQUENCE]
         wide = OPS.widen(arrays["q"]).dtype
         types = {x: jax.ShapeDtypeStruct(arrays[primal(x)].shape, wide) for x in summed}
+        if (of_tables := results.get("d_real_tables")) is not None:
+            shape = (*of_tables.shape[:axis], of_tables.shape[-1])
+            types["d_real_tables"] = jax.ShapeDtypeStruct(shape, of_tables.dtype)
         made = plain(arrays, self._scalars, {**results, **types})
+        if of_tables is not None:
+            made["d_real_tables"] = made["d_real_tables"].reshape(of_tables.shape)
         for name in summed:
             zeros = jnp.zeros(results[name].shape, wide)
             (made[name],) = jax.vjp(lambda x, name=name: self._by_token(primal(name), x), zeros)[1](

@@ -37,7 +37,7 @@ def finite_base(row_max: Array) -> Array:
 
 
 def fold(tile: Tile, state: Running) -> Running:
-    logits, _ = tile.logits()
+    logits, *_ = tile.logits()
     row_max = jnp.maximum(state.row_max, lax.reduce_max(logits, (1,))[:, None])
     base = finite_base(row_max)
     weights, decay = jnp.exp(logits - base), jnp.exp(state.row_max - base)
@@ -57,7 +57,7 @@ def finish(settings: Settings, state: Running) -> Arrays:
 
 def gradient_shares(tile: Tile, wanted: Collection[str]) -> Arrays:
     """Each share is a block of its gradient, and still lacks the factor of `gradient_factor`."""
-    logits, slope = tile.logits()
+    logits, slope, function = tile.logits()
     # Beside a maximum of -1e9, the sum of the two statistics would lose the second.
     weights = tile.hide(jnp.exp((logits - tile.term("row_base")) - tile.term("log_sum")), 0)
     shares = {}
@@ -70,6 +70,11 @@ def gradient_shares(tile: Tile, wanted: Collection[str]) -> Arrays:
     if tile.settings.keep_scale != 1:
         d_weights = d_weights * tile.settings.keep_scale
     d_logits = tile.hide(weights * (d_weights - tile.term("row_term")), 0)
+    if function is not None:
+        d_logits, d_tables = function.pull_back(d_logits, "d_real_tables" in wanted)
+        shares |= {} if d_tables is None else {"d_real_tables": d_tables[None]}
+    elif "d_real_tables" in wanted:
+        shares["d_real_tables"] = jnp.zeros_like(tile.load("real_tables"), d_logits.dtype)
     if "d_bias" in wanted:
         shares["d_bias"] = tile.summed_like("bias", d_logits)
     d_dots = d_logits if slope is None else tile.hide(d_logits * slope, 0)

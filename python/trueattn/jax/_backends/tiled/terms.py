@@ -1,4 +1,4 @@
-"""Reduces a call's options to terms that a tile can read, with no 64-bit integer among them.
+"""Reduces a call's options to terms that a tile can read, which only for functions have 64 bits.
 
 Every term has the axes `PAIR`. As in src/formulas/attention/visibility.h, causality, window,
 positions and lengths become a range of keys for each query.
@@ -31,6 +31,8 @@ class Settings(NamedTuple):
     softcap: float | None
     keep_threshold: int
     keep_scale: float
+    expressions: tuple[int, ...]
+    constants: tuple[float, ...]
 
 
 def read_settings(q: Array, scalars: Scalars) -> Settings:
@@ -40,6 +42,8 @@ def read_settings(q: Array, scalars: Scalars) -> Settings:
         softcap=scalars.softcap if scalars.flags & _arguments.HAS_SOFTCAP else None,
         keep_threshold=int(scalars.dropout * 2**32),
         keep_scale=1 / (1 - scalars.dropout),
+        expressions=scalars.expressions,
+        constants=scalars.constants,
     )
 
 
@@ -58,7 +62,9 @@ def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) 
     given: Arrays = {}
     terms: Arrays = {}
     for name, array in options.items():
-        is_pair = name in KEY_BOUNDS or (axes_of(name) == "H" and array.ndim == len(sizes) - 1)
+        is_pair = name in KEY_BOUNDS or (
+            axes_of(name) in ("", "H") and array.ndim == len(sizes) - 1
+        )
         letters = PAIR if is_pair else axes_of(name)
         if letters.endswith("2"):
             terms |= {f"{name}_{at}": as_pair(array[..., at], letters[:-1]) for at in range(2)}
@@ -89,6 +95,15 @@ def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) 
     for name in ("alibi_slopes", "sinks"):
         if name in given:
             terms[name] = given.pop(name).astype(sum_type)
+    if scalars.expressions:
+        heads = jnp.arange(sizes["G"] * sizes["R"]).reshape(*[1] * (len(sizes) - 4), -1, 1, 1)
+        key_origin = given.pop("key_origin", jnp.zeros([1] * heads.ndim, jnp.int64))
+        terms |= {
+            "entry_numbers": given.pop("entry_numbers"),
+            "head_numbers": heads + given.pop("head_origin", 0),
+            "positions": positions + key_origin,
+            "key_origin": key_origin,
+        }
     for name in given:
         raise NotImplementedError(f"{name} is given; expected it only with the native back end")
     return terms

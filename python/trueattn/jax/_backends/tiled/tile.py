@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 
 from trueattn._arrays import Array
+from trueattn._operands import Op
+from trueattn.jax._backends.tiled.functions import Evaluation
 from trueattn.jax._backends.tiled.operands import ByAxis, Stack
 from trueattn.jax._backends.tiled.terms import LENGTH_OF, SEGMENT_WORDS, Settings
 
@@ -94,8 +96,8 @@ class Tile:
             preferred_element_type=self.settings.sum_type,
         )
 
-    def logits(self) -> tuple[Array, Array | None]:
-        """The logits, and their derivative by scale * dot unless that is 1."""
+    def logits(self) -> tuple[Array, Array | None, Evaluation | None]:
+        """The logits; the score's derivative by scale * dot, unless it is 1; the score function."""
         dots, slope = self.products(self.load("q"), self.load("k")), None
         scale, softcap = self.settings.scale, self.settings.softcap
         if softcap is None:
@@ -108,7 +110,38 @@ class Tile:
         if "alibi_slopes" in self.stacks:
             distance = (self.term("near") - self._indices("S")).astype(logits.dtype)
             logits = logits - self.term("alibi_slopes") * jnp.abs(distance + self.term("far"))
-        return self.hide(logits, -np.inf), slope
+        function = self._evaluate(Op.RETURN_SCORE, logits)
+        if function is not None:
+            result = jnp.where(function.fault, np.nan, function.result.astype(logits.dtype))
+            logits = jnp.where(logits == -np.inf, logits, result)
+        if self._mask_function is not None:
+            logits = jnp.where(self._mask_function.fault & (logits != -np.inf), np.nan, logits)
+        return self.hide(logits, -np.inf), slope, function
+
+    def _evaluate(self, returned_by: int, scores: Array = None) -> Evaluation | None:
+        expressions, constants = self.settings.expressions, self.settings.constants
+        if returned_by not in expressions[::4]:
+            return None
+        keys = self.first["S"] + jnp.arange(self.sizes["S"])
+        leaves = {
+            Op.SCORE: scores,
+            Op.BATCH: self.term("entry_numbers"),
+            Op.HEAD: self.term("head_numbers"),
+            Op.QUERY: self.term("positions"),
+            Op.KEY: jnp.expand_dims(keys, self.order.index("T")) + self.term("key_origin"),
+        }
+        return Evaluation(
+            expressions,
+            constants,
+            returned_by,
+            leaves,
+            lambda name: self.load(name)[0],
+            self.settings.sum_type,
+        )
+
+    @functools.cached_property
+    def _mask_function(self) -> Evaluation | None:
+        return self._evaluate(Op.RETURN_MASK)
 
     def hide(self, scores: Array, filler: float) -> Array:
         """Selects and never adds, so that hiding overrides a NaN."""
@@ -135,6 +168,8 @@ class Tile:
                 tests.append(self._spread(of_queries) == self._spread(of_keys))
         if "mask" in self.stacks:
             tests.append(self._spread("mask") != 0)
+        if (function := self._mask_function) is not None:
+            tests.append(jnp.broadcast_to((function.result != 0) | function.fault, self.shape))
         return _all(tests)
 
     @functools.cached_property

@@ -1,0 +1,1 @@
+"""Traces score and mask functions, by way of their jaxprs."""

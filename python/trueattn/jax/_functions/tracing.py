@@ -1,0 +1,128 @@
+"""From score and mask functions to the arguments of a call."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from trueattn._arrays import Arrays
+from trueattn._expressions import INTEGERS, check_callable, unsupported
+from trueattn._operands import TABLES, Op, Scalars
+from trueattn.jax._functions.primitives import translate
+from trueattn.jax._functions.values import Trace, Unrolled, is_real, is_traced
+
+ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]
+MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def with_functions(
+    arrays: Arrays, scalars: Scalars, score_mod: Any, mask_mod: Any
+) -> tuple[Arrays, Scalars]:
+    if score_mod is None and mask_mod is None:
+        return arrays, scalars
+    trace = Trace()
+    indices = [(trace.emit(code), int) for code in (Op.BATCH, Op.HEAD, Op.QUERY, Op.KEY)]
+    if score_mod is not None:
+        score = (
+            trace.emit(Op.SCORE),
+            np.float64 if arrays["q"].dtype == np.float64 else np.float32,
+        )
+        trace.emit(Op.RETURN_SCORE, _record(trace, "score_mod", score_mod, [score, *indices]))
+    if mask_mod is not None:
+        trace.emit(Op.RETURN_MASK, _record(trace, "mask_mod", mask_mod, indices))
+    tables = {TABLES[sort]: _joined(sort, x) for sort, x in enumerate(trace.tables) if x}
+    # Equal functions must compare as equal, and NaN does so only with itself.
+    constants = [x if x == x else np.nan for x in trace.constants]
+    return arrays | tables, scalars._replace(expressions=(*trace.words,), constants=(*constants,))
+
+
+def _record(trace: Trace, name: str, function: Any, arguments: Sequence[tuple[int, Any]]) -> int:
+    check_callable(name, function)
+    types = [jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(x)) for _, x in arguments]
+    # JAX would serve a function that it has seen from its cache, with the closure of that time.
+    closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*types)
+    if getattr(result, "shape", None) != () or (name == "mask_mod" and result.dtype != np.bool_):
+        expected = "bool" if name == "mask_mod" else "number"
+        raise TypeError(f"{name} returns {result}; expected one {expected}")
+    (value,) = _interpret(trace, closed, [Unrolled(np.array(place)) for place, _ in arguments])
+    return int(trace.unroll(value))
+
+
+def _interpret(trace: Trace, closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments), strict=True))
+
+    def read(x: Any) -> Any:
+        if not isinstance(x, Literal):
+            return values[x]
+        return x.val if x.aval.shape else np.asarray(x.val, x.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        operands = [*map(read, equation.invars)]
+        if not any(map(is_traced, operands)):
+            results = _evaluate(equation, operands)
+        elif equation.primitive.name in _CALLS:
+            results = _call(trace, equation, operands)
+        elif len(equation.outvars) == 1:
+            results = [translate(trace, equation, operands)]
+        else:
+            raise unsupported(equation.primitive.name)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def _call(trace: Trace, equation: Any, operands: Sequence[Any]) -> list[Any]:
+    body = equation.params[_CALLS[equation.primitive.name]]
+    if equation.primitive.name == "custom_jvp_call" and any(
+        is_real(x.aval.dtype) for x in equation.outvars
+    ):
+        # JAX's own rules give the true derivative, but a user's may not.
+        source = body.jaxpr.debug_info
+        if not Path(source.func_filename or "").is_relative_to(Path(jax.__file__).parent):
+            raise unsupported(f"{source.func_name}, with a custom_jvp,")
+        if source.func_name == "relu":  # Its gradient at 0 is not that of max.
+            x, zero = trace.unroll(operands[0]), trace.real(0.0)
+            places = [
+                trace.emit(Op.WHERE, trace.emit(Op.LESS_EQUAL, n, zero), zero, n)
+                for n in x.ravel().tolist()
+            ]
+            return [Unrolled(np.array(places).reshape(x.shape))]
+    return _interpret(trace, body, operands)
+
+
+def _evaluate(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """What comes from literals alone stays a number, so that the kernels can reason with it."""
+    is_literal = all(isinstance(x, np.ndarray) and x.ndim == 0 for x in operands)
+    is_literal &= not equation.effects and all(x.aval.shape == () for x in equation.outvars)
+    with jax.ensure_compile_time_eval() if is_literal else contextlib.nullcontext():
+        results = equation.primitive.bind(
+            *operands, **equation.primitive.get_bind_params(equation.params)
+        )
+    results = results if equation.primitive.multiple_results else [results]
+    return [
+        np.asarray(x) if is_literal and not isinstance(x, jax.core.Tracer) else x for x in results
+    ]
+
+
+def _joined(sort: int, tables: Sequence[Any]) -> Any:
+    parts = [jnp.ravel(_whole(jnp.asarray(x))) for x in tables]
+    sizes = {x.dtype.itemsize for x in parts}
+    if sort == INTEGERS:
+        parts = [x.astype(np.int64 if 8 in sizes else np.int32) for x in parts]
+    elif len({x.dtype for x in parts}) > 1:
+        parts = [x.astype(np.float64 if 8 in sizes else np.float32) for x in parts]
+    return jnp.concatenate(parts)
+
+
+def _whole(table: Any) -> Any:
+    sharding = jax.typeof(table).sharding
+    if not any(sharding.spec):
+        return table
+    return jax.reshard(table, sharding.update(spec=jax.sharding.PartitionSpec()))

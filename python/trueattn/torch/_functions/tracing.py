@@ -1,0 +1,87 @@
+"""From score and mask functions to the arguments of a call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trueattn._expressions import INTEGERS, check_callable
+from trueattn._operands import TABLES, Inputs, Op
+from trueattn.torch._conventions import score_dtype
+from trueattn.torch._functions import operations
+from trueattn.torch._functions.scalars import Scalar, Trace, lift
+from trueattn.torch._runtime import is_dtensor, readable, to_device
+
+ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]
+MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]
+
+_FIRST_TABLE = Inputs._fields.index(TABLES[0])
+
+
+class _TracedIndices(TorchFunctionMode):
+    """`torch.compile` does not look into a tuple of indices for `__torch_function__`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and operations.find_trace(args) is not None:
+            return operations.apply(func, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def with_functions(
+    given: Inputs[Any], numbers: tuple[Any, ...], score_mod: Any, mask_mod: Any
+) -> tuple[Inputs[Any], tuple[Any, ...]]:
+    """Extends the arguments of `read_inputs` and of `read_scalars`."""
+    q = given.q
+    if (score_mod is None and mask_mod is None) or not isinstance(q, Tensor):
+        return given, numbers
+    trace = Trace(score_dtype(q), q.device)
+    if torch.compiler.is_dynamo_compiling():
+        with _TracedIndices():
+            _record(trace, score_mod, mask_mod)
+    else:
+        _record(trace, score_mod, mask_mod)
+    tables = [_joined(q, sort, x) if x else None for sort, x in enumerate(trace.tables)]
+    lists = (tuple(trace.words), tuple(trace.constants))
+    return Inputs(*given[:_FIRST_TABLE], *tables), (*numbers, *lists)
+
+
+def _record(trace: Trace, score_mod: Any, mask_mod: Any) -> None:
+    codes = (Op.BATCH, Op.HEAD, Op.QUERY, Op.KEY)
+    indices = [Scalar(trace, trace.emit(code), torch.int64) for code in codes]
+    if score_mod is not None:
+        check_callable("score_mod", score_mod)
+        score = Scalar(trace, trace.emit(Op.SCORE), trace.real_type)
+        trace.emit(Op.RETURN_SCORE, lift(trace, score_mod(score, *indices)).place)
+    if mask_mod is not None:
+        check_callable("mask_mod", mask_mod)
+        mask = lift(trace, mask_mod(*indices))
+        if mask.dtype is not torch.bool:
+            raise TypeError(f"mask_mod returns {mask.dtype or int}; expected torch.bool")
+        trace.emit(Op.RETURN_MASK, mask.place)
+
+
+def _joined(q: Tensor, sort: int, tensors: Sequence[Any]) -> Tensor:
+    name, parts = "a captured tensor", []
+    for tensor in tensors:
+        if is_dtensor(tensor):
+            if not is_dtensor(q):
+                raise TypeError(f"{name} is a DTensor; expected a plain tensor, as q is")
+            tensor = tensor.full_tensor()
+        if tensor.device != q.device:
+            if tensor.ndim:
+                raise ValueError(f"{name} is on {tensor.device}; expected q's {q.device}")
+            tensor = to_device(name, tensor, q.device)
+        if sort == INTEGERS and tensor.dtype not in (torch.int32, torch.int64):
+            tensor = readable(name, tensor).long()
+        if len(tensors) > 1 or not tensor.is_contiguous():
+            readable(name, tensor)
+        parts.append(tensor if tensor.ndim == 1 else tensor.reshape(-1))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)  # type: ignore[no-any-return]
+
+
+def entry_numbers(batch: Sequence[int], device: torch.device) -> Tensor:
+    """What `b` is for each entry, before the batch is mapped or split."""
+    return torch.arange(math.prod(batch), device=device).view(tuple(batch))

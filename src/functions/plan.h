@@ -1,0 +1,87 @@
+// What a back end runs for a call's functions.
+//
+// Whatever depends on less than a whole pair and its score is hoisted: a stage computes it once,
+// into an array by entry, head, query, key or diagonal. The kernels run only what is left.
+#pragma once
+
+#include "functions/lowering.h"
+
+namespace trueattn::functions {
+
+struct Array {
+  Axes axes;
+  Kind kind;
+  bool has_gradient = false;
+};
+
+// Where a node's value is added in the backward pass: to an array's gradient, or else to the real
+// tables' at a row and a column.
+struct Share {
+  int node;
+  int array = -1;
+  Table table{};
+  int row = -1, column = -1;
+};
+
+struct Store {
+  int node, array;
+};
+
+// It reads only the arrays of earlier stages.
+struct Stage {
+  Axes axes;
+  Program forward;
+  std::vector<Store> stores;
+  Program backward;
+  std::vector<Share> shares;
+};
+
+// What is left for each pair. A program is empty if there is no such function.
+struct Mask {
+  Program program;
+  int result = -1;
+};
+
+struct Score {
+  Program program;
+  int result = -1;
+  bool is_added = false;  // The result is added to the score, and does not replace it.
+  // In the backward pass: derivatives of the logit. That by the score is -1 where it would be 1.
+  int slope = -1;
+  std::vector<Share> shares;
+};
+
+struct Plan {
+  // The problem's, narrowed to what the mask function may leave visible.
+  i64 window_left, window_right;
+  std::vector<Array> arrays;
+  std::vector<Stage> stages;
+  Mask mask;
+  Score score;
+};
+
+// `gradients` is null in the forward pass.
+Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bounds);
+
+// Where a hoisted array's elements lie. In a packed call the sequences follow one another.
+class Layout {
+ public:
+  Layout(const Problem& p, Axes axes);
+
+  struct OfEntry {
+    i64 first, head_stride, query_stride, key_stride;
+
+    i64 operator()(int head, int query, int key) const {
+      return first + head * head_stride + query * query_stride + key * key_stride;
+    }
+  };
+
+  i64 size() const { return packs_ * heads_ * line_; }
+  OfEntry of(const Problem& p, const Entry& b) const;
+
+ private:
+  Axes axes_;
+  i64 packs_, heads_, line_;
+};
+
+}  // namespace trueattn::functions
