@@ -75,6 +75,10 @@ inline Extents extents_of(const Problem& p, std::string_view axes) {
   return extents;
 }
 
+inline bool has_pairs(const Problem& p) {
+  return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0 && p.kv_len > 0 && p.kv_tokens > 0;
+}
+
 inline Extents score_extents(const Problem& p) { return extents_of(p, "hts"); }
 
 // The batch, with 1 wherever `x` broadcasts.

@@ -5,7 +5,7 @@
 #include <climits>
 #include <vector>
 
-#include "formulas/scalar.h"
+#include "formulas/functions/indices.h"
 #include "trueattn/functions.h"
 
 namespace trueattn::functions {
@@ -21,12 +21,6 @@ enum : int {
 
 enum class Kind : u8 { kInt32, kInt64, kReal };
 
-// What a value depends on. A value's axes are never a smaller number than those of its operands.
-using Axes = int;
-constexpr Axes kEntry = 1, kHead = 2, kDiagonal = 4, kQuery = 8, kKey = 16, kScore = 32;
-constexpr Axes kPair = kQuery | kKey, kTokens = kDiagonal | kPair;
-constexpr Axes kEverything = kEntry | kHead | kPair | kScore;
-
 constexpr Axes join(Axes a, Axes b) {
   const Axes both = a | b;
   if ((both & kScore) != 0) return kEverything;
@@ -34,6 +28,10 @@ constexpr Axes join(Axes a, Axes b) {
 }
 
 constexpr bool is_by_pair(Axes axes) { return (axes & kPair) == kPair; }
+
+constexpr int bytes_of(Kind kind, DType real) {
+  return kind == Kind::kReal ? size_of(real) : kind == Kind::kInt32 ? 4 : 8;
+}
 
 // The integers low <= x <= high.
 struct Range {

@@ -256,40 +256,13 @@ Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bound
   return plan;
 }
 
-Layout::Layout(const Problem& p, Axes axes)
-    : axes_(axes),
-      packs_((axes & kEntry) == 0 ? 1 : (p.packed ? p.batch.packs() : p.batch).count()),
-      heads_((axes & kHead) == 0 ? 1 : p.heads) {
-  const i64 sequences = p.packed && (axes & kEntry) != 0 ? p.batch.sequences() : 1;
-  const i64 queries = p.q_tokens;
-  const i64 keys = p.packs_keys() ? p.kv_tokens : sequences * p.kv_len;
-  const Axes tokens = axes & kTokens;
-  line_ = tokens == kPair       ? queries * keys
-          : tokens == kDiagonal ? queries + keys
-          : tokens == kQuery    ? queries
-          : tokens == kKey      ? keys
-                                : sequences;
-}
-
-Layout::OfEntry Layout::of(const Problem& p, const Entry& b) const {
-  const i64 flat = (axes_ & kEntry) == 0 ? 0 : p.batch.flat(b);
-  const i64 pack = p.packed ? flat / p.batch.sequences() : flat;
-  const i64 sequence = p.packed ? b.at[3] : 0;
-  const i64 first = pack * heads_ * line_;
-  const i64 by_head = (axes_ & kHead) == 0 ? 0 : line_;
-  const i64 first_key = p.packs_keys() ? b.keys.first : sequence * p.kv_len;
-  switch (axes_ & kTokens) {
-    case kPair:
-      return {first, by_head, p.kv_len, 1};
-    case kDiagonal:
-      return {first + b.queries.first + first_key + b.queries.count - 1, by_head, -1, 1};
-    case kQuery:
-      return {first + b.queries.first, by_head, 1, 0};
-    case kKey:
-      return {first + first_key, by_head, 0, 1};
-    default:
-      return {first + ((axes_ & kEntry) == 0 ? 0 : sequence), by_head, 0, 0};
+Range span_of_loads(const Score& score) {
+  Range span = kNoIntegers;
+  for (const Share& share : score.shares) {
+    if (share.array < 0)
+      span = span.with({share.table.start, share.table.start + share.table.size() - 1});
   }
+  return span.low <= span.high ? span : Range{0, -1};
 }
 
 }  // namespace trueattn::functions

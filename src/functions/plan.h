@@ -63,25 +63,7 @@ struct Plan {
 // `gradients` is null in the forward pass.
 Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bounds);
 
-// Where a hoisted array's elements lie. In a packed call the sequences follow one another.
-class Layout {
- public:
-  Layout(const Problem& p, Axes axes);
-
-  struct OfEntry {
-    i64 first, head_stride, query_stride, key_stride;
-
-    i64 operator()(int head, int query, int key) const {
-      return first + head * head_stride + query * query_stride + key * key_stride;
-    }
-  };
-
-  i64 size() const { return packs_ * heads_ * line_; }
-  OfEntry of(const Problem& p, const Entry& b) const;
-
- private:
-  Axes axes_;
-  i64 packs_, heads_, line_;
-};
+// The part of the real tables that the score's shares reach; empty if they go to arrays alone.
+Range span_of_loads(const Score& score);
 
 }  // namespace trueattn::functions

@@ -185,7 +185,8 @@ FunctionList validate(const trueattn_expressions& expressions, const trueattn_co
   return {expressions.items,
           constants.items,
           static_cast<int>(expressions.count),
-          {table_lengths[0], table_lengths[1], table_lengths[2]}};
+          {table_lengths[0], table_lengths[1], table_lengths[2]},
+          {}};
 }
 
 }  // namespace trueattn::functions

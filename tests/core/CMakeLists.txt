@@ -2,6 +2,8 @@ add_library(trueattn_test_support STATIC
   support/array.cc
   support/cases.cc
   support/compare.cc
+  support/function_reference.cc
+  support/random_functions.cc
   support/reference.cc
   support/run.cc
   support/sequence_traps.cc
@@ -11,8 +13,8 @@ add_library(trueattn_test_support STATIC
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trueattn_test_support PUBLIC trueattn GTest::gmock)
 
-add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc process_test.cc
-                          score_policy_test.cc)
+add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc functions_test.cc
+                          process_test.cc score_policy_test.cc)
 target_link_libraries(core_tests PRIVATE trueattn_test_support GTest::gmock_main)
 if(NOT TRUEATTN_SANITIZE)
   target_compile_options(core_tests PRIVATE -O0)  # Compiling them takes longer than running them.

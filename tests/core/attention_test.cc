@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "support/functions.h"
 #include "support/reference.h"
 #include "support/traps.h"
 
@@ -24,16 +25,22 @@ int random_case_count() {
   return count == nullptr ? 300 : std::stoi(count);
 }
 
-class CpuRandom : public ::testing::TestWithParam<int> {};
+class CpuRandom : public ::testing::TestWithParam<int> {
+ protected:
+  static void check(const Case& problem) {
+    on_each_instruction_set([&] {
+      const Arrays results = run(problem, 1);
+      expect_matches_reference(problem, results);
+      expect_same_bits(results, run(problem, 2 + GetParam() % 4));
+    });
+  }
+};
 
 TEST_P(CpuRandom, MatchesTheReferenceWithTheSameBitsOnAnyThreads) {
-  const Case problem = random_case(GetParam());
-  on_each_instruction_set([&] {
-    const Arrays results = run(problem, 1);
-    expect_matches_reference(problem, results);
-    expect_same_bits(results, run(problem, 2 + GetParam() % 4));
-  });
+  check(random_case(GetParam()));
 }
+
+TEST_P(CpuRandom, DoesSoWithFunctions) { check(random_case(GetParam(), choices_with_functions())); }
 
 INSTANTIATE_TEST_SUITE_P(Seed, CpuRandom, ::testing::Range(0, random_case_count()));
 

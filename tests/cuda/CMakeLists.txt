@@ -65,4 +65,5 @@ else()
 endif()
 trueattn_add_cuda_test(attention_cuda_test attention/random_test.cc attention/scratch_test.cc
                        attention/shapes_test.cc SHARDS 2)
+trueattn_add_cuda_test(functions_cuda_test attention/functions_test.cc SHARDS 2)
 add_subdirectory(hopper)

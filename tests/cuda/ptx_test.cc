@@ -151,6 +151,12 @@ TEST(Ptx, OneThreadWinsASwapAndTheLargestValueStays) {
   EXPECT_EQ(out, std::vector<u32>({65, 5, 1}));
 }
 
+TEST(Ptx, WideAdditionsCarry) {
+  const auto out = run_body("add_to(reinterpret_cast<i64*>(out), t % 2 == 0 ? 0x80000001 : -2LL);",
+                            {}, 2, {3, 64, 4});
+  EXPECT_EQ(out, std::vector<u32>({0U - 96, 47}));
+}
+
 TEST(Ptx, BlocksTakeTurnsByTicket) {
   for (u64 schedule = 0; schedule < 8; ++schedule) {
     emulator::controls().schedule = emulator::Schedule::numbered(schedule);

@@ -1,2 +1,2 @@
 add_vector_kernels(instructions.cc)
-target_sources(trueattn_objects PRIVATE bounds.cc functions.cc machine.cc orderless_sum.cc)
+target_sources(trueattn_objects PRIVATE bounds.cc functions.cc machine.cc sum_cache.cc)

@@ -6,17 +6,13 @@
 #include "attention/extents.h"
 #include "cpu/functions/bounds.h"
 #include "cpu/threads.h"
+#include "formulas/functions/exact_sum.h"
 
 namespace trueattn::cpu {
 namespace {
 
 using functions::Axes;
-using functions::Kind;
 using functions::Share;
-
-bool has_pairs(const Problem& p) {
-  return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0 && p.kv_len > 0 && p.kv_tokens > 0;
-}
 
 std::vector<int> nodes_of(const std::vector<Share>& shares, std::vector<int> nodes = {}) {
   for (const Share& share : shares)
@@ -86,12 +82,8 @@ Functions::Functions(const Problem& p, const Gradients* gradients, const functio
   for (int n = 0; n < std::ssize(score.program); ++n) {
     if (score.program[n].op == TRUEATTN_OP_SCORE) score_node_ = n;
   }
-  for (const functions::Array& array : plan_.arrays) {
-    const int bytes = array.kind == Kind::kReal    ? size_of(sum_type(p.q.type))
-                      : array.kind == Kind::kInt32 ? 4
-                                                   : 8;
-    arrays_.push_back({{p, array.axes}, bytes});
-  }
+  for (const functions::Array& array : plan_.arrays)
+    arrays_.push_back({{p, array.axes}, functions::bytes_of(array.kind, sum_type(p.q.type))});
 }
 
 void Functions::take_memory(const Problem& p, int threads, Workspace& workspace) {
@@ -120,13 +112,9 @@ void Functions::take_memory(const Problem& p, int threads, Workspace& workspace)
 void Functions::take_sums(const Problem& p, Workspace& workspace) {
   const Extents extents = extents_of(p, "R").stored_by(d_tables_);
   table_totals_ = take_array(workspace, DType::kFloat64, extents);
-  functions::Range read = functions::kNoIntegers;
-  for (const Share& share : plan_.score.shares) {
-    if (share.array < 0)
-      read = read.with({share.table.start, share.table.start + share.table.size()});
-  }
+  const functions::Range read = functions::span_of_loads(plan_.score);
   first_read_ = read.low;
-  read_span_ = read.low < read.high ? read.high - read.low : 0;
+  read_span_ = read.high + 1 - read.low;
   sum_count_ = extents.batch.count() * read_span_;
   gradients_.assign(arrays_.size(), {});
   for (const Share& share : plan_.score.shares) {
@@ -134,13 +122,16 @@ void Functions::take_sums(const Problem& p, Workspace& workspace) {
     gradients_[share.array].first_sum = sum_count_;
     sum_count_ += arrays_[share.array].layout.size();
   }
-  sums_ = workspace.take<OrderlessSum>(sum_count_);
-  for (size_t n = 0; n < arrays_.size(); ++n) {
-    if (!plan_.arrays[n].has_gradient) continue;
-    const bool is_by_pair = functions::is_by_pair(plan_.arrays[n].axes);
-    gradients_[n].totals = workspace.take<char>(
-        arrays_[n].layout.size() * (is_by_pair ? arrays_[n].element_bytes : i64{sizeof(double)}));
-  }
+  sums_ = workspace.take<char>(sum_count_ * exact_sum_bytes(sum_type(p.q.type)));
+  for (size_t n = 0; n < arrays_.size(); ++n)
+    gradients_[n].totals = workspace.take<char>(bytes_of_totals(n));
+}
+
+i64 Functions::bytes_of_totals(size_t array) const {
+  if (!plan_.arrays[array].has_gradient) return 0;
+  const bool is_by_pair = functions::is_by_pair(plan_.arrays[array].axes);
+  return arrays_[array].layout.size() *
+         (is_by_pair ? arrays_[array].element_bytes : i64{sizeof(double)});
 }
 
 i64 Functions::first_sum(const Entry& b, const functions::Table& table) const {
@@ -153,16 +144,11 @@ void Functions::begin(const Problem& p, const Context& context) {
   if (!d_tables_.present) return;
   std::fill_n(static_cast<double*>(table_totals_.data),
               extents_of(p, "R").stored_by(d_tables_).count(), 0);
-  std::fill_n(sums_, sum_count_, OrderlessSum{});
-  for (Worker& worker : workers_) worker.sums.begin(sums_);
-  for (size_t n = 0; n < arrays_.size(); ++n) {
-    const bool is_by_pair = functions::is_by_pair(plan_.arrays[n].axes);
-    if (!plan_.arrays[n].has_gradient) continue;
-    std::fill_n(
-        static_cast<char*>(gradients_[n].totals),
-        arrays_[n].layout.size() * (is_by_pair ? arrays_[n].element_bytes : i64{sizeof(double)}),
-        0);
-  }
+  const DType real = sum_type(p.q.type);
+  std::fill_n(sums_, sum_count_ * exact_sum_bytes(real), 0);
+  for (Worker& worker : workers_) worker.sums.begin(sums_, real);
+  for (size_t n = 0; n < arrays_.size(); ++n)
+    std::fill_n(static_cast<char*>(gradients_[n].totals), bytes_of_totals(n), 0);
 }
 
 void Functions::run_stage(const Problem& p, size_t index, const Context& context) const {
@@ -188,16 +174,20 @@ void Functions::run_stage(const Problem& p, size_t index, const Context& context
   });
 }
 
-void Functions::gather_sums(const Problem& p) const {
+template <class Real>
+void Functions::pull_back(const Problem& p) const {
+  const auto* const sums = reinterpret_cast<const ExactSum<Real>*>(sums_);
   const i64 entries = stored_batch(d_tables_, p.batch).count();
   auto* const totals = static_cast<double*>(table_totals_.data);
   for (i64 n = 0; n < entries * read_span_; ++n)
-    totals[n / read_span_ * table_length_ + first_read_ + n % read_span_] = sums_[n].value();
+    totals[n / read_span_ * table_length_ + first_read_ + n % read_span_] = sums[n].value();
   for (size_t array = 0; array < arrays_.size(); ++array) {
     const ArrayGradient& gradient = gradients_[array];
     for (i64 n = 0; gradient.first_sum >= 0 && n < arrays_[array].layout.size(); ++n)
-      static_cast<double*>(gradient.totals)[n] = sums_[gradient.first_sum + n].value();
+      static_cast<double*>(gradient.totals)[n] = sums[gradient.first_sum + n].value();
   }
+  for (size_t stage = plan_.stages.size(); stage-- > 0 && has_pairs(p);)
+    differentiate_stage<Real>(p, stage);
 }
 
 template <class Real>
@@ -251,11 +241,7 @@ void Functions::finish(const Problem& p) const {
   if (!d_tables_.present) return;
   // One thread keeps the order. This is linear in the tokens, or in the tables.
   parallel_for(1, Subnormals::kFlush, 1, [&](i64 /*task*/, int /*worker*/) {
-    gather_sums(p);
-    for (size_t stage = plan_.stages.size(); stage-- > 0 && has_pairs(p);) {
-      p.q.type == DType::kFloat64 ? differentiate_stage<double>(p, stage)
-                                  : differentiate_stage<float>(p, stage);
-    }
+    p.q.type == DType::kFloat64 ? pull_back<double>(p) : pull_back<float>(p);
     const BatchShape batch = stored_batch(d_tables_, p.batch);
     for (i64 entry = 0; entry < batch.count(); ++entry) {
       const BatchIndex b = batch.index(entry);

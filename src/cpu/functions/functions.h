@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "cpu/functions/machine.h"
-#include "cpu/functions/orderless_sum.h"
+#include "cpu/functions/sum_cache.h"
 
 namespace trueattn::cpu {
 
@@ -13,7 +13,7 @@ class Functions {
  public:
   // Where a hoisted array's gradient is summed.
   struct ArrayGradient {
-    i64 first_sum = -1;      // Among the orderless sums, if the kernel adds to it there.
+    i64 first_sum = -1;      // Among the exact sums, if the kernel adds to it there.
     void* totals = nullptr;  // Of an array by pair, the sums' type, added to in turn. Else doubles.
   };
 
@@ -55,7 +55,7 @@ class Functions {
   const ArrayGradient& gradient(int array) const { return gradients_[array]; }
   SumCache& sums(int worker) const { return workers_[worker].sums; }
   const ShareBuffers& share_buffers(int worker) const { return workers_[worker].shares; }
-  // The orderless sum of the element at which a table starts.
+  // The exact sum of the element at which a table starts.
   i64 first_sum(const Entry& b, const functions::Table& table) const;
 
  private:
@@ -74,7 +74,9 @@ class Functions {
 
   void take_sums(const Problem& p, Workspace& workspace);
   void run_stage(const Problem& p, size_t stage, const Context& context) const;
-  void gather_sums(const Problem& p) const;
+  i64 bytes_of_totals(size_t array) const;
+  template <class Real>
+  void pull_back(const Problem& p) const;
   template <class Real>
   void differentiate_stage(const Problem& p, size_t stage) const;
 
@@ -87,8 +89,9 @@ class Functions {
   std::vector<ArrayGradient> gradients_;
   mutable std::vector<Worker> workers_;
   Operand table_totals_{};  // Doubles, in the gradient's shape.
-  // Those of the tables come first: for each entry of the gradient, the span that the kernel reads.
-  OrderlessSum* sums_ = nullptr;
+  // ExactSums. Those of the tables come first: for each entry of the gradient, the span that the
+  // kernel reads.
+  char* sums_ = nullptr;
   i64 sum_count_ = 0, first_read_ = 0, read_span_ = 0;
 };
 

@@ -85,10 +85,7 @@ struct RealMath {
   static Real trunc_remainder(Real x, Real y) { return std::fmod(x, y); }
   static Real trunc_divide(Real x, Real y) { return std::trunc(x / y); }
 
-  static Real floor_remainder(Real x, Real y) {
-    const Real rest = std::fmod(x, y);
-    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
-  }
+  static Real floor_remainder(Real x, Real y) { return op::floored(std::fmod(x, y), y); }
   // The quotient that goes with that remainder, which floor(x / y) is not.
   static Real floor_divide(Real x, Real y) {
     return y == 0 ? x / y : std::round((x - floor_remainder(x, y)) / y);

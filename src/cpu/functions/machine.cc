@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formulas/attention/visibility.h"
-#include "formulas/functions/operations.h"
 #include "functions/ranges.h"
 
 namespace trueattn::cpu {
@@ -131,28 +129,23 @@ void Machine::read_array(int node, int head, int query, int key) const {
 }
 
 void Machine::count_indices(int node, int head, int query, int key, int count) const {
-  using operations::add;
-  const auto origin = [&](const Operand& x) { return x.present ? x.integer(b_) : 0; };
+  const functions::Indices indices{p_, b_};
   auto* const out = static_cast<i64*>(register_of(node));
   const auto count_from = [&](i64 first) {
-    for (int lane = 0; lane < count; ++lane) out[lane] = add<i64>(first, lane);
+    for (int lane = 0; lane < count; ++lane) out[lane] = operations::add<i64>(first, lane);
   };
-  const auto position = [&] { return EntryRanges(p_, b_).offset + query; };
   switch (routine_.program()[node].op) {
     case TRUEATTN_OP_BATCH:
-      return fill_block(out,
-                        p_.entry_numbers.present ? origin(p_.entry_numbers) : p_.batch.flat(b_));
+      return fill_block(out, indices.batch());
     case TRUEATTN_OP_HEAD:
-      return fill_block(out, add<i64>(origin(p_.head_origin), head));
+      return fill_block(out, indices.head(head));
     case TRUEATTN_OP_KEY:
-      return count_from(add<i64>(origin(p_.key_origin), key));
+      return count_from(indices.key(key));
     case functions::kDistance:
-      return count_from(operations::subtract<i64>(key, position()));
+      return count_from(indices.distance(query, key));
     default:
-      const i64 first_key = origin(p_.key_origin);
-      if (!p_.q_positions.present) return count_from(add(first_key, position()));
-      for (int lane = 0; lane < count; ++lane)
-        out[lane] = add(first_key, p_.q_positions.integer(b_, query + lane));
+      if (!p_.q_positions.present) return count_from(indices.query(query));
+      for (int lane = 0; lane < count; ++lane) out[lane] = indices.query(query + lane);
   }
 }
 

@@ -3,6 +3,8 @@ target_sources(trueattn_objects PRIVATE
   attention/backward_plan.cc
   attention/d_q_accumulator.cc
   attention/entries.cc
+  attention/functions/functions.cc
+  attention/functions/source.cc
   attention/hopper/kernels.cc
   attention/hopper/shapes.cc
   attention/hopper/tensor_maps.cc

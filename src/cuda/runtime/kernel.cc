@@ -28,6 +28,7 @@ void Kernel::append_key(std::string& key) const {
   add(file_, threads_);
   add(entry_, resident_blocks_);
   for (const Setting& setting : settings()) add(setting.name, setting.value);
+  key.append(members_);
 }
 
 std::string Kernel::source(size_t parameter_bytes) const {
@@ -40,7 +41,7 @@ std::string Kernel::source(size_t parameter_bytes) const {
   for (const Setting& setting : settings()) {
     text << "  static constexpr " << declaration(setting) << ";\n";
   }
-  text << "};\n"
+  text << members_ << "};\n"
        << "using Parameters = decltype(parameters_of(&" << entry_ << "<Settings>));\n"
        << "static_assert(sizeof(Parameters) == " << parameter_bytes
        << ", \"the host passes another struct\");\n"

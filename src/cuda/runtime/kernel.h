@@ -44,6 +44,12 @@ class Kernel {
     return *this;
   }
 
+  // Generated source, which becomes part of Settings.
+  Kernel& define(const char* members) {
+    members_ = members;
+    return *this;
+  }
+
   const char* file() const { return file_; }
   const char* entry() const { return entry_; }
   int threads() const { return threads_; }
@@ -59,6 +65,7 @@ class Kernel {
  private:
   const char* file_;
   const char* entry_;
+  const char* members_ = "";
   int threads_;
   int resident_blocks_;
   std::array<Setting, 48> settings_;

@@ -123,6 +123,16 @@ struct FunctionList {
   const double* constants;
   int count;            // Of expressions; 0 if there is no function.
   i64 table_length[3];  // R, I and F
+
+  // Filled in by a back end that compiles them into its kernels.
+  struct Compiled {
+    const char* source;  // On the host.
+    char* memory;        // The numbers that the source leaves open, then the hoisted arrays.
+    int mask_axes;
+    bool masks, scores;
+    bool has_slope, has_shares;  // The derivative by the score is not 1; one by a table is wanted.
+    bool keeps_scores;           // What is made from the stored dS needs the scores too.
+  } compiled;
 };
 
 struct Problem {

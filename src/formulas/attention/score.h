@@ -9,8 +9,10 @@ namespace trueattn {
 // Kernels know it when they are compiled, so an absent term costs nothing.
 struct ScoreTerms {
   static constexpr int kSoftcap = 1;
+  // A function that is compiled in, and that it has a derivative other than 1.
+  static constexpr int kFunction = 1 << 29, kFunctionSlope = 1 << 30;
   TRUEATTN_INLINE static constexpr int bit(Input input) { return 2 << static_cast<int>(input); }
-  static_assert(static_cast<int>(Input::kCount) <= 30);
+  static_assert(static_cast<int>(Input::kCount) <= 28);
 
   int bits;
 
@@ -28,7 +30,7 @@ struct ScoreTerms {
   }
   // Whether Logit::slope may differ from 1.
   TRUEATTN_INLINE constexpr bool have_slope() const {
-    return (bits & ~(bit(Input::bias) | bit(Input::alibi_slopes))) != 0;
+    return (bits & ~(bit(Input::bias) | bit(Input::alibi_slopes) | kFunction)) != 0;
   }
 };
 
@@ -51,6 +53,9 @@ inline ScoreTerms score_terms(const Problem& p) {
         if (is_term && operand.present) terms.bits |= ScoreTerms::bit(spec.input);
       },
       p);
+  const FunctionList::Compiled& compiled = p.functions.compiled;
+  if (compiled.source != nullptr) terms.bits |= ScoreTerms::kFunction;
+  if (compiled.has_slope) terms.bits |= ScoreTerms::kFunctionSlope;
   return terms;
 }
 

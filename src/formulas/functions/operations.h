@@ -111,10 +111,15 @@ TRUEATTN_INLINE T floor_divide(T x, T y) {
   return trunc_divide(x, y) - (rest != 0 && (rest < 0) != (y < 0) ? 1 : 0);
 }
 
+// Gives a remainder, real or not, the divisor's sign.
+template <class T>
+TRUEATTN_INLINE T floored(T rest, T y) {
+  return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
+
 template <class T>
 TRUEATTN_INLINE T floor_remainder(T x, T y) {
-  const T rest = trunc_remainder(x, y);
-  return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+  return floored(trunc_remainder(x, y), y);
 }
 
 // A negative exponent rounds toward 0.

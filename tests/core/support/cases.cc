@@ -3,6 +3,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "support/functions.h"
 #include "support/sequences.h"
 
 namespace trueattn::testing {
@@ -189,7 +190,8 @@ const Array* Case::find(const std::string& name) const {
 }
 
 Case& Case::with(const std::string& name, Array array) {
-  if (name == "q" || name == "k" || name == "v" || name == "bias" || name == "sinks") {
+  if (name == "q" || name == "k" || name == "v" || name == "bias" || name == "sinks" ||
+      name == "real_tables") {
     gradients["d_" + name] = array.shape;
   }
   arrays[name] = std::move(array);
@@ -212,6 +214,8 @@ std::string describe(const Case& problem) {
   show("window_right", problem.window_right);
   show("scale", problem.scale);
   show("softcap", problem.softcap);
+  for (const auto& [operation, x] : problem.expressions)
+    text << operation << "(" << x[0] << "," << x[1] << "," << x[2] << ") ";
   text << "causal=" << problem.causal << " row_invariant=" << problem.row_invariant
        << " dropout=" << problem.dropout << " wanted:";
   for (const auto& [name, shape] : problem.gradients) text << " " << name;
@@ -241,6 +245,8 @@ Case plain_case(DType type, const Sizes& sizes, uint64_t seed, Layout layout) {
 
 Case random_case(uint64_t seed, const Choices& choices) {
   Case problem = CaseDrawer(seed, choices).draw();
+  if (Random random(seed << 20); random.chance(choices.functions))
+    add_random_functions(problem, random);
   Random random(~seed);
   problem.row_invariant = random.chance(choices.row_invariant);
   const bool packs = random.chance(choices.packed) && !problem.batch().empty();

@@ -18,12 +18,16 @@ using Arrays = std::map<std::string, Array>;
 struct Case {
   // q, k, v, any optional inputs but the dropout words, d_out and perhaps d_lse.
   Arrays arrays;
-  // The gradients to ask for (d_q, d_k, d_v, d_bias, d_sinks), with their shapes.
+  // The gradients to ask for (d_q, d_k and so on), with their shapes.
   std::map<std::string, Shape> gradients;
   Layout result_layout = Layout::kDense;
 
   // What a packed or paged problem is defined as. See sequences.h.
   std::shared_ptr<const Case> padded;
+
+  // The tables that these read are among the arrays.
+  std::vector<trueattn_expression> expressions;
+  std::vector<double> constants;
 
   bool causal = false, row_invariant = false;
   std::optional<int64_t> q_offset, window_left, window_right;
@@ -93,7 +97,7 @@ struct Choices {
   // Sizes are drawn again until scores times head size stay below this.
   double most_work = 4e7;
   // The chances of these.
-  double packed = 0.3, paged = 0.2, row_invariant = 0.15;
+  double packed = 0.3, paged = 0.2, row_invariant = 0.15, functions = 0;
 };
 
 // Any option with any other. Padding holds NaN.

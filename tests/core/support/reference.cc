@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/functions.h"
 #include "support/sequences.h"
 
 namespace trueattn::testing {
@@ -54,6 +55,7 @@ class Sum {
 struct Pair {
   int64_t key;
   double logit, cap_slope, keep;
+  FunctionValues function;
   double weight = 0, d_weight = 0, d_weight_square = 0;
 };
 
@@ -144,8 +146,12 @@ class Formula {
       if (c_.softcap) logit = *c_.softcap * squashed;
       const uint32_t draw = query_words[0] * key_words_[j][2] + query_words[1] * key_words_[j][3];
       const bool kept = draw >= std::floor(c_.dropout * 0x1p32);
-      pairs.push_back({j, logit + bias[j] - slope * std::abs(behind), 1 - squashed * squashed,
-                       kept ? 1 / (1 - c_.dropout) : 0});
+      FunctionValues function =
+          evaluate_functions(c_, b_, entry_, head_, static_cast<int64_t>(position), j,
+                             logit + bias[j] - slope * std::abs(behind));
+      if (!function.is_visible) continue;
+      pairs.push_back({j, function.logit, 1 - squashed * squashed, kept ? 1 / (1 - c_.dropout) : 0,
+                       std::move(function)});
     }
     return pairs;
   }
@@ -190,6 +196,7 @@ class Formula {
     Sum& d_k = sums_["d_k"];
     Sum& d_v = sums_["d_v"];
     Sum& d_bias = sums_["d_bias"];
+    Sum& d_tables = sums_["d_real_tables"];
     Sum& d_sinks = sums_["d_sinks"];
     d_sinks.add(d_sinks.place(b_ + Shape{head_}), -sink_weight * mean,
                 sink_weight * sink_weight * mean_square);
@@ -200,8 +207,11 @@ class Formula {
       key_index.end()[-3] = score_index.back() = pair.key;
       const double d_logit = pair.weight * (pair.d_weight - mean);
       const double square = pair.weight * pair.weight * (pair.d_weight_square + mean_square);
-      const double d_dot = d_logit * pair.cap_slope * scale_;
-      d_bias.add(d_bias.place(score_index), d_logit, square);
+      for (const auto& [element, slope] : pair.function.by_element)
+        d_tables.add(d_tables.place(b_ + Shape{element}), d_logit * slope, square * slope * slope);
+      const double d_score = d_logit * pair.function.slope;
+      const double d_dot = d_score * pair.cap_slope * scale_;
+      d_bias.add(d_bias.place(score_index), d_score, square);
       d_q.add_scaled(query_place, d_dot, square * scale_ * scale_, keys_[pair.key]);
       d_k.add_scaled(d_k.place(key_index), d_dot, square * scale_ * scale_, q);
       d_v.add_scaled(d_v.place(key_index), pair.weight * pair.keep,

@@ -61,6 +61,12 @@ void Call::place_inputs(const Case& problem) {
       {"q_starts", &inputs.q_starts},
       {"kv_starts", &inputs.kv_starts},
       {"page_table", &inputs.page_table},
+      {"real_tables", &inputs.real_tables},
+      {"integer_tables", &inputs.integer_tables},
+      {"bool_tables", &inputs.bool_tables},
+      {"entry_numbers", &inputs.entry_numbers},
+      {"head_origin", &inputs.head_origin},
+      {"key_origin", &inputs.key_origin},
       {"d_out", &gradients.d_out},
       {"d_lse", &gradients.d_lse}};
   for (const auto& [name, array] : problem.arrays) *fields.at(name) = place(name, &array);
@@ -78,6 +84,10 @@ void Call::place_inputs(const Case& problem) {
   set(problem.scale, inputs.scale, TRUEATTN_HAS_SCALE);
   set(problem.softcap, inputs.softcap, TRUEATTN_HAS_SOFTCAP);
   inputs.dropout = problem.dropout;
+  expressions_ = problem.expressions;
+  constants_ = problem.constants;
+  inputs.expressions = {expressions_.data(), std::ssize(expressions_)};
+  inputs.constants = {constants_.data(), std::ssize(constants_)};
 }
 
 void Call::place_dropout_words(const Case& problem) {
@@ -109,11 +119,10 @@ void Call::place_results(const Case& problem) {
   if (problem.gradients.empty()) return;
   if (size_of(type) == 2) outputs.out_residue = place_result("out_residue", type, out, layout);
   outputs.row_stats = place_result("row_stats", sum_type(type), rows + Shape{2}, layout);
-  const std::map<std::string, const trueattn_tensor**> fields = {{"d_q", &gradients.d_q},
-                                                                 {"d_k", &gradients.d_k},
-                                                                 {"d_v", &gradients.d_v},
-                                                                 {"d_bias", &gradients.d_bias},
-                                                                 {"d_sinks", &gradients.d_sinks}};
+  const std::map<std::string, const trueattn_tensor**> fields = {
+      {"d_q", &gradients.d_q},         {"d_k", &gradients.d_k},
+      {"d_v", &gradients.d_v},         {"d_bias", &gradients.d_bias},
+      {"d_sinks", &gradients.d_sinks}, {"d_real_tables", &gradients.d_real_tables}};
   for (const auto& [name, shape] : problem.gradients) {
     *fields.at(name) = place_result(name, problem[name.substr(2)].type, shape, layout);
   }

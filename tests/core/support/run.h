@@ -60,6 +60,8 @@ class Call {
 
   Device& device_;
   Arrays results_;
+  std::vector<trueattn_expression> expressions_;
+  std::vector<double> constants_;
   std::map<std::string, trueattn_tensor> tensors_;
 };
 

@@ -179,6 +179,10 @@ std::vector<Workload> rare_workloads() {
   for (u64 seed = 0; seed < 200; ++seed) {
     workloads.push_back(workload_of(concat("seed ", seed), random_case(seed, choices)));
   }
+  choices.functions = 1;
+  for (u64 seed = 0; seed < 30; ++seed) {
+    workloads.push_back(workload_of(concat("functions ", seed), random_case(seed, choices)));
+  }
   for (const LayerCase& layer : cases_of_every_kernel()) {
     workloads.push_back({"layers", [layer](Device& device) { run(layer, device); }});
   }

@@ -34,6 +34,11 @@ T load_read_only(const void* address) {
 }
 
 template <class T>
+T load_constant(const T* address) {
+  return load_global<T>(address, true);
+}
+
+template <class T>
 T load_from_l2(const void* address) {
   return load_global<T>(address);
 }
@@ -64,6 +69,15 @@ using emulator::store_release;
 // Threads take turns, so nothing comes between these reads and the atomic addition.
 inline void raise_to(int* address, int value) {
   fetch_add(address, value > *address ? value - *address : 0);
+}
+
+inline void add_to(i64* address, i64 value) {
+  const u64 sum = static_cast<u64>(*address) + static_cast<u64>(value);
+  int* const halves = reinterpret_cast<int*>(address);
+  for (int n = 0; n < 2; ++n) {
+    fetch_add(halves + n, 0);
+    halves[n] = static_cast<int>(sum >> 32 * n);
+  }
 }
 
 inline int compare_and_swap(int* address, int expected, int value) {

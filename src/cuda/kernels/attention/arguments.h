@@ -55,7 +55,9 @@ struct TileSummaries {
   Operand ranges;                   // RangeSummary (query tile)
   Operand q_segments, kv_segments;  // SegmentSummary (tile)
   Operand query_tiles;              // GrowingRange (key tile): those whose segments reach it.
-  Operand mask_kinds;               // TileKind (H, query tile, key tile)
+  // TileKind (H, query tile, key tile), of the mask and the mask function together. If it is marked
+  // as packed, query tiles lie at their slots.
+  Operand mask_kinds;
   Operand mask_bits;  // u32 (H, T, key / 32), up to a whole tile. Absent for a huge mask.
 };
 
@@ -112,6 +114,7 @@ struct BackwardArguments {
   // in q's type. (H, T, S), with entries, heads and keys counted from the slab's first. Rows are
   // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.
   Operand d_scores;
+  Operand scores;  // Real, and indexed alike: what a score function was given, if that is kept.
 };
 
 }  // namespace trueattn::cuda

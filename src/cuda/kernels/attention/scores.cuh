@@ -1,8 +1,10 @@
 // The score policy on a warp's fragment, in either orientation.
 #pragma once
 
+#include "cuda/kernels/attention/functions.cuh"
 #include "cuda/kernels/attention/mask_bits.cuh"
 #include "cuda/kernels/attention/query_info.cuh"
+#include "cuda/kernels/attention/softmax.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 #include "formulas/attention/score.h"
 
@@ -53,13 +55,33 @@ TRUEATTN_DEVICE FragmentPlace<OneHead, Info, GetEntry, Locate, MaskWord> fragmen
   return {info, first_row, first_key, entry, locate, mask_word};
 }
 
+template <class Settings, class Real>
+TRUEATTN_DEVICE void apply_score_function(const FunctionPoint<Real>& at, bool is_past_end,
+                                          const BackwardArguments* keeper, Real& logit,
+                                          Real& slope) {
+  if constexpr (Settings::kKeepsScores) {
+    if (keeper != nullptr && !is_past_end) {
+      BatchIndex b = at.b;
+      repeat<kMaxBatchAxes>([&](int axis) { b.at[axis] -= keeper->slab.first_entry.at[axis]; });
+      ptx::store_global(element<Real>(keeper->scores, b, at.head - keeper->slab.first_head,
+                                      at.query, at.key - keeper->slab.first_key),
+                        at.score);
+    }
+  }
+  // A bias of -inf hides its pair, and a row past the end must get no weight, whatever they give.
+  const bool is_hidden =
+      (Settings::kBias && logit == -infinity<Real>()) || (Settings::kHasSlope && is_past_end);
+  logit = is_hidden ? -infinity<Real>() : Settings::score(at);
+  if constexpr (Settings::kHasSlope) slope *= Settings::slope(at);
+}
+
 // Turns dot products into logits, and sets `slopes` if the terms have any. load_bias(column) gives
 // the bias of 16 columns, so that it needs few registers. A forward pass leaves this out if
-// Settings::kRawScores.
+// Settings::kRawScores. One of the warps that compute a fragment passes its arguments as `keeper`.
 template <class Settings, class F, class Place, class LoadBias>
 TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
                                const Scales<typename F::Real>& scales, const Place& place,
-                               LoadBias load_bias) {
+                               LoadBias load_bias, const BackwardArguments* keeper = nullptr) {
   using Policy = ScorePolicy<DeviceMath<typename F::Real>>;
   using Part = typename F::template WithColumns<16>;
   const Policy policy(p, {Settings::kScoreTerms}, scales.inner, scales.softcap);
@@ -82,16 +104,31 @@ TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
       if constexpr (Settings::kNeedsPlace) {
         if (k == 0) describe(q);
       }
-      const auto logit = policy.logit(scores.pair(q, k), bias.pair(part_q, part_k), queries[q],
-                                      place.first_key + F::key(k));
+      const int key = place.first_key + F::key(k);
+      auto logit = policy.logit(scores.pair(q, k), bias.pair(part_q, part_k), queries[q], key);
+      if constexpr (Settings::kScoreFunction) {
+        const QueryPlace& row = queries[q].at;
+        apply_score_function<Settings>(point_near(p, b, row.head, row.query, key, logit.value),
+                                       row.query >= b.queries.count || key >= b.keys.count, keeper,
+                                       logit.value, logit.slope);
+      }
       scores.pair(q, k) = logit.value;
       if constexpr (Settings::kHasSlope) slopes.pair(q, k) = logit.slope;
     });
   });
 }
 
+// From the logits' gradients to those of the dot products, but for the scale.
+template <class Settings, class F>
+TRUEATTN_DEVICE void apply_slopes(F& gradients, const F& slopes) {
+  F::for_pairs([&](int q, int k) {
+    auto& x = gradients.pair(q, k);
+    x = Settings::kScoreFunction ? op::chain(x, slopes.pair(q, k)) : x * slopes.pair(q, k);
+  });
+}
+
 // A fragment for `hide_invisible`.
-template <class F, class Place, bool MaskByQuery>
+template <class Settings, class F, class Place>
 struct HidingFragment {
   F& scores;
   typename F::Real hidden;
@@ -143,15 +180,33 @@ struct HidingFragment {
     });
   }
 
-  // Unless MaskByQuery, the first slot's words serve for all.
   TRUEATTN_DEVICE void hide_masked() {
+    if constexpr (Settings::kMask) hide_by_bits();
+    if constexpr (Settings::kMaskFunction) hide_by_function();
+  }
+
+  TRUEATTN_DEVICE void hide_by_function() {
+    const Entry b = place.entry();
+    repeat<F::kQuerySlots>([&](int q) {
+      const HeadAndQuery at = place.locate(row(q));
+      repeat<F::kKeySlots>([&](int k) {
+        const int key = place.first_key + F::key(k);
+        hide_unless(Settings::mask(point_near<typename F::Real>(p, b, at.head, at.query, key)) != 0,
+                    q, k);
+      });
+    });
+  }
+
+  TRUEATTN_DEVICE void hide_by_bits() {
+    // Otherwise the first slot's words serve for all.
+    constexpr bool kByQuery = Settings::kMaskByQuery || !Place::kOneHead;
     static_assert(F::kKeys % 32 == 0 || F::kKeys == 16,
                   "a fragment's keys must not straddle words");
     constexpr int kWords = (F::kKeys + 31) / 32;
     const int first_bit = (F::kKeys == 16 ? place.first_key & 31 : 0) + F::lane_key();
     u32 bits[kWords];
     repeat<F::kQuerySlots>([&](int q) {
-      if (MaskByQuery || q == 0) {
+      if (kByQuery || q == 0) {
         repeat<kWords>([&](int w) { bits[w] = place.mask_word(row(q), w) >> first_bit; });
       }
       repeat<F::kKeySlots>([&](int k) {
@@ -165,9 +220,8 @@ struct HidingFragment {
 template <class Settings, class F, class Place>
 TRUEATTN_DEVICE void hide(F& scores, typename F::Real hidden, TileClass tile, const Problem& p,
                           const Place& place) {
-  HidingFragment<F, Place, Settings::kMaskByQuery || !Place::kOneHead> fragment{scores, hidden, p,
-                                                                                place};
-  hide_invisible<Settings::kSegments, Settings::kMask>(tile, fragment);
+  HidingFragment<Settings, F, Place> fragment{scores, hidden, p, place};
+  hide_invisible<Settings::kSegments, Settings::kMaskKinds>(tile, fragment);
 }
 
 // Calls body(q, k, kept) for every pair. The two functions give a slot's DropoutWords.

@@ -92,7 +92,10 @@ class QueryTileClasses {
       m_.key_segments = element<SegmentSummary>(summaries.kv_segments, b,
                                                 first_key_slot(p, b, summaries.tile.keys));
     }
-    if (has_mask()) m_.mask_kinds = element<TileKind>(summaries.mask_kinds, b, head, query_tile);
+    if (has_mask()) {
+      const bool by_slot = summaries.mask_kinds.packing != Packing::kNone;
+      m_.mask_kinds = element<TileKind>(summaries.mask_kinds, b, head, by_slot ? slot : query_tile);
+    }
   }
 
   TRUEATTN_DEVICE const Memory& memory() const { return m_; }

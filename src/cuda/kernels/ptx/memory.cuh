@@ -82,6 +82,12 @@ TRUEATTN_DEVICE T load_read_only(const void* address) {
   TRUEATTN_LOAD("ld.global.nc", "l"(address))
 }
 
+// The same for a number. The compiler may merge equal loads and move them.
+template <class T>
+TRUEATTN_DEVICE T load_constant(const T* address) {
+  return __ldg(address);
+}
+
 // Passes L1 by: for what another block of this launch wrote.
 template <class T>
 TRUEATTN_DEVICE T load_from_l2(const void* address) {
@@ -143,7 +149,11 @@ TRUEATTN_DEVICE int fetch_add(int* address, int value) {
   return old;
 }
 
-// These two order nothing else either.
+// These three order nothing else either.
+TRUEATTN_DEVICE void add_to(i64* address, i64 value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
 TRUEATTN_DEVICE void raise_to(int* address, int value) {
   asm volatile("red.relaxed.gpu.global.max.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }

@@ -1,6 +1,5 @@
 #include "cuda/plans/attention/backend.h"
 
-#include "base/error.h"
 #include "cuda/plans/attention/backward_plan.h"
 #include "cuda/plans/attention/entries.h"
 #include "cuda/plans/attention/options.h"
@@ -12,11 +11,6 @@ namespace {
 
 static_assert(has_gradients_for(6),
               "this back end writes those of q, k, v, bias, sinks and tables");
-
-void refuse_functions(const Problem& p) {
-  if (p.has_functions())
-    fail(TRUEATTN_UNAVAILABLE, "score_mod or mask_mod is given on a GPU; expected the CPU");
-}
 
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0; }
 
@@ -59,10 +53,10 @@ class ForwardPlan {
 };
 
 size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
-  refuse_functions(problem);
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
-  const Problem p = Entries(without_addresses(problem), shared).problem();
+  const Functions functions(Entries(without_addresses(problem), shared).problem(), nullptr, shared);
+  const Problem& p = functions.problem();
   size_t bytes = shared.bytes();
   if (!has_queries(p)) return bytes;
   for (const auto make_kernel : {choose_forward, portable_forward}) {
@@ -74,11 +68,11 @@ size_t forward_workspace(const Problem& problem, const Outputs& outputs, const C
 }
 
 KernelFamily forward(const Problem& problem, const Outputs& outputs, const Context& context) {
-  refuse_functions(problem);
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);
-  const Problem& p = entries.problem();
+  const Functions functions(entries.problem(), nullptr, workspace);
+  const Problem& p = functions.problem();
   KernelFamily family = KernelFamily::kCudaPortable;
   std::optional<ForwardPlan> plan;
   if (has_queries(p)) {
@@ -88,6 +82,7 @@ KernelFamily forward(const Problem& problem, const Outputs& outputs, const Conte
   }
   workspace.check_fits();
   entries.begin(stream);
+  functions.begin(stream);
   if (plan) plan->run(stream, outputs);
   entries.finish(stream, outputs);
   return family;
@@ -95,17 +90,17 @@ KernelFamily forward(const Problem& problem, const Outputs& outputs, const Conte
 
 size_t backward_workspace(const Problem& problem, const Outputs& outputs,
                           const Gradients& gradients, const Context& context) {
-  refuse_functions(problem);
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
-  const Problem p = Entries(without_addresses(problem), shared).problem();
+  const Gradients g = without_addresses(gradients);
+  const Functions functions(Entries(without_addresses(problem), shared).problem(), &g, shared);
+  const Problem& p = functions.problem();
   size_t bytes = shared.bytes();
   if (!has_queries(p)) return bytes;
-  const Gradients g = without_addresses(gradients);
   for (const auto make_kernel : {choose_backward, portable_backward}) {
     Workspace counting = shared;
-    const BackwardPlan plan(p, outputs, g, make_kernel(p, g, device), device, scratch_limit(),
-                            counting);
+    const BackwardPlan plan(functions, outputs, g, make_kernel(p, g, device), device,
+                            scratch_limit(), counting);
     bytes = greater(bytes, counting.bytes());
   }
   return bytes;
@@ -113,21 +108,22 @@ size_t backward_workspace(const Problem& problem, const Outputs& outputs,
 
 KernelFamily backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                       const Context& context) {
-  refuse_functions(problem);
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);
-  const Problem& p = entries.problem();
+  const Functions functions(entries.problem(), &gradients, workspace);
+  const Problem& p = functions.problem();
   KernelFamily family = KernelFamily::kCudaPortable;
   std::optional<BackwardPlan> plan;
   if (has_queries(p)) {
     std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
     family = kernel->family();
-    plan.emplace(p, outputs, gradients, std::move(kernel), stream.device(), scratch_limit(),
+    plan.emplace(functions, outputs, gradients, std::move(kernel), stream.device(), scratch_limit(),
                  workspace);
   }
   workspace.check_fits();
   entries.begin(stream);
+  functions.begin(stream);
   if (plan) {
     plan->run(stream);
   } else {

@@ -14,10 +14,13 @@ bool is_shared_by_blocks(const Operand& gradient, const Problem& p, int heads_pe
 
 }  // namespace
 
-BackwardPlan::BackwardPlan(const Problem& p, const Outputs& outputs, const Gradients& gradients,
-                           std::unique_ptr<BackwardKernel> kernel, const DeviceProperties& device,
-                           i64 scratch_limit, Workspace& workspace)
-    : kernel_(std::move(kernel)), preparation_(p, *kernel_, scratch_limit, workspace) {
+BackwardPlan::BackwardPlan(const Functions& functions, const Outputs& outputs,
+                           const Gradients& gradients, std::unique_ptr<BackwardKernel> kernel,
+                           const DeviceProperties& device, i64 scratch_limit, Workspace& workspace)
+    : functions_(functions),
+      kernel_(std::move(kernel)),
+      preparation_(functions.problem(), *kernel_, scratch_limit, workspace) {
+  const Problem& p = functions.problem();
   arguments_.problem = preparation_.problem();
   arguments_.gradients = gradients;
   arguments_.scales = make_scales(p);
@@ -36,6 +39,7 @@ BackwardPlan::BackwardPlan(const Problem& p, const Outputs& outputs, const Gradi
   scores_.emplace(p, gradients, *kernel_, device, scratch_limit - preparation_.scratch_bytes(),
                   workspace);
   arguments_.d_scores = scores_->d_scores();
+  arguments_.scores = scores_->scores();
 }
 
 void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) {
@@ -95,6 +99,7 @@ void BackwardPlan::run(const Stream& stream) const {
   if (scores_) {
     preparation_.run(stream);
     run_main_kernel(stream);
+    functions_.finish(stream);
   } else {
     for_each_gradient(
         [&](const InputSpec& spec, const Operand& x) {
@@ -142,7 +147,7 @@ void BackwardPlan::run_main_kernel(const Stream& stream) const {
     a.order = work_order(p, a.key_tiles, a.slab.heads / kernel_->heads_per_block(),
                          p.q_len * row_bytes, stream.device().l2_bytes);
     kernel_->launch(stream, a);
-    scores_->consume(stream, a);
+    scores_->consume(stream, a, functions_);
   }
   kernel_->end(stream, a);
 }

@@ -11,7 +11,7 @@ namespace trueattn::cuda {
 class BackwardPlan {
  public:
   // The problem has at least one query.
-  BackwardPlan(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+  BackwardPlan(const Functions& functions, const Outputs& outputs, const Gradients& gradients,
                std::unique_ptr<BackwardKernel> kernel, const DeviceProperties& device,
                i64 scratch_limit, Workspace& workspace);
 
@@ -23,6 +23,7 @@ class BackwardPlan {
   void run_row_terms(const Stream& stream) const;
   void run_main_kernel(const Stream& stream) const;
 
+  const Functions& functions_;
   std::unique_ptr<BackwardKernel> kernel_;
   Preparation preparation_;
   BackwardArguments arguments_{};

@@ -34,6 +34,8 @@ bool entries_share_bias(const Problem& p, const BatchShape& batch) {
 
 Kernel& set_options(Kernel& kernel, const Problem& p) {
   const ScoreTerms terms = score_terms(p);
+  const FunctionList::Compiled& functions = p.functions.compiled;
+  if (functions.source != nullptr) kernel.define(functions.source);
   return kernel.set({{"kType", p.q.type},
                      {"kPacked", p.packed},
                      {"kPaged", p.paged()},
@@ -41,6 +43,10 @@ Kernel& set_options(Kernel& kernel, const Problem& p) {
                      {"kBiasType", p.bias.present ? p.bias.type : p.q.type},
                      {"kMask", p.mask.present},
                      {"kMaskByQuery", p.mask.present && p.mask.stride[1] != 0},
+                     {"kMaskFunction", functions.masks},
+                     {"kMaskKinds", p.mask.present || functions.masks},
+                     {"kScoreFunction", functions.scores},
+                     {"kKeepsScores", functions.keeps_scores},
                      {"kSegments", p.q_segment_ids.present},
                      {"kScoreTerms", terms.bits},
                      {"kHasSlope", terms.have_slope()},

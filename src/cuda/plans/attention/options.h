@@ -12,6 +12,11 @@ namespace trueattn::cuda {
 // nothing.
 Kernel& set_options(Kernel& kernel, const Problem& p);
 
+// Whether the gradient of the bias, or of a function's tables, is made from a stored dS.
+inline bool sums_d_logits(const Problem& p, const Gradients& gradients) {
+  return gradients.d_bias.present || p.functions.compiled.has_shares;
+}
+
 ScalesByType make_scales(const Problem& p);
 
 // `statistics` for the backward pass.

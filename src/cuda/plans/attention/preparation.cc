@@ -2,7 +2,7 @@
 
 #include "cuda/plans/attention/options.h"
 #include "cuda/plans/attention/sums.h"
-#include "formulas/attention/visibility.h"
+#include "formulas/functions/indices.h"
 
 namespace trueattn::cuda {
 
@@ -10,7 +10,7 @@ Preparation::Preparation(const Problem& p, const MainKernel& kernel, i64 scratch
                          Workspace& workspace) {
   parameters_.problem = p;
   TileSummaries& summaries = parameters_.summaries;
-  summaries.tile = kernel.tile();
+  summaries_.tile = summaries.tile = kernel.tile();
   if (p.kv_len == 0 || p.kv_tokens == 0) return;
   if (p.q_positions.present || p.q_segment_ids.present) {
     parameters_.query_tiles = tile_grid(p, "T", summaries.tile.queries);
@@ -18,6 +18,8 @@ Preparation::Preparation(const Problem& p, const MainKernel& kernel, i64 scratch
   }
   if (p.q_segment_ids.present) plan_segments(workspace);
   if (p.mask.present) plan_mask(scratch_limit, workspace);
+  summaries_ = summaries;
+  if (p.functions.compiled.masks) plan_mask_function(scratch_limit, workspace);
 
   // A bias that is the same for many keys has no contiguous rows at its own shape.
   const bool has_rows = p.bias.stride[2] != 0 || p.kv_len == 1;
@@ -58,6 +60,31 @@ void Preparation::plan_mask(i64 scratch_limit, Workspace& workspace) {
   scratch_bytes_ = bytes;
 }
 
+void Preparation::plan_mask_function(i64 scratch_limit, Workspace& workspace) {
+  const Problem& p = problem();
+  const TileShape tile = summaries_.tile;
+  const Operand& dense = summaries_.mask_kinds;
+  const int axes = p.functions.compiled.mask_axes;
+  const bool by_entry =
+      p.packed || (axes & functions::kEntry) != 0 || stored_batch(dense, p.batch).count() > 1;
+  TileGrid rows = tile_grid(p, "T", tile.queries);
+  if (!by_entry) rows.batch = {{1, 1, 1, 1}};
+  const int heads = (axes & functions::kHead) != 0 || dense.stride[0] != 0 ? p.heads : 1;
+  const auto key_tiles = static_cast<int>(ceil_div(p.kv_len, tile.keys));
+  Extents extents{rows.batch, {heads, rows.slots, key_tiles}};
+  // Otherwise one kind says that every tile is partial.
+  const bool fits = extents.count() <= greater<i64>(scratch_limit / 4, p.kv_len);
+  if (!fits) extents = {{{1, 1, 1, 1}}, {1, 1, 1}};
+  Operand kinds = take_array(workspace, DType::kBool, extents);
+  kinds.packing = rows.packing;
+  scratch_bytes_ += lesser(extents.count(), scratch_limit / 4);
+  const bool ranges_differ =
+      p.q_offsets.present || p.q_positions.present || p.q_lengths.present || p.kv_lengths.present;
+  of_function_ = {
+      p, tile, kinds, dense, rows, heads, fits ? key_tiles : 0, by_entry || !ranges_differ};
+  summaries_.mask_kinds = kinds;
+}
+
 void Preparation::run(const Stream& stream) const {
   const Problem& p = problem();
   if (unaligned_bias_.present) {
@@ -65,6 +92,22 @@ void Preparation::run(const Stream& stream) const {
   } else if (p.bias.present) {
     prepare_copy(stream, p.bias.type);
   }
+  summarize(stream);
+  if (of_function_.kinds.present) classify(stream);
+}
+
+void Preparation::classify(const Stream& stream) const {
+  const ClassifyParameters& in = of_function_;
+  if (in.key_tiles == 0)
+    return stream.fill_bytes(in.kinds.data, static_cast<u8>(TileKind::kPartial), 1);
+  Kernel kernel("cuda/kernels/attention/helpers/function_arrays.cuh", "classify_tiles",
+                kHelperThreads, 2);
+  kernel.set({{"kType", in.problem.q.type}}).define(in.problem.functions.compiled.source);
+  stream.launch(kernel, {ceil_div(in.query_tiles.count() * in.heads * in.key_tiles, kHelperWarps)},
+                0, in);
+}
+
+void Preparation::summarize(const Stream& stream) const {
   const i64 key_tiles = parameters_.key_tiles.count();
   if (key_tiles > 0) {
     stream.fill_bytes(parameters_.segment_table.data, 0, cleared_bytes_);

@@ -13,7 +13,7 @@ class Preparation {
 
   // As the main kernel is to see it.
   const Problem& problem() const { return parameters_.problem; }
-  const TileSummaries& summaries() const { return parameters_.summaries; }
+  const TileSummaries& summaries() const { return summaries_; }
 
   // How much of the limit it took.
   i64 scratch_bytes() const { return scratch_bytes_; }
@@ -23,8 +23,13 @@ class Preparation {
  private:
   void plan_segments(Workspace& workspace);
   void plan_mask(i64 scratch_limit, Workspace& workspace);
+  void plan_mask_function(i64 scratch_limit, Workspace& workspace);
+  void summarize(const Stream& stream) const;
+  void classify(const Stream& stream) const;
 
   SummarizeParameters parameters_{};
+  ClassifyParameters of_function_{};
+  TileSummaries summaries_{};  // With the mask function's kinds in place of the mask's.
   Operand unaligned_bias_{};
   i64 scratch_bytes_ = 0;
   size_t cleared_bytes_ = 0;  // From the segments' table on.

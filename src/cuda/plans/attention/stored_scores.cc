@@ -19,7 +19,8 @@ bool is_laid_out_as_scores(const Operand& d_bias, const Problem& p) {
 
 bool may_hide_tiles(const Problem& p) {
   return p.window_left != kUnbounded || p.window_right != kUnbounded || p.q_lengths.present ||
-         p.kv_lengths.present || p.q_segment_ids.present || p.mask.present || p.packed;
+         p.kv_lengths.present || p.q_segment_ids.present || p.mask.present || p.packed ||
+         p.functions.compiled.masks;
 }
 
 Operand from_slab_on(Operand scores, const Slab& slab) {
@@ -39,26 +40,25 @@ WorkOrder query_tile_order(const BackwardArguments& a, const DeviceProperties& d
 
 }  // namespace
 
-bool needs_stored_scores(const Gradients& gradients, bool kernel_makes_d_q) {
-  return gradients.d_bias.present || (gradients.d_q.present && !kernel_makes_d_q);
-}
-
 StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
                            const BackwardKernel& kernel, const DeviceProperties& device,
                            i64 scratch_bytes, Workspace& workspace)
     : slabs_(p) {
-  if (!needs_stored_scores(gradients, kernel.makes_d_q())) return;
+  if (!sums_d_logits(p, gradients) && (!gradients.d_q.present || kernel.makes_d_q())) return;
+  const DType real = sum_type(p.q.type);
+  const bool keeps_scores = p.functions.compiled.keeps_scores;
+  if (keeps_scores) scratch_bytes /= 1 + size_of(real) / size_of(p.q.type);
   const Operand& d_bias = gradients.d_bias;
   const Slabs::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys, device.multiprocessors};
 
   // The workspace's size cannot know of a misaligned address, so that case gets a small scratch.
-  const bool direct_layout = is_laid_out_as_scores(d_bias, p);
+  const bool direct_layout = !keeps_scores && is_laid_out_as_scores(d_bias, p);
   const Slabs through_scratch(p, d_bias, blocks,
                               direct_layout ? scratch_bytes / 64 : scratch_bytes);
   const Slab largest = through_scratch.at(0);
-  d_scores_ =
-      take_array(workspace, p.q.type, {largest.batch, {largest.heads, p.q_len, largest.keys}},
-                 piece_elements(p.q.type));
+  const Extents of_slab{largest.batch, {largest.heads, p.q_len, largest.keys}};
+  d_scores_ = take_array(workspace, p.q.type, of_slab, piece_elements(p.q.type));
+  if (keeps_scores) scores_ = take_array(workspace, real, of_slab);
   if (direct_layout && reads_by_vector(d_bias)) {
     d_scores_ = d_bias;
   } else {
@@ -66,7 +66,6 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
     sums_d_bias_ = d_bias.present;
   }
   if (d_bias.present && !ends_sum(largest, d_bias, p)) {
-    const DType real = sum_type(p.q.type);
     const Extents extents = score_extents(p).stored_by(d_bias);
     partial_d_bias_ =
         take_array(workspace, real, extents, extents.size[2] == 1 ? 1 : piece_elements(real));
@@ -82,10 +81,14 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
   }
 }
 
-void StoredScores::consume(const Stream& stream, const BackwardArguments& arguments) const {
+void StoredScores::consume(const Stream& stream, const BackwardArguments& arguments,
+                           const Functions& functions) const {
   if (d_q_slices_ > 0) make_d_q(stream, arguments);
-  if (arguments.gradients.d_bias.present && may_hide_tiles(arguments.problem))
+  if ((arguments.gradients.d_bias.present || functions.sums_pairs()) &&
+      may_hide_tiles(arguments.problem))
     zero_hidden(stream, arguments);
+  if (d_scores_.present && arguments.problem.has_functions())
+    functions.consume(stream, {arguments, query_tile_order(arguments, stream.device()), 1, {}});
   if (sums_d_bias_) sum_d_bias(stream, arguments);
 }
 

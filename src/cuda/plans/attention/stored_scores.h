@@ -2,13 +2,11 @@
 #pragma once
 
 #include "cuda/kernels/attention/d_q_layout.h"
+#include "cuda/plans/attention/functions/functions.h"
 #include "cuda/plans/attention/main_kernel.h"
 #include "cuda/plans/attention/slabs.h"
 
 namespace trueattn::cuda {
-
-// Whether the main kernel is to store dS at all.
-bool needs_stored_scores(const Gradients& gradients, bool kernel_makes_d_q);
 
 class StoredScores {
  public:
@@ -18,11 +16,13 @@ class StoredScores {
 
   const Slabs& slabs() const { return slabs_; }
 
-  // Absent if none is needed.
+  // Each is absent if it is not needed.
   const Operand& d_scores() const { return d_scores_; }
+  const Operand& scores() const { return scores_; }
 
   // After the main kernel's launch with these arguments.
-  void consume(const Stream& stream, const BackwardArguments& arguments) const;
+  void consume(const Stream& stream, const BackwardArguments& arguments,
+               const Functions& functions) const;
 
  private:
   void zero_hidden(const Stream& stream, const BackwardArguments& arguments) const;
@@ -30,7 +30,7 @@ class StoredScores {
   void sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const;
 
   Slabs slabs_;
-  Operand d_scores_{};
+  Operand d_scores_{}, scores_{};
   bool sums_d_bias_ = false;
   Operand partial_d_bias_{};
   int d_q_slices_ = 0, d_q_slice_columns_ = 0;

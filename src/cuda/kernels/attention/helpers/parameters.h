@@ -107,4 +107,54 @@ struct StoredScoresParameters {
   DqAccumulator sums;  // Holds dQ from one slab of keys to the next.
 };
 
+struct WordsParameters {
+  static constexpr int kMost = kHelperThreads;
+
+  u64* to;
+  int count;
+  u64 words[kMost];
+};
+
+struct ClassifyParameters {
+  Problem problem;
+  TileShape tile;
+  Operand kinds, dense_kinds;  // The latter are the mask's, if there is one.
+  TileGrid query_tiles;        // Over the entries that differ.
+  int heads, key_tiles;
+  bool uses_ranges;  // Those of an entry hold for all that share its kinds.
+};
+
+// Where a share of a function's gradient is added.
+struct ShareTarget {
+  int number;  // In the generated source.
+  int axes;    // Of its array, or -1 for the real tables.
+  void* sums;
+  // Of the tables: `sums` holds `count` elements from `first` on. `entries` gives each entry's own.
+  i64 first, count;
+  Operand entries;
+};
+
+// Over the elements of a stage. An entry and head has `parts` blocks.
+struct StageParameters {
+  Problem problem;
+  int number, axes;
+  int heads, parts;
+  ShareTarget share;  // In the backward pass.
+};
+
+struct ShareParameters {
+  StoredScoresParameters stored;
+  ShareTarget share;
+};
+
+// Rounds `count` elements of the tables' gradient, from `first` on in row-major order.
+struct TableGradientParameters {
+  Operand result;
+  BatchShape batch;
+  i64 length, first, count;
+  const void* of_stages;  // ExactSums, for these elements.
+  const void* of_scores;  // ExactSums, for each entry's `span` elements from `span_first` on.
+  i64 span_first, span;
+};
+
 }  // namespace trueattn::cuda

@@ -128,8 +128,9 @@ class BackwardConsumer {
     const auto place =
         place_of(p_, Shared::info(n), Shared::bits(n), schedule_, item.head + step.head,
                  {step.tile() * kQueries, item.tile * Settings::kKeys}, {first, warp_key()});
-    to_logits<Settings>(scores, slopes, p_, a_.scales.narrow, place,
-                        [&](int column) { return bias.load(first + column); });
+    to_logits<Settings>(
+        scores, slopes, p_, a_.scales.narrow, place,
+        [&](int column) { return bias.load(first + column); }, MakesDk ? &a_ : nullptr);
     repeat<F::kQuerySlots / 2>([&](int i) {
       const auto shift = statistics<F>(Shared::Info::layout().shift, first, 2 * i, n);
       const auto log2_sum = statistics<F>(Shared::Info::layout().log2_sum, first, 2 * i, n);
@@ -181,9 +182,7 @@ class BackwardConsumer {
       ScoreStrip(tile, warp_key()).store(rounded, first);
     };
     if constexpr (Settings::kStoresBeforeSlope) store_in(Shared::d_scores(n));
-    if constexpr (Settings::kHasSlope) {
-      F::for_pairs([&](int q, int k) { gradient.pair(q, k) *= slopes.pair(q, k); });
-    }
+    if constexpr (Settings::kHasSlope) apply_slopes<Settings>(gradient, slopes);
     if constexpr (Settings::kMakesDq || (kStores && !Settings::kStoresBeforeSlope)) {
       store_in(Shared::d_dots(n));
     }
@@ -266,8 +265,8 @@ template <class Settings>
 TRUEATTN_DEVICE constexpr int backward_registers() {
   constexpr int kColumns = Settings::kDim + Settings::kVDim;
   if (kColumns == 64) return 224;
-  return kColumns == 256 && Settings::kMakesDq && !Settings::kMask && !Settings::kPacked ? 240
-                                                                                         : 232;
+  return kColumns == 256 && Settings::kMakesDq && !Settings::kMaskKinds && !Settings::kPacked ? 240
+                                                                                              : 232;
 }
 
 }  // namespace hopper

@@ -41,7 +41,7 @@ class BackwardProducer {
       const int candidates = (near.end - near.begin) * heads;
       const auto query_tile = [&](int n) { return near.end - 1 - n / heads; };
       const auto describe = [&](int n) {
-        const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
+        const QueryTileClasses<Settings::kSegments, Settings::kMaskKinds, true> classes(
             p_, a_.summaries, scheduler.entry(p_), head + n % heads, query_tile(n));
         u32 detail = classes.of(key_tile).bits;
         if (Settings::kMakesDq && detail != 0) {

@@ -86,7 +86,7 @@ class ForwardProducer {
       const int tile = at.tile;
       scheduler.set_entry(p_, at.b);
       const Entry b = scheduler.entry(p_);
-      const QueryTileClasses<Settings::kSegments, Settings::kMask> classes(
+      const QueryTileClasses<Settings::kSegments, Settings::kMaskKinds> classes(
           p_, in_.arguments.summaries, b, work.unit, tile);
       scheduler.post(
           {{}, work.unit, tile, EntryRanges(p_, b).kv_len},

@@ -130,7 +130,7 @@ class PortableBackward {
       const Job job = this->job();
       const int head = n / job.query_tiles;
       const int tile = job.end_tile - 1 - n % job.query_tiles;
-      const QueryTileClasses<Settings::kSegments, Settings::kMask, true> classes(
+      const QueryTileClasses<Settings::kSegments, Settings::kMaskKinds, true> classes(
           p_, a_.summaries, entry(job), job.head + head, tile);
       const TileClass tile_class = classes.of(job.key_tile);
       if (tile_class.hidden()) return 0;
@@ -256,7 +256,8 @@ class PortableBackward {
           return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + n,
                               first_key / 32 + word);
         });
-    tiles_.make_logits(scores, slopes, ScoreGrid::first_column(), p_, scales_, place);
+    tiles_.make_logits(scores, slopes, ScoreGrid::first_column(), p_, scales_, place,
+                       slice(job) == 0 ? &a_ : nullptr);
     hide<Settings>(scores, -infinity<Real>(), step.tile_class(), p_, place);
     repeat<Scores::kQuerySlots>([&](int q) {
       const Real shift = info.shift(row + Scores::query(q));
@@ -292,9 +293,7 @@ class PortableBackward {
     });
     tiles_.weights().store(weights, row, column);
     if constexpr (Settings::kStoresScores) store_d_scores(gradients, step);
-    if constexpr (Settings::kHasSlope) {
-      Scores::for_pairs([&](int q, int k) { gradients.pair(q, k) *= slopes.pair(q, k); });
-    }
+    if constexpr (Settings::kHasSlope) apply_slopes<Settings>(gradients, slopes);
     tiles_.d_logits().store(gradients, row, column);
   }
 

@@ -23,7 +23,7 @@ class PortableForward {
   using Scores = Fragment<Real, kWarpRows, kKeys>;
   using Output = Fragment<Real, kWarpRows, Settings::kVDim>;
   using Softmax = OnlineSoftmax<Settings, Scores::kRowSlots>;
-  using Classes = QueryTileClasses<Settings::kSegments, Settings::kMask>;
+  using Classes = QueryTileClasses<Settings::kSegments, Settings::kMaskKinds>;
 
   // What the block works on. Pointers lead to its first head, row 0 and column 0.
   struct Job {
@@ -103,7 +103,7 @@ class PortableForward {
       finish_copies();
       if (const Step following = walk.front(); following.exists()) prefetch(following);
       hide<Settings>(scores, -infinity<Real>(), current.tile_class(), p_,
-                     place<Settings::kMask>(current));
+                     place<Settings::kMaskKinds>(current));
       softmax.advance(scores, scales_);
       // The branch also keeps the assembler from delaying the row sums, which would spill.
       if (softmax.has_decayed()) softmax.rescale(output);

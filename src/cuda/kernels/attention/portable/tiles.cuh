@@ -65,11 +65,13 @@ struct PortableTiles {
 
   template <class F, class Place>
   TRUEATTN_DEVICE void make_logits(F& scores, F& slopes, int column, const Problem& p,
-                                   const Scales<Real>& scales, const Place& place) const {
-    to_logits<Settings>(scores, slopes, p, scales, place, [&](int first) {
+                                   const Scales<Real>& scales, const Place& place,
+                                   const BackwardArguments* keeper = nullptr) const {
+    const auto load_bias = [&](int first) {
       return bias().template load<typename F::template WithColumns<16>>(place.first_row,
                                                                         column + first);
-    });
+    };
+    to_logits<Settings>(scores, slopes, p, scales, place, load_bias, keeper);
   }
 
   // Calls body(q, k, kept) for every pair.

@@ -91,13 +91,13 @@ std::optional<ForwardShape> choose_forward_shape(const Problem& p, int shared_by
 std::optional<BackwardShape> choose_backward_shape(const Problem& p, const Gradients& gradients,
                                                    int shared_bytes) {
   const bool d_q = gradients.d_q.present;
-  const bool d_bias = gradients.d_bias.present;
-  const bool before_slope = d_bias && score_terms(p).have_slope();
+  const bool summed = sums_d_logits(p, gradients);
+  const bool before_slope = summed && score_terms(p).have_slope();
   // A dS that is stored anyway gives dQ more cheaply than the kernel does, unless it lacks the
   // logit's slope. Storing it also beats making dQ with a single stage.
-  const ScoreUses with_d_q{true, d_bias, before_slope};
-  const ScoreUses without{false, d_bias || d_q, before_slope};
-  if (d_q && !d_bias) {
+  const ScoreUses with_d_q{true, summed, before_slope};
+  const ScoreUses without{false, summed || d_q, before_slope};
+  if (d_q && !summed) {
     if (const auto shape = fit_backward(p, with_d_q, 2, shared_bytes)) return shape;
   }
   const ScoreUses uses = d_q && before_slope ? with_d_q : without;

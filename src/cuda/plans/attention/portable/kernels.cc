@@ -115,7 +115,7 @@ class PortableBackward : public BackwardKernel {
   PortableBackward(const Problem& p, const Gradients& gradients, const DeviceProperties& device)
       : p_(p),
         makes_d_q_(gradients.d_q.present),
-        stores_scores_(gradients.d_bias.present),
+        stores_scores_(sums_d_logits(p, gradients)),
         choice_(choose_backward_shape(p, device)) {}
 
   KernelFamily family() const override { return KernelFamily::kCudaPortable; }

@@ -81,7 +81,7 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
                                           bool decoding, bool folds_chunks, int dim_slices,
                                           int v_slices, const DeviceProperties& device) {
   const bool plain = is_narrow(p) && !p.bias.present && !p.has_dropout() && !p.mask.present &&
-                     !score_terms(p).have_slope();
+                     !score_terms(p).have_slope() && !p.has_functions();
   const TileOverrides overrides(kForward);
   std::optional<PortableChoice> fallback;
   for (const Tile& tile : tiles) {
