@@ -51,7 +51,8 @@ end
 
 const OPTIONAL = inputs_where(:presence, :optional)
 const READERS = map(spec -> spec.types == :index ? integers : strided, INPUTS[OPTIONAL])
-const TRAINED = inputs_where(:derivative, :trained)
+# The tables of functions are no option of their own.
+const TRAINED = filter(!in(inputs_where(:presence, :function)), inputs_where(:derivative, :trained))
 const GRADIENTS = map(name -> Symbol(:d_, name), TRAINED)
 
 # With `nothing` for the default of `return_lse`, the compiler can tell that the result is an array.
