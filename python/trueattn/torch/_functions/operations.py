@@ -115,6 +115,11 @@ def _new_full(trace: Trace, input: Any, size: Any, fill_value: Any, **options: A
     return _full_like(trace, input, fill_value, **options)
 
 
+def _filled(rule: Rule, value: int) -> Rule:
+    """`torch.compile` cannot follow a method into a `functools.partial`."""
+    return lambda *arguments, **options: rule(*arguments, fill_value=value, **options)
+
+
 def _unsqueeze(trace: Trace, input: Any, dim: int) -> Any:
     return Vector(trace, [lift(trace, input)])
 
@@ -224,11 +229,11 @@ _NAMED: dict[str, Rule] = {
     "short": _cast(torch.int16),
     "bool": _cast(torch.bool),
     "full_like": _full_like,
-    "zeros_like": functools.partial(_full_like, fill_value=0),
-    "ones_like": functools.partial(_full_like, fill_value=1),
+    "zeros_like": _filled(_full_like, 0),
+    "ones_like": _filled(_full_like, 1),
     "new_full": _new_full,
-    "new_zeros": functools.partial(_new_full, fill_value=0),
-    "new_ones": functools.partial(_new_full, fill_value=1),
+    "new_zeros": _filled(_new_full, 0),
+    "new_ones": _filled(_new_full, 1),
     "unsqueeze": _unsqueeze,
     "sum": _sum,
     "any": _reduction(Op.OR, False, torch.bool),
