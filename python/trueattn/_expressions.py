@@ -5,6 +5,7 @@ which lie one after another in one input for each sort. `torch.compile` traces t
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from trueattn._arguments import read_integer
@@ -59,6 +60,31 @@ class Recorder:
         arrays.append(array)
         starts.append(starts[-1] + math.prod(array.shape))
         return starts[-2]
+
+
+def operands_of(operation: int, a: int, b: int, c: int) -> tuple[int, ...]:
+    """The places of the expressions that one reads."""
+    if operation < Op.ADD:
+        return ()
+    places = {Op.WHERE: (a, b, c), Op.INDEX: (a, c)}.get(
+        operation, (a, b) if operation < Op.NEGATE else (a,)
+    )
+    return tuple(x for x in places if x >= 0)
+
+
+def places_needed(words: Sequence[int], result: int) -> list[int]:
+    """Those of an expression and of all that it depends on, in order."""
+    needed = {result}
+    for place in range(result, -1, -1):
+        if place in needed:
+            needed.update(operands_of(*words[4 * place : 4 * place + 4]))
+    return sorted(needed)
+
+
+def arguments_read(words: Sequence[int]) -> set[int]:
+    """The operations among SCORE to KEY that the last expression depends on."""
+    operations = {words[4 * place] for place in places_needed(words, len(words) // 4 - 1)}
+    return {x for x in operations if x <= Op.KEY}
 
 
 def check_callable(name: str, function: object) -> None:

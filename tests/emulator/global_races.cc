@@ -162,4 +162,10 @@ int fetch_add(int* address, int value) {
   return old;
 }
 
+void add_to(i64* address, i64 value) {
+  check_global(address, sizeof(i64), sizeof(i64));
+  *address = static_cast<i64>(static_cast<u64>(*address) + static_cast<u64>(value));
+  let_other_blocks_run();
+}
+
 }  // namespace trueattn::emulator

@@ -40,6 +40,7 @@ void wait_for_copies(int pending_groups);
 int load_acquire(const int* address);
 void store_release(int* address, int value);
 int fetch_add(int* address, int value);
+void add_to(i64* address, i64 value);
 
 void load_matrices(u32* registers, int count, bool transposed, u32 row_address);
 void store_matrices(const u32* registers, int count, bool transposed, u32 row_address);

@@ -2,11 +2,13 @@
 
 from trueattn.jax._attention import attention, packed_attention
 from trueattn.jax._backends.choice import use_backend
+from trueattn.jax._block_mask import block_mask
 from trueattn.jax._dot_product import dot_product_attention
 from trueattn.jax._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
 
 __all__ = [
     "attention",
+    "block_mask",
     "dot_product_attention",
     "from_zigzag",
     "merge_attention",

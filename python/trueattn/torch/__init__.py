@@ -2,12 +2,14 @@
 
 from trueattn.torch import functional
 from trueattn.torch._attention import attention, packed_attention
+from trueattn.torch._block_mask import block_mask
 from trueattn.torch._patch import patch
 from trueattn.torch._ring import from_zigzag, merge_attention, ring_attention, to_zigzag
 from trueattn.torch._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention",
+    "block_mask",
     "from_zigzag",
     "functional",
     "merge_attention",

@@ -5,6 +5,7 @@ Nothing works without those that come before `_find`. The others have a fallback
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,39 @@ make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 to_copy = torch.ops.aten._to_copy.default
 tree_map_only = _pytree.tree_map_only
+
+
+def runs_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def compile_operators_of(cls: type) -> None:
+    """Makes `torch.compile` call the operators of an instance x where it would not.
+
+    With a symbolic n it fails at `x < n`, and takes `x == n` to be False. Version 2.10 also fails
+    at `~x` and `n & x`.
+    """
+    from torch._dynamo import variables
+
+    def ask(method: str, step: int, translator: Any, *operands: Any) -> Any:
+        own, *others = operands[::step]
+        if isinstance(own, kinds[0]) and issubclass(own.python_type(), cls):
+            return own.call_method(translator, f"__{method}__", others, {})
+        return None
+
+    kinds = (variables.UserDefinedObjectVariable, variables.SymNodeVariable)
+    builtin: Any = variables.BuiltinVariable
+    mirrors = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+    for name, mirror in {**mirrors, "and": "rand", "or": "ror", "xor": "rxor"}.items():
+        rules = builtin._binop_handlers().setdefault(getattr(operator, f"__{name}__"), [])
+        for method, step in ((name, 1), (mirror, -1)):
+            rules.insert(0, (kinds[::step], functools.partial(ask, method, step)))
+    if not hasattr(builtin, "call_invert"):
+        builtin.call_invert = lambda _, translator, x: ask("invert", 1, translator, x)
+    builtin.call_function_handler_cache.clear()
 
 
 def process_group_named(name: Any) -> Any:

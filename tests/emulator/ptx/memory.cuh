@@ -62,6 +62,7 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+using emulator::add_to;
 using emulator::fetch_add;
 using emulator::load_acquire;
 using emulator::store_release;
@@ -69,15 +70,6 @@ using emulator::store_release;
 // Threads take turns, so nothing comes between these reads and the atomic addition.
 inline void raise_to(int* address, int value) {
   fetch_add(address, value > *address ? value - *address : 0);
-}
-
-inline void add_to(i64* address, i64 value) {
-  const u64 sum = static_cast<u64>(*address) + static_cast<u64>(value);
-  int* const halves = reinterpret_cast<int*>(address);
-  for (int n = 0; n < 2; ++n) {
-    fetch_add(halves + n, 0);
-    halves[n] = static_cast<int>(sum >> 32 * n);
-  }
 }
 
 inline int compare_and_swap(int* address, int expected, int value) {

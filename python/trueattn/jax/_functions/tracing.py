@@ -27,20 +27,28 @@ def with_functions(
 ) -> tuple[Arrays, Scalars]:
     if score_mod is None and mask_mod is None:
         return arrays, scalars
-    trace = Trace()
-    indices = [(trace.emit(code), int) for code in (Op.BATCH, Op.HEAD, Op.QUERY, Op.KEY)]
-    if score_mod is not None:
-        score = (
-            trace.emit(Op.SCORE),
-            np.float64 if arrays["q"].dtype == np.float64 else np.float32,
-        )
-        trace.emit(Op.RETURN_SCORE, _record(trace, "score_mod", score_mod, [score, *indices]))
-    if mask_mod is not None:
-        trace.emit(Op.RETURN_MASK, _record(trace, "mask_mod", mask_mod, indices))
+    real = np.float64 if arrays["q"].dtype == np.float64 else np.float32
+    trace = _trace(real, score_mod, mask_mod)
     tables = {TABLES[sort]: _joined(sort, x) for sort, x in enumerate(trace.tables) if x}
     # Equal functions must compare as equal, and NaN does so only with itself.
     constants = [x if x == x else np.nan for x in trace.constants]
     return arrays | tables, scalars._replace(expressions=(*trace.words,), constants=(*constants,))
+
+
+def trace_mask(mask_mod: Any) -> Trace:
+    check_callable("mask_mod", mask_mod)
+    return _trace(np.float32, None, mask_mod)
+
+
+def _trace(real: Any, score_mod: Any, mask_mod: Any) -> Trace:
+    trace = Trace()
+    indices = [(trace.emit(code), int) for code in (Op.BATCH, Op.HEAD, Op.QUERY, Op.KEY)]
+    if score_mod is not None:
+        score = (trace.emit(Op.SCORE), real)
+        trace.emit(Op.RETURN_SCORE, _record(trace, "score_mod", score_mod, [score, *indices]))
+    if mask_mod is not None:
+        trace.emit(Op.RETURN_MASK, _record(trace, "mask_mod", mask_mod, indices))
+    return trace
 
 
 def _record(trace: Trace, name: str, function: Any, arguments: Sequence[tuple[int, Any]]) -> int:

@@ -304,6 +304,8 @@ def _torch_function(
 for _name, _function in {
     **{name: _method(rule) for name, rule in _METHODS.items()},
     **{name: _operator(*entry) for name, entry in _DUNDERS.items()},
+    # Python would fall back on the plain operators, but PyTorch 2.10's compiler does not.
+    **{f"__i{name}__": _operator(code, False) for name, code in _OPERATORS.items()},
     "__getattr__": _refuse,
     "__torch_function__": classmethod(_torch_function),
 }.items():

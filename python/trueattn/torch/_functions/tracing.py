@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from trueattn._expressions import INTEGERS, check_callable
 from trueattn._operands import TABLES, Inputs, Op
+from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._functions import operations
-from trueattn.torch._functions.scalars import Scalar, Trace, lift
+from trueattn.torch._functions.scalars import Scalar, Trace, Traced, lift
 from trueattn.torch._runtime import is_dtensor, readable, to_device
 
 ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]
@@ -30,6 +31,11 @@ class _TracedIndices(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@_private.runs_while_compiling
+def _mend_compiler() -> None:
+    _private.compile_operators_of(Traced)
+
+
 def with_functions(
     given: Inputs[Any], numbers: tuple[Any, ...], score_mod: Any, mask_mod: Any
 ) -> tuple[Inputs[Any], tuple[Any, ...]]:
@@ -37,30 +43,41 @@ def with_functions(
     q = given.q
     if (score_mod is None and mask_mod is None) or not isinstance(q, Tensor):
         return given, numbers
-    trace = Trace(score_dtype(q), q.device)
-    if torch.compiler.is_dynamo_compiling():
-        with _TracedIndices():
-            _record(trace, score_mod, mask_mod)
-    else:
-        _record(trace, score_mod, mask_mod)
+    trace = _trace(score_dtype(q), q.device, score_mod, mask_mod)
     tables = [_joined(q, sort, x) if x else None for sort, x in enumerate(trace.tables)]
     lists = (tuple(trace.words), tuple(trace.constants))
     return Inputs(*given[:_FIRST_TABLE], *tables), (*numbers, *lists)
 
 
-def _record(trace: Trace, score_mod: Any, mask_mod: Any) -> None:
+def trace_mask(mask_mod: Any, device: Any) -> Trace:
+    check_callable("mask_mod", mask_mod)
+    return _trace(torch.float32, torch.empty(0, device=device).device, None, mask_mod)
+
+
+def _trace(real: torch.dtype, device: torch.device, score_mod: Any, mask_mod: Any) -> Trace:
+    trace = Trace(real, device)
     codes = (Op.BATCH, Op.HEAD, Op.QUERY, Op.KEY)
     indices = [Scalar(trace, trace.emit(code), torch.int64) for code in codes]
     if score_mod is not None:
-        check_callable("score_mod", score_mod)
         score = Scalar(trace, trace.emit(Op.SCORE), trace.real_type)
-        trace.emit(Op.RETURN_SCORE, lift(trace, score_mod(score, *indices)).place)
+        trace.emit(Op.RETURN_SCORE, _call("score_mod", score_mod, [score, *indices]).place)
     if mask_mod is not None:
-        check_callable("mask_mod", mask_mod)
-        mask = lift(trace, mask_mod(*indices))
+        mask = _call("mask_mod", mask_mod, indices)
         if mask.dtype is not torch.bool:
             raise TypeError(f"mask_mod returns {mask.dtype or int}; expected torch.bool")
         trace.emit(Op.RETURN_MASK, mask.place)
+    return trace
+
+
+def _call(name: str, function: Any, arguments: Sequence[Scalar]) -> Scalar:
+    check_callable(name, function)
+    if torch.compiler.is_dynamo_compiling():
+        _mend_compiler()
+        with _TracedIndices():
+            result = function(*arguments)
+    else:
+        result = function(*arguments)
+    return lift(arguments[0].trace, result)
 
 
 def _joined(q: Tensor, sort: int, tensors: Sequence[Any]) -> Tensor:

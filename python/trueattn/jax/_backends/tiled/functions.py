@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from trueattn._arrays import Array
+from trueattn._expressions import operands_of, places_needed
 from trueattn._operands import TABLES, Op
 
 _FARTHEST_INDEX = 2**30 - 1
@@ -75,11 +76,7 @@ class Evaluation:
         self._constants, self._leaves, self._table, self._real = constants, leaves, table, real
         self._result = next(x for operation, x, *_ in self._list if operation == returned_by)
         self._values: dict[int, _Value] = {}
-        needed = {self._result}
-        for place in reversed(range(self._result + 1)):
-            if place in needed:
-                needed.update(_operands_of(*self._list[place]))
-        for place in sorted(needed):
+        for place in places_needed(expressions, self._result):
             self._values[place] = self._evaluate(*self._list[place])
 
     @property
@@ -136,7 +133,7 @@ class Evaluation:
             condition, x, y = (self._values[place] for place in (a, b, c))
             choose = functools.partial(jnp.where, condition.array != 0)
             return self._apply(choose, (b, c), condition.fault | choose(x.fault, y.fault), True)
-        return self._arithmetic(operation, _operands_of(operation, a, b, c))
+        return self._arithmetic(operation, operands_of(operation, a, b, c))
 
     def _index(self, place: int) -> _Value:
         return _Value(jnp.zeros((), jnp.int64)) if place < 0 else self._values[place]
@@ -181,15 +178,6 @@ class Evaluation:
             return function(*[changed.get(at, x) for at, x in enumerate(arrays)])
 
         return _Value(function(*arrays), fault, tuple(places[at] for at in reals), of_reals)
-
-
-def _operands_of(operation: int, a: int, b: int, c: int) -> tuple[int, ...]:
-    if operation < Op.ADD:
-        return ()
-    places = {Op.WHERE: (a, b, c), Op.INDEX: (a, c)}.get(
-        operation, (a, b) if operation < Op.NEGATE else (a,)
-    )
-    return tuple(x for x in places if x >= 0)
 
 
 def _log2_ceiling(count: Any) -> Array:

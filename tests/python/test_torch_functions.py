@@ -1,0 +1,246 @@
+"""Score and mask functions in PyTorch: their meaning, and beside the framework's other features."""
+
+import functools
+import io
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+import function_cases
+import problems
+from function_cases import RandomFunctions, as_functions, dense_attention, neighbourhood
+from ranks import meshes, own_device
+from test_torch_dtensor import EVERYTHING, sharded
+from torch_support import assert_same_bits, check, to_torch
+from trueattn import _block_mask
+from trueattn.torch import attention, block_mask, packed_attention, ring_attention
+
+
+def random_step(seed, function, device="cpu", q_offset=-3):
+    functions = RandomFunctions(seed, torch, lambda x: x.double())
+    trained, fixed = to_torch(functions.arrays(), device)
+    leaves = [x.requires_grad_() for x in trained.values()]
+    out = function(*leaves[:3], **functions.bind(trained | fixed), q_offset=q_offset)
+    gradients = torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
+    return [x.cpu() for x in (out, *gradients)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_functions_mean_what_they_do_on_tensors(seed, device):
+    results = random_step(seed, attention, device)
+    expected = random_step(seed, functools.partial(dense_attention, torch))
+    torch.testing.assert_close(results, expected, rtol=1e-9, atol=1e-9)
+    assert_same_bits(random_step(seed, attention, device), results)
+
+
+@pytest.mark.parametrize("dtype", problems.TOLERANCES)
+def test_with_every_other_option(dtype, device):
+    check(as_functions(attention), problems.problem(EVERYTHING, dtype=dtype, kv_len=140), device)
+
+
+def relative(table):
+    return lambda score, b, h, i, j: score + table[h, (j - i).clamp(-4, 4) + 4] * (1 + b)
+
+
+def earlier(b, h, i, j):
+    return j <= i + h
+
+
+def layer(x, table, function=attention):
+    return function(x, x, x, score_mod=relative(table), mask_mod=earlier, q_offset=0)
+
+
+def layer_inputs(*mapped, length=21):
+    torch.manual_seed(0)
+    x, table = torch.randn(*mapped, 2, length, 3, 8), torch.randn(*mapped, 3, 9)
+    return x.double().requires_grad_(), table.double().requires_grad_()
+
+
+def step(function, inputs):
+    out = function(*inputs)
+    return [out, *torch.autograd.grad(out.sin().sum(), inputs)]
+
+
+dense_layer = functools.partial(layer, function=functools.partial(dense_attention, torch))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_whole_and_not_again_for_new_values(dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    assert_same_bits(step(compiled, layer_inputs()), step(layer, layer_inputs()))
+    inputs = [(2 * x).detach().requires_grad_() for x in layer_inputs(length=21 + 9 * dynamic)]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bits(step(compiled, inputs), step(layer, inputs))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_changed_closure_is_seen(compiled):
+    x, settings = layer_inputs()[0], {"reach": 2, "gain": 0.5}
+
+    def run(function=attention):
+        return function(
+            x,
+            x,
+            x,
+            score_mod=lambda score, b, h, i, j: score * settings["gain"],
+            mask_mod=lambda b, h, i, j: abs(i - j) <= settings["reach"],
+            q_offset=0,
+        )
+
+    ours = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+    for change in ({}, {"reach": 5}, {"gain": -1.5}, {"reach": 1, "gain": 0.25}):
+        settings.update(change)
+        torch.testing.assert_close(ours(), run(functools.partial(dense_attention, torch)))
+
+
+def with_every_operator(x, table, function=attention):
+    n, gain = x.shape[1], 1 / x.shape[1]
+
+    def score_mod(score, b, h, i, j):
+        row, total = table[h], i + 1
+        total *= 2
+        total //= n - 18
+        total %= n
+        total |= b
+        score += (row[:4] * table[h, -4:]).sum() / row.shape[0] + 2 ** (gain * total).to(
+            score.dtype
+        )
+        score /= (
+            1 + 1 / (n - j) + n // (j + 1) % 2 + n % (i + 1) * gain + (1 << b) + (n & h ^ j >> 1)
+        )
+        return score.where(score > gain, -score) + torch.ones((), device=h.device)
+
+    def mask_mod(b, h, i, j):
+        return (j == n - 1) | ((n - 5 > j) & (i != n - 2) & ~(j >= n - 8)) | (n - 3 == i)
+
+    return function(x, x, x, score_mod=score_mod, mask_mod=mask_mod, q_offset=0)
+
+
+def test_compiled_functions_compute_with_symbolic_lengths():
+    compiled = torch.compile(with_every_operator, fullgraph=True, backend="eager", dynamic=True)
+    for length in (21, 33):
+        inputs = layer_inputs(length=length)
+        assert_same_bits(step(compiled, inputs), step(with_every_operator, inputs))
+
+
+@pytest.mark.parametrize("dims", [(0, 0), (0, None), (None, 0)])
+def test_gradients_for_each_sample(dims):
+    inputs = [x if dim == 0 else x[0] for x, dim in zip(layer_inputs(3), dims, strict=True)]
+
+    def gradients(function):
+        return torch.vmap(torch.func.grad(lambda *x: function(*x).sin().sum(), (0, 1)), dims)
+
+    torch.testing.assert_close(gradients(layer)(*inputs), gradients(dense_layer)(*inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_under_checkpointing(reentrant):
+    inputs = layer_inputs()
+    out = torch.utils.checkpoint.checkpoint(layer, *inputs, use_reentrant=reentrant)
+    out.sin().sum().backward()
+    assert_same_bits([out, *[x.grad for x in inputs]], step(layer, inputs))
+
+
+def test_an_exported_program_keeps_its_functions():
+    class Layer(torch.nn.Module):
+        def forward(self, x, table):
+            return layer(x, table)
+
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Layer(), layer_inputs()), file)
+    inputs = [(x + 1).detach().requires_grad_() for x in layer_inputs()]
+    assert_same_bits(step(torch.export.load(file).module(), inputs), step(layer, inputs))
+
+
+def test_packed_sequences_count_from_their_own_start():
+    starts = [0, 5, 5, 150]
+
+    def packed(x, table):
+        bounds = torch.tensor(starts)
+        functions = {"score_mod": relative(table), "mask_mod": earlier}
+        return packed_attention(x[0], x[0], x[0], bounds, bounds, **functions)
+
+    def one_by_one(x, table):
+        return torch.cat([dense_layer(x[:1, :5], table), dense_layer(x[:1, 5:], 3 * table)], 1)[0]
+
+    inputs = layer_inputs(length=150)
+    torch.testing.assert_close(step(packed, inputs), step(one_by_one, inputs))
+
+
+def match_one_device(function, placements):
+    arguments = problems.problem(EVERYTHING, batch=(3,), q_len=24, kv_len=24)
+    for mesh in meshes(len(placements)):
+        check(as_functions(sharded(function, mesh, placements)), arguments, own_device())
+
+
+@pytest.mark.parametrize(
+    ("function", "axes"),
+    [(attention, [0]), (attention, [1]), (attention, [2, 0]), (ring_attention, [1]),
+     (ring_attention, [2, 1])],
+)  # fmt: skip
+def test_indices_are_global_under_sharding(on_ranks, function, axes):
+    on_ranks(match_one_device, function, [Shard(axis) for axis in axes])
+
+
+def test_an_index_out_of_range_spoils_only_rows_that_see_it():
+    x, table = layer_inputs()[0], torch.zeros(10)
+    out = attention(x, x, x, causal=True, score_mod=lambda score, b, h, i, j: score + table[j])
+    assert out[:, 10:].isnan().all()
+    torch.testing.assert_close(out[:, :10], attention(x, x, x, causal=True)[:, :10])
+
+
+@pytest.mark.parametrize(
+    ("functions", "error", "message"),
+    [
+        ({"score_mod": 3}, TypeError, "score_mod is of type int"),
+        ({"score_mod": lambda s, b, h, i, j: s.lgamma()}, NotImplementedError, "lgamma"),
+        ({"score_mod": lambda s, b, h, i, j: torch.atan(s)}, NotImplementedError, "atan"),
+        ({"score_mod": lambda s, b, h, i, j: s if i > j else 0}, TypeError, "torch.where"),
+        ({"score_mod": lambda s, b, h, i, j: math.exp(s)}, TypeError, "Python value"),
+        ({"score_mod": lambda s, b, h, i, j: s + torch.ones(3, 3)}, TypeError, r"shape \(3, 3\)"),
+        ({"score_mod": lambda s, b, h, i, j: sum([s] * 1100)}, ValueError, "over 1024"),
+        ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "expected torch.bool"),
+    ],
+)
+def test_refusals(functions, error, message):
+    x = layer_inputs()[0]
+    with pytest.raises(error, match=message):
+        attention(x, x, x, **functions)
+
+
+def test_a_block_mask_has_the_tiles_classes(monkeypatch, device):
+    monkeypatch.setattr(_block_mask, "_ROWS_AT_ONCE", 8000)
+    blocks = block_mask(neighbourhood, 2, 3, 600, 530, device=device)
+    expected = function_cases.tile_classes(neighbourhood(*np.ogrid[:2, :3, :600, :530]))
+    assert set(expected.flat) == {0, 1, 2}
+    np.testing.assert_array_equal(blocks.kinds.cpu(), expected)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2, 300, 300), (1, 1, 200, 140), (3, 2, 0, 300)])
+def test_a_block_mask_changes_no_result_even_beyond_its_sizes(sizes):
+    x = torch.randn(3, 300, 2, 8)
+    run = functools.partial(attention, x, x, x, q_offset=-20)
+    assert_same_bits(run(mask_mod=block_mask(neighbourhood, *sizes)), run(mask_mod=neighbourhood))
+
+
+def test_a_block_mask_is_made_and_used_in_a_compiled_step():
+    x, ids = torch.randn(1, 300, 2, 8), torch.arange(300) // 140
+
+    def run():
+        blocks = block_mask(lambda b, h, i, j: ids[i] == ids[j], None, 2, 300, 300)
+        return attention(x, x, x, mask_mod=blocks), blocks.kinds
+
+    out, kinds = torch.compile(run, fullgraph=True, backend="aot_eager")()
+    assert kinds.tolist() == [[[[2, 1, 0], [1, 1, 1], [0, 1, 1]]]]
+    torch.testing.assert_close(out, attention(x, x, x, q_segment_ids=ids, kv_segment_ids=ids))
+
+
+def test_a_block_mask_needs_the_sizes_that_its_function_depends_on():
+    with pytest.raises(ValueError, match="heads is None"):
+        block_mask(earlier, None, None, 10, 10)
+    with pytest.raises(ValueError, match="q_len is -1"):
+        block_mask(earlier, None, 2, -1, 10)
