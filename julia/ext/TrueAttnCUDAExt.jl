@@ -5,6 +5,9 @@ using TrueAttn: TrueAttn
 
 TrueAttn.is_strided(::CuArray) = true
 
+# Those for any array would be ambiguous with CUDA.jl's own `getindex`.
+TrueAttn.@traced_getindex CuArray
+
 # As in CUDA.jl, work goes to the task's device and stream. Taking an array's pointer makes CUDA.jl
 # wait for any other stream that used it last.
 function TrueAttn.device(x::CuArray)

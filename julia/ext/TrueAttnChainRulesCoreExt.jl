@@ -15,6 +15,14 @@ plain(dy::Union{Tuple,Tangent}) = map(plain, Tuple(dy))
 tangent(x, gradient) = ProjectTo(x)(gradient)
 tangent(x, ::Nothing) = NoTangent()
 
+# Of a score function, and of the structs that it captures.
+tangent(x, gradients::Tuple) = Tangent{typeof(x)}(map(tangent, x, gradients)...)
+
+function tangent(x, gradients::NamedTuple{names}) where {names}
+    fields = NamedTuple{names}(map(name -> getfield(x, name), names))
+    return Tangent{typeof(x)}(; map(tangent, fields, gradients)...)
+end
+
 function ChainRulesCore.rrule(::typeof(evaluate), f::Layer, args::Tuple, options::NamedTuple)
     y, pullback = vjp(f, args...; options...)
     function evaluate_pullback(dy)
@@ -51,6 +59,7 @@ for Projected in (Number, Real, AbstractFloat)
     @eval (::ProjectTo{<:$Projected})(x::NoDerivative) = x
 end
 
+@non_differentiable TrueAttn.block_mask(::Any...)
 @non_differentiable TrueAttn.is_strided(::Any)
 @non_differentiable TrueAttn.draw_seed(::Any, ::Any)
 @non_differentiable TrueAttn.reduced_size(::Any, ::Any)

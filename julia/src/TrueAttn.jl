@@ -12,7 +12,7 @@ using Libdl: Libdl
 using LinearAlgebra: Adjoint, Transpose
 using Random: rand!
 
-export attention, packed_attention
+export attention, packed_attention, block_mask
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
 public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
 public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
@@ -23,6 +23,15 @@ include("abi.jl")
 include("operands.jl")
 include("call.jl")
 include("differentiation.jl")
+
+include("functions/traced.jl")
+include("functions/operations.jl")
+include("functions/tables.jl")
+include("functions/program.jl")
+include("functions/structures.jl")
+include("functions/captures.jl")
+include("functions/arguments.jl")
+include("functions/block_mask.jl")
 
 include("attention.jl")
 include("softmax.jl")

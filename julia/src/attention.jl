@@ -28,9 +28,13 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 | `dropout_origin` | four integers | Added to the mask's batch, head, query and key indices. |
 | `page_table` | `(P, B...)` | `k` and `v` are `(D, G, page size, pages)`. Pages count from 1. |
 | `row_invariant` | `false` | A query has the same bits alone as in the whole pass, on a GPU too. |
+| `score_mod` | `(score, b, h, p, j) -> score` | Applied after `softcap`, `bias` and ALiBi. |
+| `mask_mod` | `(b, h, p, j) -> Bool` | `true` is visible. See also [`block_mask`](@ref). |
 
-`q`, `k`, `v`, `bias` and `sinks` are differentiable, through `out` and `lse`. Paged `k` and `v` are
-not.
+The two functions are traced: they do arithmetic and index arrays, and branch only with `ifelse`.
+
+`q`, `k`, `v`, `bias`, `sinks` and the float arrays that `score_mod` captures are differentiable,
+through `out` and `lse`. Paged `k` and `v` are not.
 """
 attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
 
@@ -59,10 +63,11 @@ const GRADIENTS = map(name -> Symbol(:d_, name), TRAINED)
 function forward(
     ::typeof(attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray;
     bias_gradient::Bool=true, dropout::Real=0, seed=nothing, dropout_origin=nothing,
-    return_lse::Optional{Bool}=nothing, options...,
+    return_lse::Optional{Bool}=nothing, score_mod=nothing, mask_mod=nothing, options...,
 )
     query = primary(:q, q)
     fields = attention_fields(query, primary(:k, k), primary(:v, v); options...)
+    functions = trace(query, keep, score_mod, mask_mod)
     inputs = (; fields..., dropout, dropout_words(fields, dropout, seed, dropout_origin)...)
 
     T = eltype(query)
@@ -77,9 +82,9 @@ function forward(
     )
     launch(
         :trueattn_attention_forward, query,
-        pack(AttentionInputs, inputs), pack(AttentionOutputs, outputs),
+        pack_inputs(inputs, functions), pack(AttentionOutputs, outputs),
     )
-    pullback(dy) = attention_backward(inputs, outputs, dy, bias_gradient)
+    pullback(dy) = attention_backward(inputs, functions, outputs, dy, bias_gradient)
     return (isnothing(lse) ? out : (out, lse)), pullback
 end
 
@@ -92,7 +97,13 @@ function forward(
     return y, dy -> merge(in_order, pullback(dy))
 end
 
-function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gradient::Bool)
+function pack_inputs(inputs::NamedTuple, functions::Optional{Functions})
+    return pack(AttentionInputs, isnothing(functions) ? inputs : merge(inputs, functions.fields))
+end
+
+function attention_backward(
+    inputs::NamedTuple, functions::Optional{Functions}, outputs::NamedTuple, dy, bias_gradient::Bool
+)
     d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
     trained = merge(NamedTuple{TRAINED}(inputs), (; bias=bias_gradient ? inputs.bias : nothing))
     paged = isnothing(inputs.page_table) ? (;) : (; inputs.k, inputs.v)
@@ -101,12 +112,14 @@ function attention_backward(inputs::NamedTuple, outputs::NamedTuple, dy, bias_gr
         d_out=cotangent(outputs.out, d_out),
         d_lse=isnothing(d_lse) ? nothing : cotangent(outputs.lse, d_lse),
         NamedTuple{GRADIENTS}(Tuple(results))...,
+        d_real_tables=allocate_table_gradients(functions),
     )
     launch(
-        :trueattn_attention_backward, inputs.q, pack(AttentionInputs, inputs),
+        :trueattn_attention_backward, inputs.q, pack_inputs(inputs, functions),
         pack(AttentionOutputs, outputs), pack(AttentionGradients, gradients),
     )
-    return merge(results, map(no_derivative, paged))
+    of_functions = function_gradients(functions, gradients.d_real_tables)
+    return merge(results, map(no_derivative, paged), of_functions)
 end
 
 "The fields of `AttentionInputs`, but for those of dropout."

@@ -24,7 +24,7 @@ evaluate(f, args::Tuple, options::NamedTuple) = first(forward(f, false, args...;
 
 Compute `y = f(args...; options...)` for `attention` or one of the layers, with no AD package.
 `pullback(dy)` returns the gradients as a `NamedTuple` under the arguments' names, with `nothing`
-for an argument that was not given.
+for an argument that was not given. That of a `score_mod` is a `NamedTuple` of what it captures.
 
 ```julia
 out, pullback = TrueAttn.vjp(attention, q, k, v; bias, causal=true)
@@ -61,7 +61,8 @@ end
 function refuse_derivative()
     names = join(UNDERIVED, ", ", " or ")
     throw(ArgumentError("TrueAttn has no derivative with respect to $names, " *
-                        "nor to paged keys and values; keep them constant"))
+                        "to paged keys and values, or to what score_mod uses as a plain number; " *
+                        "keep them constant, or let score_mod index an array"))
 end
 
 (::Type{<:AbstractFloat})(::NoDerivative) = refuse_derivative()

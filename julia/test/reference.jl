@@ -41,13 +41,15 @@ function reference_attention(q, k, v, options::Dict{Symbol,Any})
             i <= option(:q_lengths, T) && j <= option(:kv_lengths, S) &&
                 option(:mask, true, j, i, h) && (j <= p || !option(:causal, false)) &&
                 p - left <= j <= p + right &&
-                option(:q_segment_ids, 0, i) == option(:kv_segment_ids, 0, j)
+                option(:q_segment_ids, 0, i) == option(:kv_segment_ids, 0, j) &&
+                get(options, :mask_mod, Returns(true))(count, h, p, j)
         end
         scores = map(visible) do j
             score = option(:scale, 1 / √D) * sum(column(q, h, i) .* column(k, g, j))
             cap = get(options, :softcap, nothing)
             score = isnothing(cap) ? score : cap * tanh(score / cap)
-            return score + option(:bias, 0, j, i, h) - option(:alibi_slopes, 0, h) * abs(p - j)
+            score += option(:bias, 0, j, i, h) - option(:alibi_slopes, 0, h) * abs(p - j)
+            return haskey(options, :score_mod) ? options[:score_mod](score, count, h, p, j) : score
         end
         total = sum(exp, scores; init=0.0) + exp(option(:sinks, -Inf, h))
         lse[i, h, b...] = log(total)

@@ -25,6 +25,35 @@ end
     @test_throws "no derivative" Float64(d_temperature)
 end
 
+struct RelativeBias
+    table::Matrix{Float64}
+    heads::Int
+end
+
+(layer::RelativeBias)(s, b, h, i, j) = s + layer.table[abs(i - j)+1, h]
+
+@testset "what a score function captures" begin
+    x, table, gain = random(4, 2, 3), random(3, 2), random(1)
+    function loss(layer, gain)
+        positive, reach = exp.(gain), size(x, 3) - 2
+        score_mod(s, b, h, i, j) = layer(s * positive[1], b, h, i, j)
+        mask_mod = block_mask((b, h, i, j) -> j <= i + reach, nothing, nothing, 3, 3)
+        return sum(attention(x, x, x; score_mod, mask_mod) + attention(x, x, x; score_mod=layer))
+    end
+    d_layer, d_gain = Zygote.gradient(loss, RelativeBias(table, 2), gain)
+    @test is_gradient(table -> loss(RelativeBias(table, 2), gain), d_layer.table, table)
+    @test is_gradient(gain -> loss(RelativeBias(table, 2), gain), d_gain, gain)
+
+    cooled(x, t) = sum(attention(x, x, x; score_mod=(s, b, h, i, j) -> s / t))
+    d_x, d_t = Zygote.gradient(cooled, x, 2.0)
+    @test is_gradient(x -> cooled(x, 2.0), d_x, x)
+    @test_throws "no derivative" Float64(d_t)
+    @test_throws "assigned more than once" Zygote.gradient(table) do w
+        length(w) > 1 && (w = 2w)
+        return sum(attention(x, x, x; score_mod=(s, b, h, i, j) -> s + w[j]))
+    end
+end
+
 @testset "second derivatives throw" begin
     slope(x) = sum(Zygote.gradient(x -> sum(TrueAttn.silu(x)), x)[1])
     @test_throws "no second derivative" Zygote.gradient(slope, random(3))
