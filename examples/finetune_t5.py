@@ -30,8 +30,8 @@ import torch.distributed as dist
 import transformers
 from tqdm import trange  # type: ignore[import-untyped, unused-ignore]
 
-import trueattn.compat.transformers  # noqa: F401 (registers attn_implementation="trueattn")
 from text_pairs import Pair, add_reading_options, read_pairs
+from trueattn.compat.transformers import fuse_position_bias
 
 DEFAULT_MODEL = "google-t5/t5-small"
 IGNORED_LABEL = -100
@@ -280,6 +280,8 @@ def main() -> None:
     device = choose_device(args.device)
     transformers.utils.logging.disable_progress_bar()
     tokenizer, model = load_tokenizer_and_model(args)
+    # The kernels look the bias up in its table, so memory is linear in the length.
+    fuse_position_bias(model)
     batcher = Batcher(tokenizer, args.max_length, device)
     name = "t5-small with random weights" if args.random_weights else args.model
     say(f"Fine-tuning {name} on {len(training)} pairs, in {processes()} {args.device} process(es).")

@@ -3,11 +3,16 @@
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
 from compat_support import assert_alike, kernel_calls, normal
-from transformers_support import CACHE, assert_generates_like_eager, assert_matches_eager, use
+from transformers_support import (
+    CACHE,
+    LargestTensor,
+    assert_generates_like_eager,
+    assert_matches_eager,
+    use,
+)
 
 LAYERS, LENGTH, TOLERANCE = 2, 23, 1e-4
 SIZES = {
@@ -116,17 +121,6 @@ def masks_of(create, model, padding, **options):
     ]
 
 
-def test_an_unknown_mask_function_is_evaluated():
-    model, inputs = build("llama"), batch("right")
-    prefix = {"or_mask_function": lambda batch, head, query, key: key < 4}
-    masks = masks_of(masking_utils.create_causal_mask, model, inputs["attention_mask"], **prefix)
-    ours, theirs = (
-        use(model, name)(inputs["input_ids"], attention_mask=mask).logits
-        for name, mask in zip(("trueattn", "eager"), masks, strict=True)
-    )
-    torch.testing.assert_close(ours, theirs, rtol=TOLERANCE, atol=TOLERANCE)
-
-
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_model_that_reads_the_mask_gets_that_of_eager_attention(is_packed):
     padding = None if is_packed else batch("left")["attention_mask"]
@@ -166,16 +160,6 @@ def test_a_model_without_the_interface_stays_right_and_warns():
     with pytest.warns(UserWarning, match="trueattn is not running"):
         logits = model(**inputs).logits
     assert torch.equal(logits, use(model, "eager")(**inputs).logits)
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor:
-            self.elements = max(self.elements, result.numel())
-        return result
 
 
 @pytest.mark.parametrize("case", ["padded", "packed", "static"])

@@ -84,13 +84,3 @@ q, k, v = jax.random.normal(jax.random.key(0), (3, 2, 9, 2, 8))
 print(jax.jit(jax.grad(lambda q: attention(q, k, v, causal=True).sum()))(q).tolist())
 """
     assert run_python("-c", script, "missing") == run_python("-c", script)
-
-
-def test_a_mask_function_with_renamed_variables_is_not_read(monkeypatch):
-    from transformers import masking_utils
-
-    from trueattn.compat._transformers.internals import code_of
-
-    assert code_of("sliding_window_overlay", "sliding_window") is not None
-    monkeypatch.setattr(masking_utils, "sliding_window_overlay", lambda width: lambda: width)
-    assert code_of("sliding_window_overlay", "sliding_window") is None

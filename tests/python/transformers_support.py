@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import trueattn.compat.transformers  # noqa: F401
@@ -38,6 +39,16 @@ def tiny_model(kind, attention="eager", dtype=torch.float32, **options):
         for vector in (x for x in model.parameters() if x.ndim == 1):
             vector += torch.randn_like(vector) / 5
     return model.eval()
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor:
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 def assert_same_bits(ours, theirs):

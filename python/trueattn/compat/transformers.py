@@ -4,7 +4,8 @@ import trueattn.compat.transformers
 
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="trueattn")
 
-`make_row_invariant(model)` also gives a generated token the bits that it has in training.
+`make_row_invariant(model)` also gives a generated token the bits that it has in training, and
+`fuse_position_bias(model)` keeps the position bias of T5, Swin or BEiT at the size of its table.
 """
 
 from typing import Any
@@ -19,15 +20,17 @@ from trueattn.compat._transformers import (
     models,
     paged,
     routes,
+    tables,
 )
 from trueattn.compat._transformers.invariance import make_row_invariant
 from trueattn.compat._transformers.layers import heeds_is_causal
-from trueattn.compat._transformers.mask import CompactMask, build_mask
+from trueattn.compat._transformers.mask import CompactMask, build_mask, mask_mod_of
 from trueattn.compat._transformers.packing import explicit_packing
+from trueattn.compat._transformers.position_bias import as_diagonals, fuse_position_bias
 from trueattn.compat._transformers.watch import NAME, note_call
 from trueattn.torch._conventions import check_rank, mask_or_bias
 
-__all__ = ["make_row_invariant"]
+__all__ = ["fuse_position_bias", "make_row_invariant"]
 
 _ADVICE = 'use attn_implementation="eager"'
 _REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cache"}
@@ -49,14 +52,16 @@ def _refuse_the_impossible(keywords: dict[str, Any], mask: Tensor | None) -> Non
         raise NotImplementedError(f"block_indices selects blocks without a mask, {advice}")
 
 
-def _from_compact_mask(mask: CompactMask, q_len: int, kv_len: int) -> dict[str, Any]:
-    is_banded = mask.causal or mask.window is not None
-    if is_banded and (mask.shape[2] != q_len or mask.shape[3] != kv_len):
+def _from_compact_mask(mask: CompactMask, batch: int, q_len: int, kv_len: int) -> dict[str, Any]:
+    if mask.steps and mask.shape[0] != 1 and mask.shape[0] != batch:
+        raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; expected {batch} rows")
+    has_rule = mask.causal or mask.window is not None or len(mask.steps) > 0
+    if has_rule and (mask.shape[2] != q_len or mask.shape[3] != kv_len):
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}; expected {q_len} queries and "
             f"{kv_len} keys"
         )
-    return {
+    options: dict[str, Any] = {
         "mask": mask.visible,
         "causal": mask.causal,
         "window": mask.window,
@@ -64,6 +69,9 @@ def _from_compact_mask(mask: CompactMask, q_len: int, kv_len: int) -> dict[str, 
         "q_segment_ids": mask.segment_ids,
         "kv_segment_ids": mask.segment_ids,
     }
+    if mask.steps:
+        options["mask_mod"] = mask_mod_of(mask)
+    return options
 
 
 def _without_mask(
@@ -122,17 +130,22 @@ def _attention_forward(
     (B, H, L, 1), one for each query.
     """
     note_call()
+    biases: list[Any]
+    biases, attention_mask = tables.split_grids(attention_mask, query.shape[2], key.shape[2])
     _refuse_the_impossible(keywords, attention_mask)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if q.shape[0] == 1 and k.shape[0] != 1:
         q = q.expand(k.shape[0], -1, -1, -1)
     q_len, kv_len = q.shape[1], k.shape[1]
     dropout = dropout if getattr(module, "training", True) else 0.0
-    _, bias = mask_or_bias("position_bias", position_bias, q)
+    given = None if position_bias is None else as_diagonals(module, position_bias, q_len, kv_len)
+    if isinstance(given, tables.Diagonals):
+        biases, given = [*biases, given], None
+    _, bias = mask_or_bias("position_bias", given, q)
     terms = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
 
     if paged.STEP in keywords:
-        if any(x is not None for x in (attention_mask, bias, sinks, indices)):
+        if biases or any(x is not None for x in (attention_mask, bias, sinks, indices)):
             raise NotImplementedError(
                 f"{type(module).__name__} has a mask, a bias or a selection of keys of its own, "
                 "which trueattn cannot apply to a paged cache; call generate"
@@ -141,7 +154,7 @@ def _attention_forward(
     if isinstance(attention_mask, CompactMask) and attention_mask.dense is not None:
         attention_mask = attention_mask.dense
     if isinstance(attention_mask, CompactMask):
-        options = _from_compact_mask(attention_mask, q_len, kv_len)
+        options = _from_compact_mask(attention_mask, q.shape[0], q_len, kv_len)
     elif attention_mask is None:
         options = _without_mask(module, is_causal, sliding_window, q_len, kv_len)
     else:
@@ -155,6 +168,8 @@ def _attention_forward(
         selected, visible = _selected_keys(indices, q_len, kv_len), options.get("mask")
         options["mask"] = selected if visible is None else selected & visible
     options.update(terms, bias=bias, return_lse=sinks is not None)
+    if biases:
+        options.update(tables.as_options(biases, q, kv_len, options))
 
     if sinks is None:
         return routes.attend(q, k, v, attention_mask, options, keywords), None

@@ -1,6 +1,5 @@
 """The mask that transformers builds for trueattn: a description, in the shape of a tensor."""
 
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -10,14 +9,16 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from trueattn.compat._transformers.internals import captured, code_of
+from trueattn.compat._transformers.programs import Steps, may_pass_functions, record, replay
+from trueattn.compat._transformers.rules import Rule, Window, find_rule
 from trueattn.torch import _private
+from trueattn.torch._assertions import is_free_to_read, require
+from trueattn.torch._functions.tracing import MaskMod
+from trueattn.torch._runtime import is_on_tpu
 
-MaskFunction = Callable[..., Any]
-Window = tuple[int | None, int | None]
-
-_PARTS = ("visible", "q_offset", "segment_ids", "dropped", "dense")
+_PARTS = ("visible", "q_offset", "segment_ids", "dropped", "dense", "kv_offset")
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_SLICE = torch.ops.aten.slice.Tensor
 _CONFIGS_OF_READERS: set[type] = set()
 
 
@@ -43,7 +44,8 @@ class CompactMask(Tensor):
     model that computes with it gets what eager attention would have got: zeros and the type's
     minimum. From then on `dense` is the truth, since the model may write to it.
 
-    `dropped`, (B), counts the real keys of each row that a sliding cache no longer holds.
+    `dropped`, (B), counts the real keys of each row that a sliding cache no longer holds. `steps`
+    and `tables` are a recorded mask function, which counts key 0 as `kv_offset`.
     """
 
     causal: bool
@@ -53,6 +55,8 @@ class CompactMask(Tensor):
     segment_ids: Tensor | None
     dropped: Tensor | None
     dense: Tensor | None
+    kv_offset: Tensor | None
+    steps: Steps
 
     __torch_function__ = _private.no_torch_function
 
@@ -71,25 +75,34 @@ class CompactMask(Tensor):
         segment_ids: Tensor | None,
         dropped: Tensor | None = None,
         dense: Tensor | None = None,
+        kv_offset: Tensor | None = None,
+        steps: Steps = (),
+        *tables: Tensor,
     ) -> None:
         self.like, self.causal, self.window = like, causal, window
         self.visible, self.q_offset, self.segment_ids = visible, q_offset, segment_ids
-        self.dropped, self.dense = dropped, dense
+        self.dropped, self.dense, self.kv_offset, self.steps = dropped, dense, kv_offset, steps
+        # A compiler finds inner tensors by name.
+        self.table_names = tuple(f"table_{number}" for number in range(len(tables)))
+        for name, table in zip(self.table_names, tables, strict=True):
+            setattr(self, name, table)
         self.viewed: CompactMask | None = None
         self.views: list[tuple[weakref.ref[CompactMask], Callable[[Tensor], Tensor]]] = []
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask({tuple(self.shape)}, causal={self.causal}, window={self.window})"
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, Window | None]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in ("like", *_PARTS) if getattr(self, name) is not None]
-        return names, (self.causal, self.window)
+        return [*names, *self.table_names], (self.causal, self.window, self.steps, self.table_names)
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, Tensor], rule: tuple[bool, Window | None], shape: Sequence[int], _: Any
+        parts: dict[str, Any], rule: tuple[Any, ...], shape: Sequence[int], _: Any
     ) -> "CompactMask":
-        return CompactMask(shape, parts["like"], *rule, *(parts.get(name) for name in _PARTS))
+        causal, window, steps, table_names = rule
+        rest = [*(parts.get(name) for name in _PARTS), steps, *(parts[x] for x in table_names)]
+        return CompactMask(shape, parts["like"], causal, window, *rest)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -102,17 +115,20 @@ class CompactMask(Tensor):
                 like = func(mask.like, **kwargs)
                 if like.is_floating_point():
                     return mask._like(like)
-            elif func in _ALIASES:
+            elif func in _ALIASES or (func is _SLICE and mask._is_whole(*cut)):
                 return mask._link(mask._like(mask.like), func)
-            elif func is torch.ops.aten.slice.Tensor and (rows := mask._rows(*cut)) is not None:
+            elif func is _SLICE and (rows := mask._rows(*cut)) is not None:
                 return mask._link(rows, lambda dense: func(dense, *cut))
         args, kwargs = _private.tree_map_only(cls, cls._spell_out, (args, kwargs))
         return func(*args, **kwargs)
 
     def _like(self, like: Tensor) -> "CompactMask":
-        parts = [getattr(self, name) for name in _PARTS]
-        moved = [None if part is None else move(part, like.device) for part in parts]
+        parts = [*(getattr(self, name) for name in _PARTS), self.steps, *_tables(self)]
+        moved: list[Any] = [move(x, like.device) if isinstance(x, Tensor) else x for x in parts]
         return CompactMask(self.shape, like, self.causal, self.window, *moved)
+
+    def _is_whole(self, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> bool:
+        return not start and (end is None or end >= self.shape[axis]) and step == 1
 
     def _rows(self, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
         """A run of queries, as Gemma 4 takes for its last layers. None for any other slice."""
@@ -124,8 +140,8 @@ class CompactMask(Tensor):
             visible = visible[:, :, start:end]
         offset = rows[0] + (0 if self.q_offset is None else self.q_offset)
         shape = (*self.shape[:2], rows.shape[0], self.shape[3])
-        parts = (visible, offset, None, self.dropped)
-        return CompactMask(shape, self.like, self.causal, self.window, *parts)
+        parts = (visible, offset, None, self.dropped, None, self.kv_offset, self.steps)
+        return CompactMask(shape, self.like, self.causal, self.window, *parts, *_tables(self))
 
     def _link(self, view: "CompactMask", take: Callable[[Tensor], Tensor]) -> "CompactMask":
         """Once either is spelled out, the two share memory, so that a write reaches both."""
@@ -153,71 +169,77 @@ class CompactMask(Tensor):
             stacklevel=2,
         )
         query, key = (torch.arange(size, device=self.device) for size in self.shape[2:])
-        ahead = key - query[:, None] - (0 if self.q_offset is None else self.q_offset)
-        left, right = self.window or (None, None)
-        visible = ahead <= 0 if self.causal else torch.ones_like(ahead, dtype=torch.bool)
-        if left is not None:
-            visible = visible & (ahead >= -left)
-        if right is not None:
-            visible = visible & (ahead <= right)
-        if self.visible is not None:
-            visible = visible & self.visible
-        if self.segment_ids is not None:
-            ids = self.segment_ids[:, None, None]
-            visible = visible & (ids == ids.mT)
+        visible = sees(self, query[:, None], key)[:, None]
         dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return dense.masked_fill(~visible, torch.finfo(self.dtype).min)
 
 
-@dataclasses.dataclass
-class _Rule:
-    causal: bool = False
-    window: Window | None = None
-    segment_ids: Tensor | None = None
-    uses_position_ids: bool = False
+# These are no methods, because a compiler does not look into those of a tensor.
 
 
-_AND = code_of("and_masks", "mask_functions")
-_LEFT_WINDOW = code_of("sliding_window_overlay", "sliding_window")
-_BOTH_WINDOWS = code_of("sliding_window_bidirectional_overlay", "sliding_window")
-_PACKED = code_of("packed_sequence_mask_function", "packed_sequence_mask")
-_BY_POSITION_IDS = code_of("remap_positions_for_packed_sequence", "mask_function", "position_ids")
+def _tables(mask: CompactMask) -> list[Tensor]:
+    return [getattr(mask, name) for name in mask.table_names]
 
 
-def _read(function: MaskFunction, rule: _Rule) -> bool:
-    """Adds a mask function to the rule. False if it is not made of the functions that we know."""
-    if function is masking_utils.bidirectional_mask_function:
-        return True
-    if function is masking_utils.causal_mask_function:
-        rule.causal = True
-        return True
-    if torch.compiler.is_dynamo_compiling() and not _private.compiler_reads_closures:
-        return False
-    code = getattr(function, "__code__", False)
-    if code is _AND:
-        return all(_read(part, rule) for part in captured(function, "mask_functions"))
-    if code is _LEFT_WINDOW and rule.window is None:
-        rule.window = (captured(function, "sliding_window") - 1, None)
-    elif code is _BOTH_WINDOWS and rule.window is None:
-        rule.window = (captured(function, "sliding_window"),) * 2
-    elif code is _PACKED and rule.segment_ids is None:
-        rule.segment_ids = captured(function, "packed_sequence_mask")
-    elif code is _BY_POSITION_IDS and rule.segment_ids is None:
-        rule.uses_position_ids = True
-        return _read(captured(function, "mask_function"), rule) and rule.segment_ids is None
-    else:
-        return False
+def mask_mod_of(mask: CompactMask) -> MaskMod:
+    """The recorded function, of a query's position as `q_offset` gives it and a key's index."""
+    steps, tables, origin = mask.steps, _tables(mask), mask.kv_offset
+    is_shared = mask.shape[0] == 1
+
+    def mask_mod(b: Any, h: Any, i: Any, j: Any) -> Any:
+        i, j = (i, j) if origin is None else (i + origin, j + origin)
+        return replay(steps, tables, b.new_zeros(()) if is_shared else b, i, j)
+
+    return mask_mod
+
+
+def sees(mask: CompactMask, queries: Tensor, keys: Tensor) -> Tensor:
+    """For indices that broadcast to (m, n), whether each pair is visible, as (B, m, n)."""
+    rows = torch.arange(mask.shape[0], device=mask.device)[:, None, None]
+    positions = queries + (0 if mask.q_offset is None else mask.q_offset)
+    ahead = keys - positions
+    left, right = mask.window or (None, None)
+    visible = ahead <= 0 if mask.causal else torch.ones_like(ahead, dtype=torch.bool)
+    if left is not None:
+        visible = visible & (ahead >= -left)
+    if right is not None:
+        visible = visible & (ahead <= right)
+    if mask.visible is not None:
+        visible = visible & mask.visible.expand(mask.shape)[rows, 0, queries, keys]
+    if (ids := mask.segment_ids) is not None:
+        visible = visible & (ids[rows, queries] == ids[rows, keys])
+    if mask.steps:
+        visible = visible & mask_mod_of(mask)(rows, None, positions, keys)
+    return visible.expand(mask.shape[0], -1, -1)
+
+
+def _scalar(value: int | Tensor, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=torch.int64, device=device) + value
+
+
+def _steps_by_one(position_ids: Tensor, segment_ids: Tensor, is_stock: bool) -> bool:
+    """Whether distances within a segment are those of the indices, as in transformers' packing."""
+    can_read = is_free_to_read(position_ids)
+    if not can_read and (not is_stock or is_on_tpu(position_ids)):
+        return is_stock
+    rises = segment_ids.diff()
+    holds = ((rises > 0) | ((rises == 0) & (position_ids.diff() == 1))).all()
+    if can_read:
+        return bool(holds)
+    require(holds, "position_ids jump within a packed sequence; expected steps of one")
     return True
 
 
-def _recognize(function: MaskFunction, is_whole_square: bool) -> _Rule | None:
-    rule = _Rule()
-    if not _read(function, rule) or (rule.window is not None and (rule.window[0] or 0) < 0):
-        return None
-    if rule.segment_ids is not None:
-        # Within a packed sequence position ids step by one, so they may be replaced by indices.
-        return rule if is_whole_square else None
-    return None if rule.uses_position_ids else rule
+def _fits(rule: Rule, rows: tuple[int, int], is_whole_square: bool, is_stock: bool) -> bool:
+    """Whether the rule's ids can be options of a call with (batch, queries) `rows`."""
+    ids, positions = rule.segment_ids, rule.position_ids
+    if ids is None:
+        return positions is None
+    if not is_whole_square or ids.shape != rows or ids.dtype not in (torch.int32, torch.int64):
+        return False
+    return positions is None or (
+        positions.shape == rows and _steps_by_one(positions, ids, is_stock)
+    )
 
 
 def build_mask(
@@ -226,7 +248,7 @@ def build_mask(
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    mask_function: MaskMod = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
@@ -254,8 +276,26 @@ def build_mask(
     # The subtraction also copies a static cache's counter, which its layers advance in place.
     offset = q_offset - kv_offset
     is_aligned = not isinstance(offset, Tensor) and offset == 0 and q_length == kv_length
-    rule = _recognize(mask_function, is_aligned and kv_offset == 0)
-    if rule is None:
+    # transformers asks for vmap when a part of the function is not its own.
+    is_stock = not use_vmap
+    rule, recorded = None, None
+    if mask_function is masking_utils.causal_mask_function:
+        rule = Rule(causal=True)
+    elif mask_function is masking_utils.bidirectional_mask_function:
+        rule = Rule()
+    elif (recorded := record(mask_function, like.device, is_stock)) is not None:
+        rule = find_rule(*recorded)
+    is_whole_square = is_aligned and kv_offset == 0
+    if rule is not None and not _fits(rule, (batch_size, q_length), is_whole_square, is_stock):
+        rule = None
+    # A decoded token's one row costs less than tracing in each layer. Pallas takes no functions.
+    if rule is None and (
+        recorded is None
+        or q_length == 1
+        or kv_length == 1
+        or not may_pass_functions()
+        or is_on_tpu(like)
+    ):
         visible = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
         return CompactMask(shape, like, False, None, visible, None, None)
 
@@ -263,13 +303,25 @@ def build_mask(
     if visible is not None:
         visible = visible[:, None, None, kv_offset : kv_offset + kv_length].bool()
     offsets = None
-    if not is_aligned and (rule.causal or rule.window is not None):
-        offsets = torch.zeros((), dtype=torch.int64, device=device) + offset
+    if not is_aligned and (rule is None or rule.causal or rule.window is not None):
+        offsets = _scalar(offset, like.device)
+    if rule is None:
+        assert recorded is not None
+        steps, tables = recorded
+        origin = None if is_whole_square else _scalar(kv_offset, like.device)
+        # The function's owner may change its tensors before the last layer has run.
+        copies = [move(x, like.device).clone(memory_format=torch.contiguous_format) for x in tables]
+        unused = (None, None, None)
+        return CompactMask(
+            shape, like, False, None, visible, offsets, *unused, origin, steps, *copies
+        )
     dropped = None
     # Only a row-invariant model reads this, and that is never compiled.
-    if rule.window is not None and not torch.compiler.is_compiling() and kv_offset > 0:
+    has_left = rule.window is not None and rule.window[0] is not None
+    if has_left and not torch.compiler.is_compiling() and kv_offset > 0:
         dropped = torch.full((batch_size,), kv_offset, device=device)
         if attention_mask is not None:
             dropped = attention_mask[:, :kv_offset].bool().sum(1)
-    parts = (visible, offsets, rule.segment_ids, dropped)
+    ids = None if rule.segment_ids is None else move(rule.segment_ids, like.device).clone()
+    parts = (visible, offsets, ids, dropped)
     return CompactMask(shape, like, rule.causal, rule.window, *parts)

@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from trueattn.compat import _packing
 from trueattn.compat._transformers.layers import Role, role_of
-from trueattn.compat._transformers.mask import CompactMask, move
+from trueattn.compat._transformers.mask import CompactMask, move, sees
 from trueattn.torch._assertions import check, is_free_to_read
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -38,13 +38,17 @@ def _check_chunks(module: Any, mask: Tensor | None, ids: Tensor, kv_len: int) ->
         "over the row. Pass position_ids too, with use_cache=False and no attention_mask, as for "
         'attn_implementation="eager"'
     )
-    visible = mask.visible
-    if visible is None or visible.shape[-2:] != (ids.shape[1],) * 2:
+    is_square = mask.shape[2] == mask.shape[3] == ids.shape[1]
+    if not is_square or not (
+        mask.steps or (mask.visible is not None and mask.visible.shape[2] > 1)
+    ):
         raise ValueError(message)
     places = torch.arange(ids.shape[1], device=ids.device)
     goes_on = ids.diff(prepend=ids[:, :1] - 1) == 0
     in_sequence = places - places.where(~goes_on, 0).cummax(1).values
-    is_real, sees_previous = (visible[:, 0].diagonal(offset, -2, -1) for offset in (0, -1))
+    is_real, sees_previous = (
+        sees(mask, places[None, back:], places[None, back:] - back)[:, 0] for back in (0, 1)
+    )
     matters = goes_on[:, 1:] & is_real[:, 1:] & is_real[:, :-1]
     check((~matters | (sees_previous == (in_sequence[:, 1:] % size != 0))).all(), message)
 
@@ -94,8 +98,13 @@ def explicit_packing(
     q_ids, kv_ids = q_ids.view(batch, q_len), kv_ids.view(batch, kv_len)
     _check_chunks(module, mask, q_ids, kv_len)
     if isinstance(mask, CompactMask) and mask.segment_ids is not None:
-        # The mask may separate more. Neither id ever falls, so the sum steps wherever one does.
-        q_ids, kv_ids = (ids + mask.segment_ids for ids in (q_ids, kv_ids))
+        # The mask may separate more. Each pair of ids gets one of its own, in their order.
+        more = mask.segment_ids.long()
+        count = more.max() - more.min() + 1
+        q_ids, kv_ids = (ids * count + more for ids in (q_ids, kv_ids))
+    if isinstance(mask, CompactMask) and not mask.causal and mask.window is None:
+        # Only a function may read a query's position, and expects that of the mask.
+        return {"q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
     if positions is not None:
         first_keys = kv_len * torch.arange(batch, device=q.device)
         positions = positions.view(batch, q_len) - first_keys[:, None]

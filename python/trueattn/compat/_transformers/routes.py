@@ -17,8 +17,10 @@ def _invariantly(
 ) -> Any:
     if mask is not None and not isinstance(mask, CompactMask):
         raise invariance.refusal("a 4-D attention_mask does not say where its sequences begin")
-    if options["bias"] is not None:
+    if options["bias"] is not None or "score_mod" in options:
         raise invariance.refusal("its position_bias is indexed by row, and not by sequence")
+    if "mask_mod" in options:
+        raise invariance.refusal(starts.MORE_THAN_A_RULE)
     if (ids := options.get("q_segment_ids")) is not None:
         check(starts.are_in_order(ids), "Sequences numbered out of order cannot be row-invariant")
     packs = starts.as_packs(options, q, k.shape[1])
@@ -30,12 +32,14 @@ def _invariantly(
 
 
 def _may_become_starts(options: dict[str, Any]) -> bool:
-    """A mask, a bias and a seed's dropout mask are indexed by row, and a pack's by sequence."""
+    """Masks, biases, functions and dropout are indexed by row, and a pack's by sequence."""
     ids = options.get("q_segment_ids")
+    if ids is None or "score_mod" in options or "mask_mod" in options:
+        return False
     is_plain = options.get("mask") is None and options["bias"] is None and options["dropout"] == 0
     # A traced program may be bound for ONNX, which has no packs.
     is_traced = torch.compiler.is_compiling() or _private.is_jit_tracing()
-    return is_plain and not is_traced and ids is not None and ids.numel() > 0
+    return is_plain and not is_traced and ids.numel() > 0
 
 
 def attend(

@@ -15,6 +15,8 @@ from trueattn.torch._assertions import check, is_free_to_read
 # Every back end's chunk of keys divides this, so a shift by it moves no tile.
 CHUNK = 1024
 
+MORE_THAN_A_RULE = "its mask is more than causality, a window, padding and packing"
+
 _BY_ROW = ("mask", "q_offset", "q_positions", "q_segment_ids", "kv_segment_ids")
 _HOLE = (
     "attention_mask has padding between real tokens, which cannot be row-invariant; expected "
@@ -53,7 +55,7 @@ def _sequences(q_ids: Tensor, kv_ids: Tensor, at_most: int) -> tuple[Tensor, Ten
 def _real_span(visible: Tensor) -> tuple[Tensor, Tensor]:
     """The first real key of each row and the end of the real ones, both (B, 1)."""
     if visible.shape[1:3] != (1, 1):
-        raise refusal("its mask is more than causality, a window, padding and packing")
+        raise refusal(MORE_THAN_A_RULE)
     is_real = visible[:, 0, 0]
     first = (is_real.cumsum(1) == 0).sum(1, keepdim=True)
     end = first + is_real.sum(1, keepdim=True)
