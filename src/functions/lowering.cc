@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "functions/linear_form.h"
 #include "functions/ranges.h"
@@ -196,7 +197,11 @@ class Lowerer {
   Value unary(int op, const Value& x) {
     if (op == TRUEATTN_OP_NEGATE && g_[x.node].kind != Kind::kReal)
       return linear(x.form.times(-1), x.fault);
-    const int node = g_.apply(op, x.node);
+    // No bucket's edge depends on the score, so its log may take the faster route.
+    const bool by_log2 = op == TRUEATTN_OP_LOG && x.reads_score && p_.q.type != DType::kFloat64;
+    const int node = by_log2 ? g_.apply(TRUEATTN_OP_MULTIPLY, g_.apply(TRUEATTN_OP_LOG2, x.node),
+                                        g_.real(std::numbers::ln2))
+                             : g_.apply(op, x.node);
     return node == x.node ? x : made(node, x.fault, x.hidden_fault);
   }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formulas/functions/indices.h"
+#include "formulas/functions/ranges.h"
 #include "trueattn/functions.h"
 
 namespace trueattn::functions {
@@ -32,20 +33,6 @@ constexpr bool is_by_pair(Axes axes) { return (axes & kPair) == kPair; }
 constexpr int bytes_of(Kind kind, DType real) {
   return kind == Kind::kReal ? size_of(real) : kind == Kind::kInt32 ? 4 : 8;
 }
-
-// The integers low <= x <= high.
-struct Range {
-  i64 low = LLONG_MIN, high = LLONG_MAX;
-
-  bool operator==(const Range&) const = default;
-  bool is_point() const { return low == high; }
-  bool holds(i64 x) const { return low <= x && x <= high; }
-  bool is_within(Range other) const { return other.low <= low && high <= other.high; }
-  Range with(Range other) const { return {lesser(low, other.low), greater(high, other.high)}; }
-  Range clamped_to(Range other) const {
-    return {clamped(low, other.low, other.high), clamped(high, other.low, other.high)};
-  }
-};
 
 constexpr Range kNoIntegers{LLONG_MAX, LLONG_MIN}, kBools{0, 1}, kInt32s{INT_MIN, INT_MAX};
 

@@ -1,4 +1,4 @@
-// Interval arithmetic. It narrows integers to 32 bits, drops checks of indices, and finds the tiles
+// The ranges of nodes. They narrow integers to 32 bits, drop checks of indices, and find the tiles
 // that a mask function hides.
 #pragma once
 

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "formulas/functions/exact_sum.h"
+#include "formulas/functions/ranges.h"
 #include "support/run.h"
 
 namespace trueattn::testing {
@@ -92,6 +93,48 @@ TEST(Expressions, WhateverTheValidatorAcceptsRunsAndRepeats) {
       EXPECT_THAT(array.values(),
                   ::testing::Pointwise(::testing::NanSensitiveDoubleEq(), once.at(name).values()));
   }
+}
+
+template <auto kOperation, auto kInterval>
+void expect_encloses() {
+  const std::vector<i64> ends = {INT64_MIN, INT64_MIN + 1, -(1LL << 32), -9, -1, 0, 1, 2, 7, 62, 64,
+                                 1LL << 31, 1LL << 62,     INT64_MAX};
+  Random random(0);
+  const auto draw = [&] {
+    std::array<i64, 3> x{random.choice(ends), random.choice(ends), random.choice(ends)};
+    if (random.chance(0.5)) std::ranges::generate(x, [&] { return random.integer(-20, 20); });
+    if (random.chance(0.3)) x[0] = x[1] = x[2];
+    std::ranges::sort(x);
+    return std::pair(x[1], functions::Range{x[0], x[2]});
+  };
+  for (int trial = 0; trial < 5000; ++trial) {
+    const auto [x, xs] = draw();
+    const auto [y, ys] = draw();
+    ASSERT_TRUE(kInterval(xs, ys).holds(kOperation(x, y))) << x << ", " << y;
+  }
+}
+
+TEST(Intervals, HoldEveryResult) {
+#define TRUEATTN_CHECK(name) expect_encloses<operations::name<i64>, functions::intervals::name>()
+  TRUEATTN_CHECK(add);
+  TRUEATTN_CHECK(subtract);
+  TRUEATTN_CHECK(multiply);
+  TRUEATTN_CHECK(floor_divide);
+  TRUEATTN_CHECK(trunc_divide);
+  TRUEATTN_CHECK(floor_remainder);
+  TRUEATTN_CHECK(trunc_remainder);
+  TRUEATTN_CHECK(minimum);
+  TRUEATTN_CHECK(maximum);
+  TRUEATTN_CHECK(less);
+  TRUEATTN_CHECK(less_equal);
+  TRUEATTN_CHECK(equal);
+  TRUEATTN_CHECK(not_equal);
+  TRUEATTN_CHECK(bit_and);
+  TRUEATTN_CHECK(bit_or);
+  TRUEATTN_CHECK(bit_xor);
+  TRUEATTN_CHECK(shift_left);
+  TRUEATTN_CHECK(shift_right);
+#undef TRUEATTN_CHECK
 }
 
 template <class Real>

@@ -39,6 +39,8 @@ OTHER_KEYWORDS = {
     "seed",
     "dropout_origin",
     "row_invariant",
+    "score_mod",
+    "mask_mod",
 }
 STARTS = {"q_starts", "kv_starts"}
 
@@ -64,8 +66,9 @@ def test_the_generated_tables_are_fresh():
     ],
 )
 def test_a_row_that_would_fail_silently_is_refused(tmp_path, file, old, new, message):
-    for name in (TABLE, HEADER, "python/trueattn/_operand_table.py", "julia/src/operands.jl"):
-        (tmp_path / name).parent.mkdir(parents=True)
+    generated = ("python/trueattn/_operand_table.py", "julia/src/operands.jl")
+    for name in (TABLE, HEADER, "include/trueattn/functions.h", *generated):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / file).write_text((ROOT / file).read_text().replace(old, new))
     assert message in check_tables(tmp_path)
@@ -110,7 +113,7 @@ def test_every_argument_reaches_the_validator(front_end, name):
         module.attention(q, q, q, **{keyword: too_many})
 
 
-@pytest.mark.parametrize("name", [*TRAINED, *REFUSED])
+@pytest.mark.parametrize("name", [name for name in (*TRAINED, *REFUSED) if name in ARGUMENTS])
 def test_every_float_argument_has_a_gradient_or_raises(name):
     arguments = {x: torch.tensor(operand(x)).double() for x in {*REQUIRED, name}}
     leaf = arguments[name].requires_grad_()

@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from test_torch_dtensor import EVERYTHING, sharded
 from torch_support import assert_same_bits, check, to_torch
 from trueattn import _block_mask
 from trueattn.torch import attention, block_mask, packed_attention, ring_attention
+from trueattn.torch._functions import tracing
 
 
 def random_step(seed, function, device="cpu", q_offset=-3):
@@ -97,6 +99,105 @@ def test_a_changed_closure_is_seen(compiled):
         torch.testing.assert_close(ours(), run(functools.partial(dense_attention, torch)))
 
 
+GLOBAL_GAIN = 1.0
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.gain = torch.nn.Parameter(torch.randn(21)), 1.0
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+
+def test_no_route_to_a_number_leaves_a_kept_trace_stale(monkeypatch):
+    x, holder, items = layer_inputs()[0], Holder(), [1.0, {"gain": 1.0}]
+    number, table, other, data, array = (
+        1,
+        torch.randn(21),
+        torch.randn(21),
+        torch.ones(1),
+        np.ones(1),
+    )
+
+    def inner(score, gain=1.0):
+        return score * gain * number
+
+    functions = [
+        lambda s, b, h, i, j: s * GLOBAL_GAIN + table[j] - other[i],
+        lambda s, b, h, i, j: s * holder.gain + holder.table[j],
+        lambda s, b, h, i, j: s * holder.doubled,
+        lambda s, b, h, i, j: sum(s * x for x in (items[0], items[1]["gain"], number)),
+        lambda s, b, h, i, j: inner(s) + table[j % table.shape[0]],
+        lambda s, b, h, i, j: s * float(data),
+        lambda s, b, h, i, j: s if data > 1 else -s,
+        lambda s, b, h, i, j: s * data.item(),
+        lambda s, b, h, i, j: s + (table * data)[j],
+        lambda s, b, h, i, j: s * array[0],
+        lambda s, b, h, i, j: s * (holder if number else None).gain,
+        lambda s, b, h, i, j: s * (number << 30) / 2**30 + (1 / (s * 0 + items[0])).sign() * j,
+    ]
+
+    def check_all():
+        for function in functions:
+            options = {"score_mod": function, "mask_mod": earlier, "q_offset": 0}
+            torch.testing.assert_close(
+                attention(x, x, x, **options),
+                dense_attention(torch, x, x, x, **options),
+                atol=1e-5,
+                rtol=0,
+            )
+
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "GLOBAL_GAIN", 0.5),
+        lambda: setattr(holder, "gain", 0.25),
+        lambda: setattr(holder, "table", torch.nn.Parameter(torch.randn(30))),
+        lambda: items[1].update(gain=-2.0),
+        lambda: items.insert(0, items.pop(0) * -1),
+        lambda: setattr(inner, "__defaults__", (0.5,)),
+        lambda: data.add_(1),
+        lambda: array.fill(0.5),
+    ):
+        change()
+        check_all()
+    number, other = 2, table
+    check_all()
+    table = torch.randn(25)
+    check_all()
+
+
+def test_a_repeated_call_traces_nothing_and_keeps_no_tensor(monkeypatch):
+    x, table = layer_inputs()
+    layer(x, table)
+    monkeypatch.setattr(tracing, "_trace", None)
+    table = 2 * table.detach()
+    torch.testing.assert_close(layer(x.detach(), table), dense_layer(x, table))
+    alive = weakref.ref(table)
+    del table
+    assert alive() is None
+
+
+@pytest.mark.parametrize("name", ["log", "log2", "erf"])
+def test_the_vectorised_functions_are_accurate(name):
+    magnitudes = torch.cat([torch.logspace(-37, 38, 999), torch.linspace(0, 5, 9999)])
+    x = torch.cat([magnitudes, -magnitudes[::7], torch.tensor([math.nan, math.inf])])
+    # With one key, the LSE is the logit. An infinite score would not reach the function.
+    x = x if name == "log2" else x[:-1]
+    one = torch.ones(1, 1, 1)
+
+    def score_mod(score, b, h, i, j):
+        return getattr(torch, name)(x[i] if name == "log2" else score).clamp(-1e3, 1e3)
+
+    _, lse = attention(x.view(-1, 1, 1), one, one, score_mod=score_mod, q_offset=0, return_lse=True)
+    exact = getattr(x.double(), name)().clamp(-1e3, 1e3)
+    torch.testing.assert_close(
+        lse[0].double(), exact, rtol=1e-6 if name == "erf" else 4e-7, atol=0, equal_nan=True
+    )
+
+
 def with_every_operator(x, table, function=attention):
     n, gain = x.shape[1], 1 / x.shape[1]
 
@@ -143,6 +244,14 @@ def test_under_checkpointing(reentrant):
     out = torch.utils.checkpoint.checkpoint(layer, *inputs, use_reentrant=reentrant)
     out.sin().sum().backward()
     assert_same_bits([out, *[x.grad for x in inputs]], step(layer, inputs))
+
+
+def test_under_a_compiled_checkpoint():
+    def run(*inputs):
+        return torch.utils.checkpoint.checkpoint(layer, *inputs, use_reentrant=False)
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert_same_bits(step(compiled, layer_inputs()), step(layer, layer_inputs()))
 
 
 def test_an_exported_program_keeps_its_functions():

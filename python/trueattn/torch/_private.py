@@ -42,6 +42,12 @@ def runs_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
     return function
 
 
+def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Within a compiled checkpoint, even entering and leaving a mode counts as an unsafe effect."""
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return unchecked(function, *arguments)
+
+
 @functools.cache
 def compile_operators_of(cls: type) -> None:
     """Makes `torch.compile` call the operators of an instance x where it would not.
@@ -144,9 +150,6 @@ record_operator: Callable[[str, list[Any]], contextlib.AbstractContextManager[An
 
 
 # Questions about a call.
-
-# Whether `torch.compile` can read what a function that it has seen made has captured.
-compiler_reads_closures = torch.__version__ >= "2.16"
 
 # Whether this is a cotangent under `is_grads_batched`, which predates `torch.vmap`.
 is_legacy_batched: Callable[[Tensor], bool] = _find(

@@ -72,13 +72,37 @@ struct RealMath {
   static HWY_INLINE V floor(V x) { return hn::Floor(x); }
   static HWY_INLINE V abs(V x) { return hn::Abs(x); }
 
+  // Both are minimax fits for float, with relative errors below 6e-8 before rounding.
+  static HWY_INLINE V log2(V x) {
+    const Tag<int32_t> ints;
+    const auto bits = hn::BitCast(ints, x);
+    // x = 2^exponent * (1 + rest), with 1 + rest between the square roots of 1 / 2 and of 2.
+    const auto exponent = hn::ShiftRight<23>(bits - hn::Set(ints, 0x3f3504f3));
+    const V rest = hn::BitCast(Tag<Real>(), bits - hn::ShiftLeft<23>(exponent)) - splat(1.0F);
+    const V slope = polynomial(
+        rest, std::array{0.125838235F, -0.207272157F, 0.215716258F, -0.238944545F, 0.287916154F,
+                         -0.360703677F, 0.480910659F, -0.721347332F, 1.44269502F});
+    const V usual = hn::MulAdd(rest, slope, hn::ConvertTo(Tag<Real>(), exponent));
+    const V unusual = hn::IfThenElse(x < splat(0.0F), splat<Real>(NAN), splat(-kInfinity<Real>));
+    const V finite = hn::IfThenElse(x < splat(std::numeric_limits<Real>::min()), unusual, usual);
+    return hn::IfThenElse(x < splat(kInfinity<Real>), finite, x);
+  }
+  static HWY_INLINE V erf(V x) {
+    const V size = hn::IfThenElse(hn::Abs(x) > splat(4.0F), splat(4.0F), hn::Abs(x));
+    const V log_of_erfc =
+        size * polynomial(size, std::array{-4.07036605e-05F, 0.000380968559F, -0.00125165342F,
+                                           -0.000205849137F, 0.0193218142F, -0.102814443F,
+                                           -0.636616468F, -1.12837923F});
+    return hn::CopySign(expm1_of_nonpositive(log_of_erfc), x);
+  }
+
   // These are nearly always hoisted, and a bucket's edge may depend on their last bit.
   static Real exp2(Real x) { return std::exp2(x); }
   static Real expm1(Real x) { return std::expm1(x); }
   static Real log(Real x) { return std::log(x); }
-  static Real log2(Real x) { return std::log2(x); }
+  static Real one_log2(Real x) { return std::log2(x); }
   static Real log1p(Real x) { return std::log1p(x); }
-  static Real erf(Real x) { return std::erf(x); }
+  static Real one_erf(Real x) { return std::erf(x); }
   static Real sin(Real x) { return std::sin(x); }
   static Real cos(Real x) { return std::cos(x); }
   static Real power(Real x, Real y) { return std::pow(x, y); }
@@ -92,40 +116,74 @@ struct RealMath {
   }
 };
 
+// The elements of a table that a run reads.
+struct Places {
+  std::array<u32, kMaxRunLanes> of_lane;  // All ones where it is outside.
+  bool are_inside, are_even;              // Evenly spaced.
+  int step;
+
+  HWY_NOINLINE Places(const functions::Table& table, Lanes rows, Lanes columns, int count) {
+    const Tag<uint32_t> d;
+    const auto height = hn::Set(d, table.rows), width = hn::Set(d, table.columns);
+    const auto place_of = [&](int lane) {
+      return *rows.at<u32>(lane) * table.columns + *columns.at<u32>(lane);
+    };
+    step = count > 1 ? static_cast<int>(place_of(1) - place_of(0)) : 0;
+    auto even = hn::Set(d, place_of(0)) + hn::Iota(d, 0) * hn::Set(d, step);
+    const auto stride = hn::Set(d, static_cast<u32>(step) * kLanes<uint32_t>);
+    auto any_outside = hn::Zero(d), any_uneven = hn::Zero(d);
+    for (int j = 0; j < count; j += kLanes<uint32_t>, even = even + stride) {
+      const auto row = hn::LoadU(d, rows.at<u32>(j)), column = hn::LoadU(d, columns.at<u32>(j));
+      auto outside = hn::Not(hn::VecFromMask(d, hn::And(row < height, column < width)));
+      const auto place = hn::Or(row * width + column, outside);
+      auto uneven = hn::Xor(place, even);
+      if (j + kLanes < uint32_t >> count) {
+        outside = hn::IfThenElseZero(hn::FirstN(d, count - j), outside);
+        uneven = hn::IfThenElseZero(hn::FirstN(d, count - j), uneven);
+      }
+      hn::StoreU(place, d, &of_lane[j]);
+      any_outside = hn::Or(any_outside, outside);
+      any_uneven = hn::Or(any_uneven, uneven);
+    }
+    are_inside = hn::AllTrue(d, any_outside == hn::Zero(d));
+    are_even = hn::AllTrue(d, any_uneven == hn::Zero(d));
+  }
+};
+
 template <class Out, DType kType>
 void load(const Node& node, const Lanes* values, const Line* tables, void* results, int count) {
   const Line table = tables[node.op - TRUEATTN_OP_LOAD_REAL].from(node.table.start);
-  const Lanes rows = values[node.in[0]];
-  const Lanes columns = values[node.in[1]];
-  const u32 height = node.table.rows;
-  const u32 width = node.table.columns;
-  const auto element = [&](i64 index) HWY_ATTR -> Out {
+  const auto element = [data = table.data](i64 index) HWY_ATTR -> Out {
     if constexpr (kType == DType::kBool) {
-      return table.data[index] != 0 ? 1 : 0;
+      return data[index] != 0 ? 1 : 0;
     } else if constexpr (op::kIsReal<Out>) {
-      return load_real<Out>(table.data, kType, index);
+      return load_real<Out>(data, kType, index);
     } else {
-      return static_cast<Out>(load_integer(table.data, kType, index));
+      return static_cast<Out>(load_integer(data, kType, index));
     }
   };
-  for (int j = 0; j < count; j += kBlockLanes) {
-    Out* const out = static_cast<Out*>(results) + j;
-    const u32* const row = rows.at<u32>(j);
-    const u32* const column = columns.at<u32>(j);
-    std::array<u32, kBlockLanes> place, is_inside;
-    u32 all_inside = 1;
-#pragma omp simd reduction(& : all_inside)
-    for (int lane = 0; lane < kBlockLanes; ++lane) {
-      is_inside[lane] = (row[lane] < height) & (column[lane] < width);
-      place[lane] = (row[lane] * width + column[lane]) & -is_inside[lane];
-      all_inside &= is_inside[lane];
+  const Places places(node.table, values[node.in[0]], values[node.in[1]], count);
+  Out* const out = static_cast<Out*>(results);
+  const i64 first = places.of_lane[0] * table.stride;
+  if (!places.are_inside) {
+    for (int lane = 0; lane < count; ++lane) {
+      const u32 place = places.of_lane[lane];
+      out[lane] = place == ~0U ? std::numeric_limits<Out>::quiet_NaN()  // Or 0.
+                               : element(place * table.stride);
     }
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kBlockLanes; ++lane) out[lane] = element(place[lane] * table.stride);
-    for (int lane = 0; all_inside == 0 && lane < kBlockLanes; ++lane) {
-      if (is_inside[lane] == 0) out[lane] = std::numeric_limits<Out>::quiet_NaN();  // Or 0.
-    }
+  } else if (places.are_even && places.step == 0) {
+    const Out value = element(first);
+#pragma omp simd
+    for (int lane = 0; lane < count; ++lane) out[lane] = value;
+  } else if (places.are_even && places.step * table.stride == 1) {
+#pragma omp simd
+    for (int lane = 0; lane < count; ++lane) out[lane] = element(first + lane);
+  } else {
+#pragma GCC unroll 8
+    for (int lane = 0; lane < count; ++lane)
+      out[lane] = element(places.of_lane[lane] * table.stride);
   }
+  std::fill(out + count, out + round_up(count, kBlockLanes), Out{});
 }
 
 #define TRUEATTN_BY_LANE(operation, ...) \
@@ -181,6 +239,10 @@ Instruction for_integers(int operation) {
 template <class Real>
 Instruction for_reals(int operation) {
   using Math = RealMath<Real>;
+  if constexpr (sizeof(Real) == 4) {
+    if (operation == TRUEATTN_OP_LOG2) return by_vector<Real, &Math::log2>;
+    if (operation == TRUEATTN_OP_ERF) return by_vector<Real, &Math::erf>;
+  }
   switch (operation) {
     TRUEATTN_BY_VECTOR(TRUEATTN_OP_ABS, abs);
     TRUEATTN_BY_VECTOR(TRUEATTN_OP_FLOOR, floor);
@@ -201,9 +263,9 @@ Instruction for_reals(int operation) {
     TRUEATTN_BY_LANE(TRUEATTN_OP_EXP2, Math::exp2);
     TRUEATTN_BY_LANE(TRUEATTN_OP_EXPM1, Math::expm1);
     TRUEATTN_BY_LANE(TRUEATTN_OP_LOG, Math::log);
-    TRUEATTN_BY_LANE(TRUEATTN_OP_LOG2, Math::log2);
+    TRUEATTN_BY_LANE(TRUEATTN_OP_LOG2, Math::one_log2);
     TRUEATTN_BY_LANE(TRUEATTN_OP_LOG1P, Math::log1p);
-    TRUEATTN_BY_LANE(TRUEATTN_OP_ERF, Math::erf);
+    TRUEATTN_BY_LANE(TRUEATTN_OP_ERF, Math::one_erf);
     TRUEATTN_BY_LANE(TRUEATTN_OP_SIN, Math::sin);
     TRUEATTN_BY_LANE(TRUEATTN_OP_COS, Math::cos);
     default:

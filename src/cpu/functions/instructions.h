@@ -7,7 +7,7 @@
 namespace trueattn::cpu {
 
 // Instructions read and write whole blocks.
-constexpr int kBlockLanes = 16;
+constexpr int kBlockLanes = 16, kMaxRunLanes = 256;
 
 // A value for each lane, or one block of equal values that stands for all.
 struct Lanes {

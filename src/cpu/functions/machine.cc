@@ -23,12 +23,30 @@ void fill_block(void* block, T x) {
   std::fill_n(static_cast<T*>(block), kBlockLanes, x);
 }
 
+void fill_with_integer(void* block, Kind kind, i64 x) {
+  kind == Kind::kInt32 ? fill_block(block, static_cast<int>(x)) : fill_block(block, x);
+}
+
 template <class Bits>
 void fill_block_from(void* block, const char* element) {
   Bits bits;
   std::memcpy(&bits, element, sizeof(Bits));
   for (int lane = 0; lane < kBlockLanes; ++lane)
     std::memcpy(static_cast<char*>(block) + lane * sizeof(Bits), &bits, sizeof(Bits));
+}
+
+// The operand that an AND or an OR of bools returns unchanged, or -1.
+int operand_passed_on(const functions::Program& program, int n, const Range* ranges) {
+  const Node& node = program[n];
+  const bool is_logic = node.op == TRUEATTN_OP_AND || node.op == TRUEATTN_OP_OR;
+  if (!is_logic || node.kind != Kind::kInt32) return -1;
+  const i64 neutral = node.op == TRUEATTN_OP_AND ? 1 : 0;
+  for (int i = 0; i < 2; ++i) {
+    const int other = node.in[1 - i];
+    if (ranges[node.in[i]] == Range{neutral, neutral} && ranges[other] == functions::kBools)
+      return other;
+  }
+  return -1;
 }
 
 }  // namespace
@@ -78,7 +96,9 @@ MachineMemory::MachineMemory(Workspace& w, size_t nodes, size_t register_bytes)
     : registers(w.take<char>(static_cast<i64>(register_bytes))),
       values(w.take<Lanes>(static_cast<i64>(nodes))),
       places(w.take<functions::Layout::OfEntry>(static_cast<i64>(nodes))),
-      ranges(w.take<Range>(static_cast<i64>(nodes))) {}
+      ranges(w.take<Range>(static_cast<i64>(nodes))),
+      settled(w.take<i64>(static_cast<i64>(nodes) * kBlockLanes)),
+      runs(w.take<bool>(static_cast<i64>(nodes))) {}
 
 Machine::Machine(const Problem& p, const Entry& b, const Routine& routine,
                  std::span<const HoistedArray> arrays, const MachineMemory& memory)
@@ -87,14 +107,14 @@ Machine::Machine(const Problem& p, const Entry& b, const Routine& routine,
     const Node& node = routine.program()[n];
     void* const own = register_of(n);
     memory.values[n] = {own, routine.steps_[n].varies ? ~0 : 0};
+    memory.runs[n] = !node.is_constant();
     if (node.is_load()) {
       const Operand& tables = tables_of(p, node.op);
       tables_[node.op - TRUEATTN_OP_LOAD_REAL] = {tables.address(b), tables.type, tables.stride[0]};
     } else if (node.op == functions::kHoisted) {
       memory.places[n] = arrays[node.value].layout.of(p, b);
     } else if (node.op == TRUEATTN_OP_INTEGER) {
-      node.kind == Kind::kInt32 ? fill_block(own, static_cast<int>(node.value))
-                                : fill_block(own, node.value);
+      fill_with_integer(own, node.kind, node.value);
     } else if (node.op == TRUEATTN_OP_REAL) {
       p.q.type == DType::kFloat64 ? fill_block(own, node.real())
                                   : fill_block(own, static_cast<float>(node.real()));
@@ -106,6 +126,7 @@ void Machine::run(int head, int query, int key, int count) const {
   const Node* const nodes = routine_.program().data();
   const int steps = static_cast<int>(routine_.steps_.size());
   for (int n = 0; n < steps; ++n) {
+    if (!memory_.runs[n]) continue;
     const Routine::Step& step = routine_.steps_[n];
     const int op = nodes[n].op;
     const int lanes = step.varies ? count : kBlockLanes;
@@ -149,7 +170,7 @@ void Machine::count_indices(int node, int head, int query, int key, int count) c
   }
 }
 
-Range Machine::bound(int node, TokenSpan heads, TokenSpan queries, TokenSpan keys) const {
+Range Machine::bound(int node, TokenSpan heads, KeyRange queries, KeyRange keys) const {
   const functions::Program& program = routine_.program();
   functions::find_ranges(program, memory_.ranges, [&](const Node& source) {
     return source.is_load()
@@ -159,19 +180,41 @@ Range Machine::bound(int node, TokenSpan heads, TokenSpan queries, TokenSpan key
   return memory_.ranges[node];
 }
 
-Range Machine::bound_of_array(int node, TokenSpan heads, TokenSpan queries, TokenSpan keys) const {
+Machine::Focus Machine::focus(int result, TokenSpan heads, KeyRange queries, KeyRange keys) {
+  const functions::Program& program = routine_.program();
+  const Range* const ranges = memory_.ranges;
+  if (bound(result, heads, queries, keys).is_point()) return {ranges[result], result};
+  for (int same = result; same >= 0; same = operand_passed_on(program, same, ranges)) result = same;
+  std::fill_n(memory_.runs, program.size(), false);
+  memory_.runs[result] = true;
+  for (int n = result; n >= 0; --n) {
+    const Node& node = program[n];
+    if (!memory_.runs[n]) continue;
+    if (node.is_constant()) {
+      memory_.runs[n] = false;
+    } else if (node.kind != Kind::kReal && ranges[n].is_point()) {
+      memory_.runs[n] = false;
+      i64* const block = memory_.settled + i64{n} * kBlockLanes;
+      fill_with_integer(block, node.kind, ranges[n].low);
+      memory_.values[n] = {block, 0};
+    } else {
+      memory_.values[n] = {register_of(n), routine_.steps_[n].varies ? ~0 : 0};
+      for (const int operand : node.in) {
+        if (operand >= 0) memory_.runs[operand] = true;
+      }
+    }
+  }
+  return {ranges[result], result};
+}
+
+Range Machine::bound_of_array(int node, TokenSpan heads, KeyRange queries, KeyRange keys) const {
   const HoistedArray& array = arrays_[routine_.program()[node].value];
   const functions::Layout::OfEntry& place = memory_.places[node];
-  const int first_query =
-      place.query_stride < 0 ? queries.first + queries.count - 1 : queries.first;
-  const i64 count = 1 + (place.query_stride == 0 ? 0 : queries.count - 1) +
-                    (place.key_stride == 0 ? 0 : keys.count - 1);
   Range range = functions::kNoIntegers;
   for (int n = 0; n < (place.head_stride == 0 ? 1 : heads.count); ++n) {
-    char* const first =
-        array.data + place(heads.first + n, first_query, keys.first) * array.element_bytes;
-    range = range.with(
-        range_in({first, array.element_bytes == 4 ? DType::kInt32 : DType::kInt64, 1}, count));
+    const auto [first, count] = place.of_tile(heads.first + n, queries, keys);
+    const DType type = array.element_bytes == 4 ? DType::kInt32 : DType::kInt64;
+    range = range.with(range_in({array.data + first * array.element_bytes, type, 1}, count));
   }
   return range;
 }

@@ -10,8 +10,6 @@
 
 namespace trueattn::cpu {
 
-constexpr int kMaxRunLanes = 256;
-
 struct HoistedArray {
   functions::Layout layout;
   int element_bytes;
@@ -49,6 +47,8 @@ struct MachineMemory {
   Lanes* values;
   functions::Layout::OfEntry* places;
   functions::Range* ranges;
+  i64* settled;  // A block for each node.
+  bool* runs;
 
   MachineMemory(Workspace& w, size_t nodes, size_t register_bytes);
 };
@@ -69,13 +69,20 @@ class Machine {
   Lanes operator[](int node) const { return memory_.values[node]; }
 
   // Holds the node's value at all these pairs.
-  functions::Range bound(int node, TokenSpan heads, TokenSpan queries, TokenSpan keys) const;
+  functions::Range bound(int node, TokenSpan heads, KeyRange queries, KeyRange keys) const;
+
+  // Until the next such call, runs are among these pairs and give only the bool `result`. They skip
+  // what the ranges of the values there settle.
+  struct Focus {
+    functions::Range range;  // Of the result.
+    int node;                // It has the result's value, unless the range is a point.
+  };
+  Focus focus(int result, TokenSpan heads, KeyRange queries, KeyRange keys);
 
  private:
   void read_array(int node, int head, int query, int key) const;
   void count_indices(int node, int head, int query, int key, int count) const;
-  functions::Range bound_of_array(int node, TokenSpan heads, TokenSpan queries,
-                                  TokenSpan keys) const;
+  functions::Range bound_of_array(int node, TokenSpan heads, KeyRange queries, KeyRange keys) const;
   functions::Range bound_of_load(const functions::Node& node) const;
 
   const Problem& p_;

@@ -47,6 +47,16 @@ class Layout {
     TRUEATTN_INLINE i64 operator()(int head, int query, int key) const {
       return first + head * head_stride + query * query_stride + key * key_stride;
     }
+
+    // What a tile reads of an array that is not by pair: `count` elements from `first` on.
+    struct Run {
+      i64 first, count;
+    };
+    TRUEATTN_INLINE Run of_tile(int head, KeyRange queries, KeyRange keys) const {
+      return {(*this)(head, query_stride < 0 ? queries.end - 1 : queries.begin, keys.begin),
+              1 + (query_stride == 0 ? 0 : queries.size() - 1) +
+                  (key_stride == 0 ? 0 : keys.size() - 1)};
+    }
   };
 
   TRUEATTN_INLINE Layout(const Problem& p, Axes axes)

@@ -15,7 +15,7 @@ from trueattn._expressions import INTEGERS
 from trueattn._operands import Op
 from trueattn.torch import _private
 from trueattn.torch._functions.scalars import Scalar, Trace
-from trueattn.torch._functions.tracing import MaskMod, _call
+from trueattn.torch._functions.tracing import MaskMod, call_function
 from trueattn.torch._runtime import exports_to_onnx
 
 # An operation and three operands, as in the core's expressions, but a load names its table by
@@ -112,7 +112,7 @@ def record(
     trace = _Recording(device, is_stock)
     arguments = [Scalar(trace, trace.emit(code), torch.int64) for code in _ARGUMENTS]
     try:
-        result = _call("mask_function", function, arguments)
+        result = call_function("mask_function", function, arguments)
     except Exception:  # A fault of the function's own shows again when it is evaluated.
         return None
     trace.emit(Op.RETURN_MASK, result.place)

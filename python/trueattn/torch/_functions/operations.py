@@ -249,6 +249,7 @@ _RULES = {
     "__div__": _divide,
     "__getitem__": _getitem,
 }
+NAMES = frozenset(_METHODS)
 
 
 def find_trace(arguments: Any) -> Trace | None:

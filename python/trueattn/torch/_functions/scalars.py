@@ -1,8 +1,4 @@
-"""The stand-in for one number, and PyTorch's rules for its type.
-
-Every eager call traces its functions anew, which is the only way never to miss a changed closure.
-So the usual operations take a short route.
-"""
+"""The stand-in for one number, and PyTorch's rules for its type."""
 
 import numbers
 from typing import Any, NoReturn

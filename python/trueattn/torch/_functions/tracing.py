@@ -14,12 +14,29 @@ from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._functions import operations
 from trueattn.torch._functions.scalars import Scalar, Trace, Traced, lift
+from trueattn.torch._functions.signatures import QUERIES, signature_of
 from trueattn.torch._runtime import is_dtensor, readable, to_device
 
 ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]
 MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 
 _FIRST_TABLE = Inputs._fields.index(TABLES[0])
+_MOST_TRACES = 256
+_traces: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+
+class _DataWatch(TorchFunctionMode):
+    """Notices an operation on captured tensors alone, after which a trace may depend on their data."""
+
+    has_read = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operations.find_trace((*args, *kwargs.values())) is None:
+            name = getattr(func, "__name__", "")
+            name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+            self.has_read |= name not in QUERIES
+        return func(*args, **kwargs)
 
 
 class _TracedIndices(TorchFunctionMode):
@@ -43,10 +60,33 @@ def with_functions(
     q = given.q
     if (score_mod is None and mask_mod is None) or not isinstance(q, Tensor):
         return given, numbers
-    trace = _trace(score_dtype(q), q.device, score_mod, mask_mod)
-    tables = [_joined(q, sort, x) if x else None for sort, x in enumerate(trace.tables)]
+    lists, tables = _recall(score_dtype(q), q.device, score_mod, mask_mod)
+    if tables[0] or tables[1] or tables[2]:
+        joined = [_joined(q, sort, x) if x else None for sort, x in enumerate(tables)]
+        given = Inputs(*given[:_FIRST_TABLE], *joined)
+    return given, numbers + lists
+
+
+def _recall(*arguments: Any) -> tuple[tuple[Any, ...], Sequence[Sequence[Tensor]]]:
+    """The expressions and the constants of `_trace(*arguments)`, and its tables."""
+    signature = None if torch.compiler.is_compiling() else signature_of(*arguments)
+    if signature is None:
+        trace = _trace(*arguments)
+        return (tuple(trace.words), tuple(trace.constants)), trace.tables
+    key, tensors = signature
+    if (known := _traces.get(key)) is not None:
+        return known[0], [slots and [tensors[at] for at in slots] for slots in known[1]]
+    with _DataWatch() as watch:
+        watch.has_read = not _private.has_function_mode()  # Something has switched modes off.
+        trace = _trace(*arguments)
     lists = (tuple(trace.words), tuple(trace.constants))
-    return Inputs(*given[:_FIRST_TABLE], *tables), (*numbers, *lists)
+    places = {id(tensor): at for at, tensor in enumerate(tensors)}
+    slots = [[places.get(id(table)) for table in tables] for tables in trace.tables]
+    if not watch.has_read and all(None not in x for x in slots):
+        if len(_traces) >= _MOST_TRACES:
+            _traces.clear()
+        _traces[key] = (lists, slots)
+    return lists, trace.tables
 
 
 def trace_mask(mask_mod: Any, device: Any) -> Trace:
@@ -60,21 +100,25 @@ def _trace(real: torch.dtype, device: torch.device, score_mod: Any, mask_mod: An
     indices = [Scalar(trace, trace.emit(code), torch.int64) for code in codes]
     if score_mod is not None:
         score = Scalar(trace, trace.emit(Op.SCORE), trace.real_type)
-        trace.emit(Op.RETURN_SCORE, _call("score_mod", score_mod, [score, *indices]).place)
+        trace.emit(Op.RETURN_SCORE, call_function("score_mod", score_mod, [score, *indices]).place)
     if mask_mod is not None:
-        mask = _call("mask_mod", mask_mod, indices)
+        mask = call_function("mask_mod", mask_mod, indices)
         if mask.dtype is not torch.bool:
             raise TypeError(f"mask_mod returns {mask.dtype or int}; expected torch.bool")
         trace.emit(Op.RETURN_MASK, mask.place)
     return trace
 
 
-def _call(name: str, function: Any, arguments: Sequence[Scalar]) -> Scalar:
+def _call_compiled(function: Any, arguments: Sequence[Scalar]) -> Any:
+    with _TracedIndices():
+        return function(*arguments)
+
+
+def call_function(name: str, function: Any, arguments: Sequence[Scalar]) -> Scalar:
     check_callable(name, function)
     if torch.compiler.is_dynamo_compiling():
         _mend_compiler()
-        with _TracedIndices():
-            result = function(*arguments)
+        result = _private.with_side_effects(_call_compiled, function, arguments)
     else:
         result = function(*arguments)
     return lift(arguments[0].trace, result)

@@ -4,6 +4,7 @@
 #include "cuda/kernels/ptx.cuh"
 #include "formulas/functions/exact_sum.h"
 #include "formulas/functions/indices.h"
+#include "formulas/functions/ranges.h"
 
 namespace trueattn::cuda {
 
@@ -88,7 +89,8 @@ struct FunctionPoint {
   }
 
   template <class T, DType Type>
-  TRUEATTN_DEVICE T load(const Operand& tables, i64 element) const {
+  TRUEATTN_DEVICE T load(const Operand& tables, int word, u32 row, u32 column) const {
+    const i64 element = this->element(word, row, column);
     if (element < 0) return static_cast<T>(op::kIsReal<T> ? bits_as<float>(0x7fc00000) : 0);
     const auto stored = [&]<class Stored>(Stored) {
       return ptx::load_constant(static_cast<const Stored*>(tables.data) +

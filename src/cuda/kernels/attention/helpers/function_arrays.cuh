@@ -48,7 +48,61 @@ TRUEATTN_DEVICE void run_stage(const StageParameters& stage) {
       stage, [&](const auto& at) { Settings::stage(stage.number, at); });
 }
 
-// A warp looks at the pairs of one tile until it has seen both a visible and a hidden one.
+// The ranges of what a mask function reads in one tile. A whole warp finds each.
+template <class Real>
+struct TileRanges {
+  using Range = functions::Range;
+
+  const Problem& p;
+  FunctionPoint<Real> corner;
+  KeyRange queries, keys;
+
+  TRUEATTN_DEVICE Range number(int word) const {
+    return {corner.number(word), corner.number(word)};
+  }
+
+  template <class T>
+  TRUEATTN_DEVICE Range read(int word, functions::Axes axes) const {
+    const auto run = functions::Layout(p, axes).of(p, corner.b).of_tile(corner.head, queries, keys);
+    const T* const first =
+        reinterpret_cast<const T*>(p.functions.compiled.memory + corner.number(word)) + run.first;
+    return among(static_cast<int>(run.count), [&](int n) { return ptx::load_constant(first + n); });
+  }
+
+  template <DType Type>
+  TRUEATTN_DEVICE Range load(const Operand& tables, int word, Range rows, Range columns) const {
+    constexpr i64 kMostScanned = 1024;
+    const Range any = Type == DType::kBool ? Range{0, 1} : Range{};
+    if (!rows.is_within({0, corner.number(word + 1) - 1}) ||
+        !columns.is_within({0, corner.number(word + 2) - 1})) {
+      return any;
+    }
+    const auto width = static_cast<int>(columns.high - columns.low + 1);
+    const i64 count = (rows.high - rows.low + 1) * width;
+    if (count > kMostScanned) return any;
+    return among(static_cast<int>(count), [&](int n) {
+      return corner.template load<i64, Type>(tables, word, static_cast<u32>(rows.low + n / width),
+                                             static_cast<u32>(columns.low + n % width));
+    });
+  }
+
+  template <class Read>
+  TRUEATTN_DEVICE static Range among(int count, Read read) {
+    Range range{functions::kMostInteger, functions::kLeastInteger};
+    for (int n = ptx::lane_index(); n < count; n += kWarpSize) {
+      const i64 x = read(n);
+      range = range.with({x, x});
+    }
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      range = range.with(
+          {ptx::shuffle_xor(range.low, distance), ptx::shuffle_xor(range.high, distance)});
+    }
+    return range;
+  }
+};
+
+// A warp takes a tile. Unless the mask's range settles it, it looks at the pairs until it has seen
+// both a visible and a hidden one.
 template <class Settings>
 TRUEATTN_DEVICE void classify_tiles(const ClassifyParameters& in) {
   const Problem& p = in.problem;
@@ -63,15 +117,18 @@ TRUEATTN_DEVICE void classify_tiles(const ClassifyParameters& in) {
   const KeyRange tile{key_tile * in.tile.keys, lesser((key_tile + 1) * in.tile.keys, b.keys.count)};
   if (first_query >= end_query || tile.empty()) return;
   const EntryRanges ranges(p, b);
-  bool any = false;
-  bool all = true;
-  for (int query = first_query; query < end_query && (all || !any); ++query) {
+  using Real = RealOf<Settings::kType>;
+  const functions::Range bound = Settings::mask_range(TileRanges<Real>{
+      p, {p, b, head, first_query, tile.begin, 0}, {first_query, end_query}, tile});
+  bool any = !bound.holds(0);
+  bool all = any || !bound.is_point();
+  const bool is_settled = any || !all;
+  for (int query = first_query; !is_settled && query < end_query && (all || !any); ++query) {
     const KeyRange keys = in.uses_ranges ? tile.within(ranges.keys(query)) : tile;
     bool any_here = false;
     bool all_here = true;
     for (int key = keys.begin + ptx::lane_index(); key < keys.end; key += kWarpSize) {
-      const bool is_visible =
-          Settings::mask(FunctionPoint<RealOf<Settings::kType>>{p, b, head, query, key, 0}) != 0;
+      const bool is_visible = Settings::mask(FunctionPoint<Real>{p, b, head, query, key, 0}) != 0;
       any_here |= is_visible;
       all_here &= is_visible;
     }

@@ -94,7 +94,9 @@ class Writer {
   FunctionSource run() && {
     const functions::Score& score = plan_.score;
     write("  using Real = RealOf<kType>;\n  using Point = FunctionPoint<Real>;\n");
+    write("  using Range = functions::Range;\n");
     write_function("int mask", plan_.mask.program, plan_.mask.result, "");
+    write_mask_range(plan_.mask.program, plan_.mask.result);
     write_function("Real score", score.program, score.result, score.is_added ? "at.score + " : "");
     write_function("Real slope", score.program, score.slope, "");
     std::string of_pairs = text_;
@@ -128,6 +130,36 @@ class Writer {
                : write("    return ", prefix, "n", result, ";\n  }\n");
   }
 
+  // The mask's program on intervals. Only the kernel that classifies tiles instantiates it.
+  void write_mask_range(const Program& program, int result) {
+    if (result < 0) return;
+    write("  template <class Tile>\n  TRUEATTN_DEVICE static Range mask_range(const Tile& at) {\n");
+    for (size_t n = 0; n < program.size(); ++n) {
+      if (program[n].kind == Kind::kReal) continue;
+      write("    const Range n", n, " = ");
+      write_range(program, program[n]);
+      write(";\n");
+    }
+    write("    return n", result, ";\n  }\n");
+  }
+
+  void write_range(const Program& program, const Node& node) {
+    if (node.is_constant()) return write("at.number(", word(Meaning::kNumber, node.value), ")");
+    if (node.op == functions::kHoisted) {
+      return write("at.template read<", type_of(node.kind), ">(", word(Meaning::kArray, node.value),
+                   ", ", node.axes, ")");
+    }
+    if (node.is_load()) {
+      write("at.template load<");
+      return write_load(node);
+    }
+    if (program[node.in[0]].kind == Kind::kReal)
+      return write(node.is_comparison() ? "Range{0, 1}" : "Range{}");
+    const std::string_view name = kOperations.at(node.op).of_integers;
+    if (!name.empty()) write("functions::intervals", name.substr(name.find(':')));
+    write_operands(node);
+  }
+
   void write_stage(size_t number, const functions::Stage& stage) {
     write("   if (number == ", number, ") {\n");
     std::vector<int> results;
@@ -143,9 +175,9 @@ class Writer {
   void write_share(const Program& program, const functions::Share& share) {
     write("   if (number == ", shares_++, ") {\n");
     write_nodes(program, {share.node, share.row, share.column});
-    write("    return {n", share.node, ", ");
+    write("    return {n", share.node, share.array < 0 ? ", at.element(" : ", (");
     share.array < 0 ? write_element(share.table, share.row, share.column) : write(0);
-    write("};\n   }\n");
+    write(")};\n   }\n");
   }
 
   void write_nodes(const Program& program, const std::vector<int>& results) {
@@ -168,9 +200,24 @@ class Writer {
   }
 
   void write_element(const functions::Table& table, int row, int column) {
-    write("at.element(", word(Meaning::kNumber, table.start), ", n", row, ", n", column, ")");
+    write(word(Meaning::kNumber, table.start), ", n", row, ", n", column);
     word(Meaning::kNumber, table.rows);
     word(Meaning::kNumber, table.columns);
+  }
+
+  // From the table's type on.
+  void write_load(const Node& node) {
+    const auto input =
+        static_cast<Input>(static_cast<int>(Input::real_tables) + node.op - TRUEATTN_OP_LOAD_REAL);
+    write("DType{", static_cast<int>(p_[input].type), "}>(at.p.", spec_of(input).field, ", ");
+    write_element(node.table, node.in[0], node.in[1]);
+    write(")");
+  }
+
+  void write_operands(const Node& node) {
+    write("(n", node.in[0]);
+    for (int i = 1; i < 3 && node.in[i] >= 0; ++i) write(", n", node.in[i]);
+    write(")");
   }
 
   void write_value(const Program& program, const Node& node) {
@@ -186,18 +233,12 @@ class Writer {
     } else if (node.in[0] < 0) {
       write(kLeaves.at(node.op));
     } else if (node.is_load()) {
-      const auto input = static_cast<Input>(static_cast<int>(Input::real_tables) + node.op -
-                                            TRUEATTN_OP_LOAD_REAL);
-      write("at.load<", type, ", DType{", static_cast<int>(p_[input].type), "}>(at.p.",
-            spec_of(input).field, ", ");
-      write_element(node.table, node.in[0], node.in[1]);
-      write(")");
+      write("at.load<", type, ", ");
+      write_load(node);
     } else {
       const Names& names = kOperations.at(node.op);
-      write(program[node.in[0]].kind == Kind::kReal ? names.of_reals : names.of_integers, "(n",
-            node.in[0]);
-      for (int i = 1; i < 3 && node.in[i] >= 0; ++i) write(", n", node.in[i]);
-      write(")");
+      write(program[node.in[0]].kind == Kind::kReal ? names.of_reals : names.of_integers);
+      write_operands(node);
     }
   }
 
