@@ -151,11 +151,11 @@ def _neighbourhood(args: argparse.Namespace) -> Table:
     tensors, at = _draw(args, 4, 1, side**2, 2, DIM), torch.arange(side**2, device=args.device)
     dense = torch.cat([near(0, 0, rows[:, None], at) for rows in at.split(side)])
     blocks = block_mask(near, None, None, side**2, side**2, device=args.device)
-    *leaves, d_out = (x.transpose(1, 2).requires_grad_() for x in tensors)
+    q, k, v, d_out = (x.transpose(1, 2).requires_grad_() for x in tensors)
 
     def with_sdpa() -> object:
-        out = torch.nn.functional.scaled_dot_product_attention(*leaves, attn_mask=dense)
-        return torch.autograd.grad(out, leaves, d_out)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=dense)
+        return torch.autograd.grad(out, (q, k, v), d_out)
 
     calls = {
         "sdpa's dense mask": with_sdpa,
@@ -209,10 +209,9 @@ def _flex(args: argparse.Namespace) -> Table:
 def _memory(args: argparse.Namespace) -> Table:
     import transformers
 
-    from trueattn.compat.transformers import fuse_position_bias, register
+    from trueattn.compat.transformers import fuse_position_bias
 
-    register()
-    config = transformers.T5Config(decoder_start_token_id=0, attn_implementation="trueattn")
+    config = transformers.T5Config.from_dict({"decoder_start_token_id": 0})
     model: Any = transformers.T5ForConditionalGeneration(config).train()
     fuse_position_bias(model.to(args.device))
 

@@ -8,7 +8,7 @@ import torch
 
 from bench import contenders, measure, targets, workloads
 from bench.__main__ import main
-from bench.commands import generate, sequences
+from bench.commands import functions, generate, sequences
 from bench.problem import Problem, Reference
 
 EVERYTHING = "batch=2,heads=4,kv_heads=2,q_len=40,dim=16,causal,window=9,documents=25+15,key_mask"
@@ -75,6 +75,15 @@ def test_sequences_have_their_targets(monkeypatch):
         {"<= 1.1"},
         {"<= 1.03"},
     ]
+
+
+def test_functions_have_their_targets(monkeypatch):
+    monkeypatch.setattr(measure, "TURN_SECONDS", 1e-4)
+    parts = ["tables", "options", "host", "neighbourhood"]
+    tables = list(functions.run(Namespace(device="cpu", rounds=1, side=4, parts=parts)))
+    found = [{row["target"] for row in table.rows} for table in tables]
+    assert found == [{"<= 1.2"}, {"<= 1.15"}, {"<= 30"}, {">= 5"}]
+    assert all(row["value"] == row["ours"] / row["base"] for row in tables[0].rows)
 
 
 def test_layers_are_chosen_by_name(table_of):

@@ -1,14 +1,16 @@
 """The twin of FlexAttention against PyTorch's eager one, on all of attn-gym."""
 
 import functools
+import importlib
 
-import attn_gym
 import pytest
 import torch
 from torch.nn.attention import flex_attention as theirs
 
-from bench import gym
 from trueattn.compat import flex_attention as ours
+
+attn_gym = pytest.importorskip("attn_gym")
+gym = importlib.import_module("bench.gym")
 
 BATCH, HEADS, SIDE = 2, 2, 16
 LENGTH = SIDE * SIDE

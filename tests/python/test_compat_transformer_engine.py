@@ -1,5 +1,6 @@
 """The TransformerEngine drop-in against its formula in float64, with the mask written out."""
 
+import enum
 import itertools
 
 import jax
@@ -442,11 +443,55 @@ def test_availability(dtype, heads, dim, expected):
     assert te.is_fused_attn_kernel_available(True, 2, dtype, dtype, *options, *sizes) is expected
 
 
+DataType = enum.Enum("DataType", "FLOAT INT32 BOOLEAN")
+
+
+def capped_blocks(graph, score, tensors):
+    """Softcap, a slope for each head, and causality in blocks of four, as cuDNN's calls."""
+    integers = {"compute_data_type": DataType.INT32}
+    row, column = (
+        graph.gen_index(input=score, axis=axis, **integers).set_data_type(DataType.INT32)
+        for axis in (2, 3)
+    )
+    score = graph.mul(graph.tanh(input=graph.div(a=score, b=tensors["cap"])), tensors["cap"])
+    score = graph.add(score, graph.mul(tensors["slopes"], graph.sub(column, row, DataType.FLOAT)))
+    blocks = [graph.div(x, tensors["four"], **integers) for x in (row, column)]
+    keep = graph.cmp_ge(input=blocks[0], comparison=blocks[1], compute_data_type=DataType.BOOLEAN)
+    return graph.binary_select(input0=score, input1=tensors["lowest"], mask=keep)
+
+
+def test_a_score_mod_keeps_its_meaning_and_gets_true_gradients():
+    rng = np.random.default_rng(0)
+    shapes = [(2, 9, HEADS, DIM), (2, 14, HEADS, DIM), (2, 14, HEADS, DIM), (1, HEADS, 1, 1)]
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+    def ours(q, k, v, slopes):
+        kinds = AttnBiasType.NO_BIAS, AttnMaskType.NO_MASK, QKVLayout.BSHD_BSHD_BSHD
+        tensors = {"cap": 0.8, "four": 4, "lowest": -1e9, "slopes": slopes}
+        return fused_attn(
+            (q, k, v), None, None, None, *kinds, AttnSoftmaxType.VANILLA_SOFTMAX, SCALE, 0.0, True,
+            score_mod=capped_blocks, score_mod_tensors=tensors,
+        )  # fmt: skip
+
+    def formula(q, k, v, slopes):
+        i, j = np.ogrid[:9, :14]
+        scores = 0.8 * jnp.tanh(jnp.einsum("bthd,bshd->bhts", q, k) * SCALE / 0.8)
+        scores = jnp.where(i // 4 >= j // 4, scores + slopes * (j - i), -1e9)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
+
+    def step(function):
+        out, pull = jax.vjp(jax.jit(function), *arrays)
+        return out, *pull(jnp.cos(out))
+
+    for result, expected in zip(step(ours), step(formula), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "error"),
     [
-        ({"score_mod": print}, NotImplementedError),
-        ({"score_mod_tensors": {}}, NotImplementedError),
+        ({"score_mod": lambda graph, *_: graph.matmul}, NotImplementedError),
+        ({"score_mod_tensors": {"cap": 1.0}}, ValueError),
         ({"attn_mask_type": "causal"}, TypeError),
         ({"attn_bias_type": AttnBiasType.NO_BIAS}, ValueError),
         ({"bias": None}, ValueError),

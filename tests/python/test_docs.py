@@ -45,6 +45,22 @@ def test_the_recipes_are_their_masks():
     torch.testing.assert_close(x["triangle"], dense(x["pair_q"], x["pair_k"], x["pair_v"], bias))
 
 
+def test_the_function_recipes_mean_what_they_do_on_whole_grids():
+    x = run("docs/functions.md")
+    q, k, v, h = x["q"], x["k"], x["v"], torch.arange(4)[:, None, None]
+    i, j = torch.arange(64)[:, None], torch.arange(64)
+    terms = {
+        name: x[name](0, h, i, j)
+        for name in ("window_with_sinks", "neighbourhood", "shared_prompt")
+    }
+    terms |= {name: x[name](0, 0, h, i, j) for name in ("relative", "decay")}
+    terms["nearness"] = -(x["points"][:, None] - x["points"]).square().sum(-1)
+    for name, term in terms.items():
+        options = {"mask_mod" if term.dtype == torch.bool else "score_mod": x[name]}
+        torch.testing.assert_close(x["attention"](q, k, v, **options), dense(q, k, v, term))
+    assert x["table"].grad.abs().sum() > 0
+
+
 def test_the_paged_example_decodes_the_bits_of_the_packed_one():
     x = run("docs/sequences.md")
     assert torch.equal(x["decoded"][:, 0], x["packed"][x["starts"][1:] - 1])

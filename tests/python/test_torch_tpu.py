@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import jax_steps
 import problems
 import reference
+from function_cases import as_functions
 from trueattn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from trueattn.compat.torch_xla import flash_attention
 from trueattn.jax import use_backend
@@ -49,6 +50,18 @@ def test_every_option(torchax, dtype):
     )
     results = {"out": out, "lse": lse} | {name: leaf.grad for name, leaf in leaves.items()}
     jax_steps.assert_right({name: fetch(x) for name, x in results.items()}, arguments)
+
+
+def test_functions_and_their_tables(torchax):
+    arguments = problems.problem(("bias", "mask", "dropout"), kv_len=37)
+    tensors, leaves = leaves_of(torchax, arguments)
+    with use_backend("xla"):
+        out = as_functions(attention)(**tensors)
+        out.sum().backward()
+    expected = reference.Attention(**arguments)
+    d_bias = expected.gradients(np.ones(out.shape), None)["bias"]
+    np.testing.assert_allclose(fetch(out), expected.out, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(fetch(leaves["bias"].grad), d_bias, rtol=1e-4, atol=1e-5)
 
 
 def test_under_the_transformations_of_jax(torchax):

@@ -5,11 +5,25 @@ from dataclasses import dataclass, replace
 
 from trueattn import _native
 from trueattn._arguments import Layout, read_scalars
-from trueattn._operands import COTANGENTS, GRADIENTS, TRAINED, Inputs, pick
+from trueattn._expressions import Recorder
+from trueattn._operands import COTANGENTS, GRADIENTS, TRAINED, Inputs, Op, pick
 from trueattn._selftest.arrays import Array, array_of, expect_close, random_array
 from trueattn._selftest.devices import Cpu, Device
 
 _BATCH = 2
+_BUCKETS = 9
+
+
+def _functions(heads: int) -> tuple[int, ...]:
+    """score + table[h, (j - i) % buckets], where j // 100 <= i // 100."""
+    trace = Recorder()
+    score, h, i, j = (trace.emit(x) for x in (Op.SCORE, Op.HEAD, Op.QUERY, Op.KEY))
+    bucket = trace.emit(Op.FLOOR_REMAINDER, trace.emit(Op.SUBTRACT, j, i), trace.integer(_BUCKETS))
+    bias = trace.emit(Op.LOAD_REAL, trace.index(bucket, _BUCKETS, trace.index(h, heads, -1)))
+    trace.emit(Op.RETURN_SCORE, trace.emit(Op.ADD, score, bias))
+    blocks = [trace.emit(Op.FLOOR_DIVIDE, x, trace.integer(100)) for x in (j, i)]
+    trace.emit(Op.RETURN_MASK, trace.emit(Op.LESS_EQUAL, *blocks))
+    return tuple(trace.words)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Problem:
     packed: bool = False  # Each entry is a pack of three sequences.
     page_size: int | None = None
     row_invariant: bool = False
+    functions: bool = False
 
     def inputs(self, dtype: str) -> dict[str, Array]:
         keys: tuple[int, ...] = (_BATCH, self.kv_len, self.kv_heads, self.dim)
@@ -58,6 +73,8 @@ class Problem:
             slopes = [2.0 ** -(head + 4) for head in range(self.heads)]
             arrays["alibi_slopes"] = array_of("float32", (self.heads,), slopes)
             arrays["sinks"] = random_array("sinks", "float32", (self.heads,))
+        if self.functions:
+            arrays["real_tables"] = random_array("real_tables", "float32", (self.heads * _BUCKETS,))
         return arrays
 
     def __call__(self, dtype: str, device: Device) -> dict[str, Layout]:
@@ -71,6 +88,8 @@ class Problem:
         scalars = read_scalars(
             self.causal, window, offset, None, self.softcap, self.dropout, self.row_invariant
         )
+        if self.functions:
+            scalars = scalars._replace(expressions=_functions(self.heads))
         shape, rows = tuple(inputs.q.shape), (_BATCH, self.heads, self.q_len)
         out, lse = device.empty(dtype, shape), device.empty("float32", rows)
         residue = None if dtype == "float32" else device.empty(dtype, shape)
@@ -106,6 +125,7 @@ TRAINING = {
     "bias-dropout": Problem(333, 517, 4, 2, 64, ragged=True, bias=True, dropout=0.2),
     "masks": Problem(411, 411, 4, 1, 64, masks=True, softcap=5.0, alibi_and_sinks=True),
     "packed": Problem(397, 461, 4, 2, 128, causal=True, packed=True),
+    "functions": Problem(269, 333, 2, 2, 64, functions=True),
 }
 DECODING = Problem(1, 1500, 8, 2, 128, causal=True, ragged=True, trains=False)
 ROW_INVARIANT = {

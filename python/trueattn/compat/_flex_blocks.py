@@ -1,4 +1,4 @@
-"""Between PyTorch's `BlockMask`, which lists each row's tiles, and a table of the tiles' classes."""
+"""Between PyTorch's `BlockMask`, which lists each row's tiles, and a table of their classes."""
 
 import torch
 from torch import Tensor
@@ -25,9 +25,9 @@ def from_kinds(
     # PyTorch's kernels check no bounds in a full tile.
     is_full[:, :, lengths[0] // tile[0] :] = False
     is_full[:, :, :, lengths[1] // tile[1] :] = False
-    partial = _listed((kinds != HIDDEN) & ~is_full)
+    counts, indices = _listed((kinds != HIDDEN) & ~is_full)
     full = _listed(is_full) if lists_full_tiles else (None, None)
-    return flex.BlockMask.from_kv_blocks(*partial, *full, tile, mask_mod, lengths)
+    return flex.BlockMask.from_kv_blocks(counts, indices, full[0], full[1], tile, mask_mod, lengths)
 
 
 def _listed(members: Tensor) -> tuple[Tensor, Tensor]:

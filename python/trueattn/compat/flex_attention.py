@@ -102,12 +102,12 @@ def _needs_lse(return_lse: bool, return_aux: Any) -> bool:
 
 def create_block_mask(
     mask_mod: MaskMod,
-    B: int | None,  # noqa: N803
-    H: int | None,  # noqa: N803
-    Q_LEN: int,  # noqa: N803
-    KV_LEN: int,  # noqa: N803
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
     device: torch.device | str | None = None,
-    BLOCK_SIZE: int | tuple[int, int] = 128,  # noqa: N803
+    BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
     separate_full_blocks: bool = True,
     compute_dq_write_order: bool = False,

@@ -13,6 +13,7 @@ from trueattn import _native
 from trueattn._arguments import Layout, read_integer, read_real, read_scalars
 from trueattn._operands import Inputs
 from trueattn.compat import _transformer_engine_sequences as sequences
+from trueattn.compat._transformer_engine_graph import as_score_mod
 from trueattn.compat._transformer_engine_masks import make_swa_mask, run_length_fill
 from trueattn.compat._transformer_engine_order import (
     inverse_reorder_causal_load_balancing,
@@ -193,22 +194,21 @@ def fused_attn(
         context_checkpoint_name: The output's name for `jax.checkpoint` policies.
         softmax_offset: The sinks of LEARNABLE_SOFTMAX, (1, H, 1, 1).
         stripe_size: Tokens in a stripe of the striped order; 1 by default.
-        score_mod: Not supported, like the three arguments after it.
+        score_mod: `score_mod(graph, score, tensors)`, made of cuDNN's pointwise operations. Not
+            with THD layouts, bottom-right masks or context parallelism.
+        score_mod_bprop: Never run: the gradients are the true ones of `score_mod`.
+        score_mod_tensors: Numbers, and arrays with four axes that broadcast to (B, H, T, S).
+        score_mod_bprop_tensors: Never read.
         return_max_logit: Also return each head's largest visible logit, bias included and sink
             not. It has shape (H), the output's type and no gradient.
 
     Returns:
         (B, T, H, E), with zeros for padding and in rows that see no key; or (that, max_logit).
     """
-    callbacks = {
-        "score_mod": score_mod,
-        "score_mod_bprop": score_mod_bprop,
-        "score_mod_tensors": score_mod_tensors,
-        "score_mod_bprop_tensors": score_mod_bprop_tensors,
-    }
-    for name, value in callbacks.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} belongs to a cuDNN graph, which trueattn cannot run")
+    if score_mod is None and (score_mod_bprop or score_mod_tensors or score_mod_bprop_tensors):
+        raise ValueError(
+            "score_mod is None; expected one with score_mod_bprop or score_mod_tensors"
+        )
     check_member("attn_bias_type", attn_bias_type, AttnBiasType)
     check_member("attn_mask_type", attn_mask_type, AttnMaskType)
     check_member("qkv_layout", qkv_layout, QKVLayout)
@@ -264,6 +264,14 @@ def fused_attn(
     arguments |= {"causal": causal, "window": window}
     arguments["sinks"] = _sinks(softmax_offset, softmax_type, q.shape[2])
     arguments |= _dropout(dropout_probability, read_truth("is_training", is_training), seed)
+    if score_mod is not None:
+        if qkv_layout.is_thd() or attn_mask_type.is_bottom_right() or devices > 1:
+            raise NotImplementedError(
+                "score_mod counts tokens from the start of the array; expected no THD layout, "
+                "bottom-right mask or context_parallel_axis with it"
+            )
+        sizes = (q.shape[0], q.shape[2], *lengths)
+        arguments["score_mod"] = as_score_mod(score_mod, score_mod_tensors, sizes)
 
     run: Callable[..., Any] = attend
     if devices > 1:

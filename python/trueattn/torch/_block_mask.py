@@ -18,7 +18,7 @@ def block_mask(
 ) -> BlockMask:
     """Finds once which tiles `mask_mod` hides or shows whole. Pass the result as `mask_mod`.
 
-    Make it anew when what `mask_mod` captures changes. Beyond these sizes, `mask_mod` decides alone.
+    Make it anew when what `mask_mod` captures changes. Beyond these sizes, that decides alone.
 
     Args:
         mask_mod: As in `attention`.

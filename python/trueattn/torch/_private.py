@@ -55,7 +55,7 @@ def compile_operators_of(cls: type) -> None:
     With a symbolic n it fails at `x < n`, and takes `x == n` to be False. Version 2.10 also fails
     at `~x` and `n & x`.
     """
-    from torch._dynamo import variables
+    variables: Any = sys.modules["torch._dynamo.variables"]
 
     def ask(method: str, step: int, translator: Any, *operands: Any) -> Any:
         own, *others = operands[::step]
@@ -64,7 +64,7 @@ def compile_operators_of(cls: type) -> None:
         return None
 
     kinds = (variables.UserDefinedObjectVariable, variables.SymNodeVariable)
-    builtin: Any = variables.BuiltinVariable
+    builtin = variables.BuiltinVariable
     mirrors = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
     for name, mirror in {**mirrors, "and": "rand", "or": "ror", "xor": "rxor"}.items():
         rules = builtin._binop_handlers().setdefault(getattr(operator, f"__{name}__"), [])

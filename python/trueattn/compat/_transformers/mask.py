@@ -101,7 +101,11 @@ class CompactMask(Tensor):
         parts: dict[str, Any], rule: tuple[Any, ...], shape: Sequence[int], _: Any
     ) -> "CompactMask":
         causal, window, steps, table_names = rule
-        rest = [*(parts.get(name) for name in _PARTS), steps, *(parts[x] for x in table_names)]
+        rest: list[Any] = [
+            *(parts.get(name) for name in _PARTS),
+            steps,
+            *(parts[x] for x in table_names),
+        ]
         return CompactMask(shape, parts["like"], causal, window, *rest)
 
     @classmethod

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import transformers
@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from trueattn.compat._transformers.internals import IMPLEMENTATION
 from trueattn.compat._transformers.tables import Diagonals, Grid, grid_codes
 from trueattn.compat._transformers.watch import NAME
+from trueattn.torch import _private
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -90,7 +91,8 @@ class _Swin(_Fused):
         if not self._is_fusing():
             return base.forward()
         table = self.relative_position_bias_table
-        codes, center = grid_codes(*self.window_size, table.device)
+        height, width = self.window_size
+        codes, center = grid_codes(height, width, table.device)
         return Grid(table.T.contiguous(), codes + center, codes)
 
 
@@ -101,7 +103,7 @@ class _Beit(_Fused):
         height, width = window_size
         # Only then is the expanded bias itself resized.
         is_resized = interpolate_pos_encoding and dim_size != height * width + 1
-        if not self._is_fusing() or is_resized or torch.jit.is_tracing():
+        if not self._is_fusing() or is_resized or _private.is_jit_tracing():
             base: Any = super()
             return base.forward(window_size, interpolate_pos_encoding, dim_size)
         table = self.relative_position_bias_table.T
@@ -208,7 +210,7 @@ def fuse_position_bias(model: Model) -> Model:
         setattr(config, IMPLEMENTATION, NAME)
         setattr(module, _CONFIG, config)
         if not isinstance(module, _Fused):
-            module.__class__ = _subclass(kind, type(module))
+            module.__class__ = _subclass(kind, cast(type, type(module)))
     return model
 
 

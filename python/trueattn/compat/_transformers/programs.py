@@ -52,7 +52,7 @@ _BINARY: dict[int, Callable[..., Any]] = {
     Op.SHIFT_LEFT: operator.lshift,
     Op.SHIFT_RIGHT: operator.rshift,
 }
-_UNARY: dict[int, Callable[..., Any]] = {Op.NEGATE: operator.neg, Op.ABS: lambda x: x.abs()}
+_UNARY: dict[int, Callable[..., Any]] = {Op.NEGATE: operator.neg, Op.ABS: abs}
 _LOADS = (Op.LOAD_INTEGER, Op.LOAD_BOOL)
 # No floats: the kernels would round them otherwise than eager attention, and see other keys.
 _OPERATIONS = {

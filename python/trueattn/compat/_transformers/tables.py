@@ -34,7 +34,8 @@ class Grid:
         self.table, self.rows, self.columns, self.added = table, rows, columns, added
 
     def __add__(self, other: "Grid | Tensor") -> "Grid":
-        added = other if self.added is None else self.added + other
+        earlier: Any = self.added
+        added = other if earlier is None else earlier + other
         return Grid(self.table, self.rows, self.columns, added)
 
     @classmethod

@@ -70,7 +70,8 @@ def _interpret(trace: Trace, closed: Any, arguments: Sequence[Any]) -> list[Any]
     def read(x: Any) -> Any:
         if not isinstance(x, Literal):
             return values[x]
-        return x.val if x.aval.shape else np.asarray(x.val, x.aval.dtype)
+        kind: Any = x.aval
+        return x.val if kind.shape else np.asarray(x.val, kind.dtype)
 
     for equation in jaxpr.eqns:
         operands = [*map(read, equation.invars)]

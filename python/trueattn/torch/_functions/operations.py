@@ -1,4 +1,4 @@
-"""PyTorch's operations on what is traced, by name. Each takes the trace, then PyTorch's arguments."""
+"""PyTorch's operations on what is traced, by name. Each takes the trace, then the arguments."""
 
 import functools
 import math
@@ -267,7 +267,7 @@ def apply(function: Any, arguments: Any, keywords: Any) -> Any:
     trace = find_trace(arguments) or find_trace(keywords.values())
     # The name alone does not tell what another library's operator does.
     is_foreign = str(getattr(function, "__module__", "")).startswith("torch._ops")
-    rule = _where if function is torch.where else _RULES.get(name)
+    rule: Rule | None = _where if function is torch.where else _RULES.get(name)
     if rule is None or trace is None or is_foreign:
         raise unsupported(str(function) if is_foreign else name)
     return rule(trace, *arguments, **keywords)

@@ -22,6 +22,7 @@ _PLAIN = {type(None), bool, int, str, torch.dtype, torch.device, range}
 # The key has these of each tensor.
 QUERIES = {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "__len__"}
 _ATTRIBUTES = NAMES | QUERIES
+_WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _BUILTINS = "abs bool divmod enumerate float int len list max min pow range reversed sum tuple zip"
 _PURE = {
     id(function): function
@@ -69,9 +70,11 @@ def _reads_of(code: CodeType) -> list[_Read] | None:
             chain = []
             reads.append(_Read(code.co_freevars.index(name) if is_captured else None, name, chain))
             continue
-        elif step.opcode in dis.hasname or (is_captured and kind != "LOAD_CLOSURE"):
-            return None
-        elif kind in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"):
+        elif (
+            step.opcode in dis.hasname
+            or kind in _WRITES
+            or (is_captured and kind != "LOAD_CLOSURE")
+        ):
             return None
         chain = None
     return [read for at, read in enumerate(reads) if read not in reads[:at]]

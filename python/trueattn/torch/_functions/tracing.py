@@ -26,7 +26,7 @@ _traces: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
 class _DataWatch(TorchFunctionMode):
-    """Notices an operation on captured tensors alone, after which a trace may depend on their data."""
+    """Notices an operation on captured tensors alone, after which a trace may hold their data."""
 
     has_read = False
 
@@ -63,7 +63,7 @@ def with_functions(
     lists, tables = _recall(score_dtype(q), q.device, score_mod, mask_mod)
     if tables[0] or tables[1] or tables[2]:
         joined = [_joined(q, sort, x) if x else None for sort, x in enumerate(tables)]
-        given = Inputs(*given[:_FIRST_TABLE], *joined)
+        given = Inputs(*given[:_FIRST_TABLE], *joined, *given[_FIRST_TABLE + len(TABLES) :])
     return given, numbers + lists
 
 
@@ -140,7 +140,7 @@ def _joined(q: Tensor, sort: int, tensors: Sequence[Any]) -> Tensor:
         if len(tensors) > 1 or not tensor.is_contiguous():
             readable(name, tensor)
         parts.append(tensor if tensor.ndim == 1 else tensor.reshape(-1))
-    return parts[0] if len(parts) == 1 else torch.cat(parts)  # type: ignore[no-any-return]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def entry_numbers(batch: Sequence[int], device: torch.device) -> Tensor:

@@ -35,7 +35,9 @@ def _power(x: Array, y: Array) -> Array:
 _ARITHMETIC: dict[int, Callable[..., Array]] = {
     Op.ADD: jnp.add, Op.SUBTRACT: jnp.subtract, Op.MULTIPLY: jnp.multiply, Op.DIVIDE: jnp.divide,
     Op.FLOOR_DIVIDE: jnp.floor_divide, Op.FLOOR_REMAINDER: jnp.remainder,
-    Op.TRUNC_DIVIDE: lambda x, y: jnp.trunc(x / y) if _is_real(x) else lax.div(*jnp.broadcast_arrays(x, y)),
+    Op.TRUNC_DIVIDE: lambda x, y: (
+        jnp.trunc(x / y) if _is_real(x) else lax.div(*jnp.broadcast_arrays(x, y))
+    ),
     Op.TRUNC_REMAINDER: jnp.fmod, Op.POWER: _power, Op.MINIMUM: jnp.minimum,
     Op.MAXIMUM: jnp.maximum, Op.LESS: jnp.less, Op.LESS_EQUAL: jnp.less_equal, Op.EQUAL: jnp.equal,
     Op.NOT_EQUAL: jnp.not_equal, Op.AND: jnp.bitwise_and, Op.OR: jnp.bitwise_or,
@@ -61,7 +63,7 @@ class _Value(NamedTuple):
 
 
 class Evaluation:
-    """One function's values on a tile. `leaves` gives those of SCORE, BATCH, HEAD, QUERY and KEY."""
+    """One function's values on a tile. `leaves` gives those of the operations SCORE to KEY."""
 
     def __init__(
         self,
