@@ -93,7 +93,8 @@ def classify(
         by_tile = (batch, columns, heads, count, tile[0])
         is_full = sees_all.reshape(by_tile).all(-1)
         is_hidden = (lse == -math.inf).reshape(by_tile).all(-1)
-        return xp.moveaxis(xp.where(is_hidden, HIDDEN, xp.where(is_full, FULL, PARTIAL)), 1, 3)
+        kinds = xp.where(is_hidden, HIDDEN, xp.where(is_full, FULL, PARTIAL))
+        return xp.einsum("bchr->bhrc", kinds)
 
     step = max(_ROWS_AT_ONCE // (batch * heads * columns * tile[0]), 1)
     parts = [kinds_from(first, min(step, rows - first)) for first in range(0, rows, step)]

@@ -89,7 +89,9 @@ def arguments_read(words: Sequence[int]) -> set[int]:
 
 def check_callable(name: str, function: object) -> None:
     if not callable(function):
-        raise TypeError(f"{name} is of type {type(function).__name__}; expected a function")
+        kind = type(function)
+        found = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+        raise TypeError(f"{name} is of type {found}; expected a function")
 
 
 def unsupported(operation: str) -> NotImplementedError:

@@ -12,9 +12,7 @@ namespace {
 
 constexpr Range kIndices{-kFarthestIndex, kFarthestIndex};
 
-Axes axes_of(const Operand& x) {
-  return std::ranges::any_of(x.batch_stride, std::identity()) ? kEntry : 0;
-}
+Axes axes_of(const Operand& x) { return differs_by_entry(x) ? kEntry : 0; }
 
 struct Value {
   int node = -1;

@@ -1,6 +1,7 @@
 // From a checked list of expressions to a graph.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "formulas/attention/problem.h"
@@ -32,6 +33,10 @@ struct Lowered {
   int mask;   // It holds at such a fault of its own.
   Range distances;
 };
+
+inline bool differs_by_entry(const Operand& x) {
+  return std::ranges::any_of(x.batch_stride, std::identity());
+}
 
 Lowered lower(const Problem& p, const Bounds& bounds, const Lowering& how);
 

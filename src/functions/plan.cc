@@ -239,13 +239,10 @@ class Planner {
 
 Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bounds) {
   const FloatingPointMode mode;
-  const auto differs = [](const Operand& x) {
-    return std::ranges::any_of(x.batch_stride, std::identity());
-  };
   Plan plan{p.window_left, p.window_right, {}, {}, {}, {}};
-  Lowering how{
-      distances_in(p.window_left, p.window_right), true,
-      differs(p.real_tables) || (gradients != nullptr && differs(gradients->d_real_tables))};
+  Lowering how{distances_in(p.window_left, p.window_right), true,
+               differs_by_entry(p.real_tables) ||
+                   (gradients != nullptr && differs_by_entry(gradients->d_real_tables))};
   Lowered lowered = lower(p, bounds, how);
   if (narrow_window(lowered, plan) || p.q_positions.present) {
     how.distances = distances_in(plan.window_left, plan.window_right);

@@ -115,6 +115,35 @@ def test_indices_are_global_under_sharding(make_grid, kind, splits, ring):
     jax_steps.assert_right(results, arguments)
 
 
+def test_slopes_at_kinks_and_rounding_follow_jax():
+    kinked = [
+        jnp.abs,
+        jax.nn.relu,
+        jax.nn.relu6,
+        jax.nn.softplus,
+        lambda x: jax.lax.clamp(0.0, x, 6.0),
+    ]
+
+    def run(function, x, table):
+        def score_mod(s, b, h, i, j):
+            rate = sum(f(table[at, h]) for at, f in enumerate(kinked))
+            return s - rate * abs(i - j) / 40 + (j - i) // 2.5 / 9 + jnp.round((j - i) / 2) % 3
+
+        return function(x, x, x, score_mod=score_mod, mask_mod=lambda *_: True, q_offset=0)
+
+    inputs = layer_inputs()[0], np.float32([[0, 6, -1]] * len(kinked))
+    assert_close(*[step(functools.partial(run, x), *inputs) for x in (attention, dense)], 1e-4)
+
+
+def test_a_rule_of_the_user_s_own_is_not_dropped():
+    x, whole, by_parts = layer_inputs()[0], jax.custom_jvp(jnp.floor), jax.custom_jvp(jnp.floor)
+    whole.defjvp(lambda primals, tangents: (jnp.floor(*primals), *tangents))
+    by_parts.defjvps(lambda tangent, *_: tangent)
+    for function in (whole, by_parts):
+        with pytest.raises(NotImplementedError, match="custom_jvp"):
+            attention(x, x, x, score_mod=lambda s, *_, f=function: f(s))
+
+
 def test_a_changed_closure_is_seen():
     x, settings = layer_inputs()[0], {}
 

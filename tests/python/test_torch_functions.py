@@ -295,11 +295,99 @@ def test_indices_are_global_under_sharding(on_ranks, function, axes):
     on_ranks(match_one_device, function, [Shard(axis) for axis in axes])
 
 
+def test_lookups_beside_rows_that_see_nothing():
+    x, table = torch.randn(1, 300, 1, 8), torch.randint(-3, 3, (300, 300), dtype=torch.int32)
+    # The rows of a band see no key of its tile, and other lookups fall outside the table.
+    out = attention(x, x, x, window=(20, 0), score_mod=lambda s, b, h, i, j: s + table[i, 2 * j])
+    expected = attention(
+        x[:, :150], x[:, :150], x[:, :150], window=(20, 0), bias=1.0 * table[:150, ::2]
+    )
+    torch.testing.assert_close(out[:, :150], expected)
+    assert out[:, 150:].isnan().all()
+
+
 def test_an_index_out_of_range_spoils_only_rows_that_see_it():
     x, table = layer_inputs()[0], torch.zeros(10)
     out = attention(x, x, x, causal=True, score_mod=lambda score, b, h, i, j: score + table[j])
     assert out[:, 10:].isnan().all()
     torch.testing.assert_close(out[:, :10], attention(x, x, x, causal=True)[:, :10])
+
+
+SMALL, POINTS = torch.arange(-10, 11).to(torch.int8) * 12, torch.randn(21, 2).double()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda i, j: (i / 4).to(int) + (j % 3).to(bool) + (j / 2).to(dtype=int) + j.to(float) / 8,
+        lambda i, j: (j / 4).type_as(SMALL[i]) + (j / 8).to("cpu", torch.int32),
+        lambda i, j: 1.0 * (SMALL[j] < 200) + SMALL[j] % 200 / 9 + (SMALL[j].to(torch.uint8) > -99),
+        lambda i, j: (i - j).masked_fill(j > 9, 2.5) + torch.where(j > i, SMALL[j], -1) / 50,
+    ],
+)
+def test_casts_and_narrow_integers_follow_pytorch(term):
+    x = layer_inputs()[0]
+    options = {"score_mod": lambda s, b, h, i, j: s + term(i, j), "mask_mod": earlier}
+    expected = dense_attention(torch, x, x, x, **options, q_offset=0)
+    torch.testing.assert_close(attention(x, x, x, **options), expected, rtol=0, atol=1e-5)
+
+
+def test_whole_tensors_may_go_through_anything():
+    x, table = layer_inputs()
+
+    def score_mod(score, b, h, i, j):
+        row = table[h]
+        return score + Reversed.apply(table.exp())[h, j % 9] + row[:3].sum() * torch.tanh(score)
+
+    def formula(score, b, h, i, j):
+        return score + Reversed.apply(table.exp())[h, j % 9] + table[:, :3].sum(1)[h] * score.tanh()
+
+    results = step(
+        lambda x, _: attention(x, x, x, score_mod=score_mod, mask_mod=earlier), (x, table)
+    )
+    options = {"score_mod": formula, "mask_mod": earlier, "q_offset": 0}
+    expected = step(lambda x, _: dense_attention(torch, x, x, x, **options), (x, table))
+    torch.testing.assert_close(results, expected)
+
+
+def test_a_row_can_be_unpacked():
+    def score_mod(score, b, h, i, j):
+        across, down = POINTS[i] - POINTS[j]
+        return score + across * down + sum(POINTS[j]) / len(POINTS[j])
+
+    x = layer_inputs()[0]
+    bias = (POINTS[:, None] - POINTS).prod(-1) + POINTS.mean(-1)
+    torch.testing.assert_close(
+        attention(x, x, x, score_mod=score_mod), attention(x, x, x, bias=bias)
+    )
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def without_gradients(score, *_):
+    with torch.no_grad():
+        gate = score.sigmoid()
+    return score * gate
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("score_mod", "message"),
+    [(lambda s, *_: Reversed.apply(s), "autograd.Function"), (without_gradients, "no_grad")],
+)
+def test_a_derivative_of_the_user_s_own_is_not_dropped(score_mod, message, compiled):
+    x = layer_inputs()[0]
+    run = torch.compile(attention, fullgraph=True, backend="eager") if compiled else attention
+    with pytest.raises(RuntimeError, match=message):
+        run(x, x, x, score_mod=score_mod)
 
 
 @pytest.mark.parametrize(
@@ -312,6 +400,8 @@ def test_an_index_out_of_range_spoils_only_rows_that_see_it():
         ({"score_mod": lambda s, b, h, i, j: math.exp(s)}, TypeError, "Python value"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.ones(3, 3)}, TypeError, r"shape \(3, 3\)"),
         ({"score_mod": lambda s, b, h, i, j: sum([s] * 1100)}, ValueError, "over 1024"),
+        ({"score_mod": lambda s, b, h, i, j: s * (h in {0, 1})}, TypeError, "Python value"),
+        ({"score_mod": lambda s, *_: s.type("torch.LongTensor")}, NotImplementedError, "a cast"),
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "expected torch.bool"),
     ],
 )
@@ -346,6 +436,14 @@ def test_a_block_mask_is_made_and_used_in_a_compiled_step():
     out, kinds = torch.compile(run, fullgraph=True, backend="aot_eager")()
     assert kinds.tolist() == [[[[2, 1, 0], [1, 1, 1], [0, 1, 1]]]]
     torch.testing.assert_close(out, attention(x, x, x, q_segment_ids=ids, kv_segment_ids=ids))
+
+
+def test_a_block_mask_for_each_sample():
+    def kinds(ids):
+        return block_mask(lambda b, h, i, j: ids[i] == ids[j], None, None, 300, 300).kinds
+
+    ids = torch.arange(300) // torch.tensor([[128], [200]])
+    assert torch.equal(torch.vmap(kinds)(ids), torch.stack([*map(kinds, ids)]))
 
 
 def test_a_block_mask_needs_the_sizes_that_its_function_depends_on():

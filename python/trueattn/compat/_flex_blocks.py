@@ -35,7 +35,9 @@ def _listed(members: Tensor) -> tuple[Tensor, Tensor]:
     return members.sum(-1, dtype=torch.int32).contiguous(), order.int().contiguous()
 
 
-def to_mask_mod(blocks: flex.BlockMask, query: Tensor, key: Tensor) -> MaskMod:
+def to_mask_mod(blocks: flex.BlockMask | BlockMask, query: Tensor, key: Tensor) -> MaskMod:
+    if isinstance(blocks, BlockMask):
+        return blocks
     if not isinstance(blocks, flex.BlockMask):
         raise TypeError(
             f"block_mask is of type {type(blocks).__name__}; expected PyTorch's BlockMask"

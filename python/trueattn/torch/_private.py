@@ -25,6 +25,7 @@ compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+autograd_nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr
 # Unlike `torch.compiler.disable`, this does not import the compiler.
 disable_compiler = _disable_dynamo
 
@@ -49,17 +50,20 @@ def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @functools.cache
-def compile_operators_of(cls: type) -> None:
+def compile_operators_of(cls: type, refusal: Callable[[str], Exception]) -> None:
     """Makes `torch.compile` call the operators of an instance x where it would not.
 
     With a symbolic n it fails at `x < n`, and takes `x == n` to be False. Version 2.10 also fails
-    at `~x` and `n & x`.
+    at `~x` and `n & x`. An autograd.Function on x would lose its backward, and gets the `refusal`.
     """
     variables: Any = sys.modules["torch._dynamo.variables"]
 
+    def is_instance(x: Any) -> bool:
+        return isinstance(x, kinds[0]) and issubclass(x.python_type(), cls)
+
     def ask(method: str, step: int, translator: Any, *operands: Any) -> Any:
         own, *others = operands[::step]
-        if isinstance(own, kinds[0]) and issubclass(own.python_type(), cls):
+        if is_instance(own):
             return own.call_method(translator, f"__{method}__", others, {})
         return None
 
@@ -73,6 +77,15 @@ def compile_operators_of(cls: type) -> None:
     if not hasattr(builtin, "call_invert"):
         builtin.call_invert = lambda _, translator, x: ask("invert", 1, translator, x)
     builtin.call_function_handler_cache.clear()
+
+    call_apply = variables.AutogradFunctionVariable.call_apply
+
+    def checked_apply(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and any(map(is_instance, (*args, *kwargs.values()))):
+            raise refusal("an autograd.Function")
+        return call_apply(function, translator, args, kwargs)
+
+    variables.AutogradFunctionVariable.call_apply = checked_apply
 
 
 def process_group_named(name: Any) -> Any:

@@ -72,7 +72,8 @@ struct RealMath {
   static HWY_INLINE V floor(V x) { return hn::Floor(x); }
   static HWY_INLINE V abs(V x) { return hn::Abs(x); }
 
-  // Both are minimax fits for float, with relative errors below 6e-8 before rounding.
+  // Both are minimax fits for float, with relative errors below 6e-8 before rounding. log2 is exact
+  // at powers of two, where its buckets' edges lie.
   static HWY_INLINE V log2(V x) {
     const Tag<int32_t> ints;
     const auto bits = hn::BitCast(ints, x);
@@ -137,7 +138,7 @@ struct Places {
       auto outside = hn::Not(hn::VecFromMask(d, hn::And(row < height, column < width)));
       const auto place = hn::Or(row * width + column, outside);
       auto uneven = hn::Xor(place, even);
-      if (j + kLanes < uint32_t >> count) {
+      if (count < j + kLanes<uint32_t>) {
         outside = hn::IfThenElseZero(hn::FirstN(d, count - j), outside);
         uneven = hn::IfThenElseZero(hn::FirstN(d, count - j), uneven);
       }

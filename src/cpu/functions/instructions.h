@@ -21,6 +21,7 @@ struct Lanes {
 };
 
 // `values` are those of the program's nodes. `tables` are an entry's real, integer and bool ones.
+// `count` is at least 1.
 using Instruction = void (*)(const functions::Node& node, const Lanes* values, const Line* tables,
                              void* out, int count);
 

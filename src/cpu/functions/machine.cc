@@ -123,6 +123,7 @@ Machine::Machine(const Problem& p, const Entry& b, const Routine& routine,
 }
 
 void Machine::run(int head, int query, int key, int count) const {
+  if (count == 0) return;  // As for a band that sees nothing.
   const Node* const nodes = routine_.program().data();
   const int steps = static_cast<int>(routine_.steps_.size());
   for (int n = 0; n < steps; ++n) {

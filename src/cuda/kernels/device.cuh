@@ -5,7 +5,10 @@
 
 #ifdef __CUDACC__
 #define TRUEATTN_DEVICE __device__ __forceinline__
+// For a lambda around a long score function: a call would serialise Hopper's products.
+#define TRUEATTN_INLINED __attribute__((always_inline))
 #else
+#define TRUEATTN_INLINED
 #define TRUEATTN_DEVICE inline
 #endif
 

@@ -16,7 +16,7 @@ _DIRECT = {
     "rem": Op.TRUNC_REMAINDER, "min": Op.MINIMUM, "max": Op.MAXIMUM, "lt": Op.LESS,
     "le": Op.LESS_EQUAL, "eq": Op.EQUAL, "ne": Op.NOT_EQUAL, "and": Op.AND, "or": Op.OR,
     "xor": Op.XOR, "shift_left": Op.SHIFT_LEFT, "shift_right_arithmetic": Op.SHIFT_RIGHT,
-    "neg": Op.NEGATE, "abs": Op.ABS, "floor": Op.FLOOR, "stop_gradient": Op.STOP_GRADIENT,
+    "neg": Op.NEGATE, "floor": Op.FLOOR, "stop_gradient": Op.STOP_GRADIENT,
     "exp": Op.EXP, "exp2": Op.EXP2, "expm1": Op.EXPM1, "log": Op.LOG, "log2": Op.LOG2,
     "log1p": Op.LOG1P, "sqrt": Op.SQRT, "rsqrt": Op.RSQRT, "tanh": Op.TANH, "logistic": Op.SIGMOID,
     "erf": Op.ERF, "sin": Op.SIN, "cos": Op.COS,
@@ -53,6 +53,25 @@ class _Elementwise:
     def ceil(self, x: int) -> int:
         return self._emit(Op.NEGATE, self._emit(Op.FLOOR, self._emit(Op.NEGATE, x)))
 
+    def abs(self, x: int) -> int:
+        size = self._emit(Op.ABS, x)
+        if not is_real(self._type) or self._trace.is_in_rule:
+            return size
+        zero = self._trace.real(0.0)  # JAX's slope there is 1.
+        return self._emit(
+            Op.WHERE, self._emit(Op.EQUAL, x, zero), self._emit(Op.ADD, x, zero), size
+        )
+
+    def round(self, x: int) -> int:
+        size, half = self._emit(Op.ABS, x), self._trace.real(0.5)
+        whole = self._emit(Op.FLOOR, size)
+        rest = self._emit(Op.SUBTRACT, size, whole)
+        goes_up = self.ge(rest, half)
+        if self._params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+            is_odd = self.gt(self._emit(Op.TRUNC_REMAINDER, whole, self._trace.real(2.0)), half)
+            goes_up = self._emit(Op.WHERE, is_odd, goes_up, self.gt(rest, half))
+        return self._emit(Op.MULTIPLY, self.sign(x), self._emit(Op.ADD, whole, goes_up))
+
     def erfc(self, x: int) -> int:
         return self._emit(Op.SUBTRACT, self._trace.integer(1), self._emit(Op.ERF, x))
 
@@ -74,7 +93,8 @@ class _Elementwise:
         return self._emit(Op.SHIFT_RIGHT, self._trace.wrapped(x, unsigned), count)
 
     def clamp(self, low: int, x: int, high: int) -> int:
-        return self._emit(Op.MINIMUM, self._emit(Op.MAXIMUM, x, low), high)
+        result = self._emit(Op.MINIMUM, self._emit(Op.MAXIMUM, x, low), high)
+        return self._trace.flat_at(result, x, [low, high]) if is_real(self._type) else result
 
     def select_n(self, which: int, *cases: int) -> int:
         if len(cases) != 2:

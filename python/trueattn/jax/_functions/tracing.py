@@ -20,6 +20,8 @@ ScoreMod: TypeAlias = Callable[[Any, Any, Any, Any, Any], Any]
 MaskMod: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+# Where the rules of these functions give no slope.
+_FLAT_EDGES = {"relu": [0.0], "relu6": [0.0, 6.0]}
 
 
 def with_functions(
@@ -89,21 +91,22 @@ def _interpret(trace: Trace, closed: Any, arguments: Sequence[Any]) -> list[Any]
 
 def _call(trace: Trace, equation: Any, operands: Sequence[Any]) -> list[Any]:
     body = equation.params[_CALLS[equation.primitive.name]]
-    if equation.primitive.name == "custom_jvp_call" and any(
-        is_real(x.aval.dtype) for x in equation.outvars
-    ):
-        # JAX's own rules give the true derivative, but a user's may not.
-        source = body.jaxpr.debug_info
-        if not Path(source.func_filename or "").is_relative_to(Path(jax.__file__).parent):
-            raise unsupported(f"{source.func_name}, with a custom_jvp,")
-        if source.func_name == "relu":  # Its gradient at 0 is not that of max.
-            x, zero = trace.unroll(operands[0]), trace.real(0.0)
-            places = [
-                trace.emit(Op.WHERE, trace.emit(Op.LESS_EQUAL, n, zero), zero, n)
-                for n in x.ravel().tolist()
-            ]
-            return [Unrolled(np.array(places).reshape(x.shape))]
-    return _interpret(trace, body, operands)
+    has_reals = any(is_real(x.aval.dtype) for x in equation.outvars)
+    if equation.primitive.name != "custom_jvp_call" or not has_reals:
+        return _interpret(trace, body, operands)
+    # JAX's own rules give the true derivative, but a user's may not. `defjvps` hides whose it is.
+    name, rule = body.jaxpr.debug_info.func_name, equation.params["jvp_jaxpr_fun"].debug_info
+    is_own = Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    if not is_own or (rule.func_name == "jvp" and name not in _FLAT_EDGES):
+        raise unsupported(f"{name}, with a custom_jvp,")
+    was_in_rule, trace.is_in_rule = trace.is_in_rule, True
+    results = _interpret(trace, body, operands)
+    trace.is_in_rule = was_in_rule
+    if name not in _FLAT_EDGES:
+        return results
+    edges = [trace.real(edge) for edge in _FLAT_EDGES[name]]
+    flattened = np.vectorize(lambda y, x: trace.flat_at(int(y), int(x), edges), [np.int64])
+    return [Unrolled(flattened(trace.unroll(results[0]), trace.unroll(operands[0])))]
 
 
 def _evaluate(equation: Any, operands: Sequence[Any]) -> list[Any]:

@@ -60,6 +60,22 @@ def is_real(dtype: Any) -> bool:
 
 
 class Trace(Recorder):
+    # Within a function that has one of JAX's own rules, whose slope at a kink is the mean one.
+    is_in_rule = False
+
+    def real(self, value: float) -> int:
+        """JAX's caches take -0.0 for 0.0."""
+        if value == 0 and math.copysign(1, value) < 0:
+            return self.emit(Op.NEGATE, super().real(0.0))
+        return super().real(value)
+
+    def flat_at(self, result: int, x: int, edges: list[int]) -> int:
+        """`result`, with no gradient where x is at an edge."""
+        flat = self.emit(Op.STOP_GRADIENT, result)
+        for edge in edges:
+            result = self.emit(Op.WHERE, self.emit(Op.EQUAL, x, edge), flat, result)
+        return result
+
     def wrapped(self, place: int, dtype: Any) -> int:
         """An integer's value in its type."""
         if is_real(dtype) or dtype in (np.bool_, np.int64):

@@ -12,7 +12,7 @@ from trueattn._expressions import unsupported
 from trueattn._operands import Op
 from trueattn.torch._functions import scalars
 from trueattn.torch._functions.scalars import Scalar, Trace, Traced, binary, cast, lift, unary
-from trueattn.torch._functions.vectors import Vector, elements, elementwise, indexed
+from trueattn.torch._functions.vectors import Vector, elements, elementwise, indexed, is_vector
 
 Rule = Callable[..., Any]
 
@@ -85,8 +85,13 @@ def _clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Any:
     return input if max is None else _limit(Op.MINIMUM)(trace, input, max)
 
 
-def _relu(trace: Trace, input: Any, inplace: bool = False) -> Any:
-    return _where(trace, input <= 0, 0, input)
+def _activation(function: Callable[[Any], Any]) -> Rule:
+    def rule(trace: Trace, input: Any, inplace: bool = False) -> Any:
+        if inplace:
+            raise unsupported("inplace=True")
+        return function(input)
+
+    return rule
 
 
 def _gelu(trace: Trace, input: Any, approximate: str = "none") -> Any:
@@ -99,14 +104,35 @@ def _softplus(trace: Trace, input: Any, beta: float = 1.0, threshold: float = 20
     return _where(trace, input * beta > threshold, input, (input * beta).exp().log1p() / beta)
 
 
-def _to(trace: Trace, input: Any, *targets: Any, dtype: Any = None, **_: Any) -> Any:
-    for target in targets:
-        dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", dtype)
-    return input if dtype is None else _cast(dtype)(trace, input)
+def _dtype_of(target: Any) -> Any:
+    """What an argument of `to` says about the type, if anything."""
+    if isinstance(target, (Tensor, Traced)):
+        return target.dtype or torch.int64  # type: ignore[union-attr]
+    if target is None or isinstance(target, (torch.dtype, torch.device, bool, int)):
+        return target if isinstance(target, torch.dtype) else None
+    if target is int or target is float or target is bool:
+        return torch.int64 if target is int else torch.float64 if target is float else torch.bool
+    if isinstance(target, str) and "Tensor" not in target:  # A device.
+        return None
+    raise unsupported(f"a cast to {target}")
+
+
+def _to(trace: Trace, input: Any, *targets: Any, **options: Any) -> Any:
+    for target in (*targets, *[x for name, x in options.items() if name != "memory_format"]):
+        dtype = _dtype_of(target)
+        input = input if dtype is None else _cast(dtype)(trace, input)
+    return input
 
 
 def _full_like(trace: Trace, input: Any, fill_value: Any, *, dtype: Any = None, **_: Any) -> Any:
-    return _each(lambda x: cast(lift(trace, fill_value), dtype or x.dtype))(trace, input)
+    def fill(x: Scalar) -> Scalar:
+        return cast(lift(trace, fill_value), _dtype_of(x if dtype is None else dtype))
+
+    return _each(fill)(trace, input)
+
+
+def _masked_fill(trace: Trace, input: Any, mask: Any, value: Any) -> Any:
+    return _where(trace, mask, _to(trace, value, input), input)
 
 
 def _new_full(trace: Trace, input: Any, size: Any, fill_value: Any, **options: Any) -> Any:
@@ -127,14 +153,15 @@ def _unsqueeze(trace: Trace, input: Any, dim: int) -> Any:
 def _reduction(operation: int, empty: Any, dtype: torch.dtype | None = None) -> Rule:
     """Integers and bools are first made `dtype`."""
 
-    def rule(trace: Trace, input: Any, dim: Any = None) -> Any:
+    def rule(trace: Trace, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
         items = elements(trace, input) or [lift(trace, empty)]
         if dtype is not None:
             keeps_reals = dtype is torch.int64
             items = [
                 x if keeps_reals and x.dtype is trace.real_type else cast(x, dtype) for x in items
             ]
-        return functools.reduce(functools.partial(binary, operation), items)
+        total = functools.reduce(functools.partial(binary, operation), items)
+        return Vector(trace, [total]) if keepdim and is_vector(input) else total
 
     return rule
 
@@ -213,12 +240,12 @@ _NAMED: dict[str, Rule] = {
         for name in "exp exp2 expm1 log log2 log1p sqrt rsqrt tanh sigmoid erf sin cos".split()  # noqa: SIM905
     },
     "special_expit": _unary(Op.SIGMOID),
-    "relu": _relu,
+    "relu": _activation(lambda x: _where(x.trace, x <= 0, 0, x)),
     "gelu": _gelu,
-    "silu": lambda trace, input, inplace=False: input * input.sigmoid(),
+    "silu": _activation(lambda x: x * x.sigmoid()),
     "softplus": _softplus,
     "where": lambda trace, input, condition, other: _where(trace, condition, input, other),
-    "masked_fill": lambda trace, input, mask, value: _where(trace, mask, value, input),
+    "masked_fill": _masked_fill,
     "clamp clip": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda trace, input, max: _clamp(trace, input, None, max),
@@ -267,9 +294,10 @@ def apply(function: Any, arguments: Any, keywords: Any) -> Any:
     trace = find_trace(arguments) or find_trace(keywords.values())
     # The name alone does not tell what another library's operator does.
     is_foreign = str(getattr(function, "__module__", "")).startswith("torch._ops")
-    rule: Rule | None = _where if function is torch.where else _RULES.get(name)
+    rule: Any = _where if function is torch.where else _RULES.get(name)
     if rule is None or trace is None or is_foreign:
         raise unsupported(str(function) if is_foreign else name)
+    trace.nodes_when_asked = None
     return rule(trace, *arguments, **keywords)
 
 
@@ -291,7 +319,7 @@ def _method(rule: Rule) -> Rule:
 
 
 def _refuse(self: Traced, name: str) -> Any:
-    if hasattr(Tensor, name) and not name.startswith("_") and name != "dtype":
+    if hasattr(Tensor, name) and not name.startswith("_") and name not in ("dtype", "trace"):
         raise unsupported(name)
     raise AttributeError(name)
 

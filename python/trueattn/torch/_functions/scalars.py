@@ -1,14 +1,16 @@
 """The stand-in for one number, and PyTorch's rules for its type."""
 
 import numbers
+import sys
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from trueattn._arguments import is_integer, is_symbolic, plain_number
-from trueattn._expressions import BOOLS, INTEGERS, REALS, Recorder
+from trueattn._expressions import BOOLS, INTEGERS, REALS, Recorder, unsupported
 from trueattn._operands import Op
+from trueattn.torch import _private
 
 # The bits of the integers that wrap around early, and whether they are signed.
 _NARROW = {
@@ -23,6 +25,14 @@ class Trace(Recorder):
     def __init__(self, real: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.real_type, self.device = real, device
+        self.has_gradients = torch.is_grad_enabled()
+        self.nodes_when_asked: int | None = None
+
+    def emit(self, operation: int, x: int = 0, y: int = 0, z: int = 0) -> int:
+        if self.has_gradients and not torch.is_grad_enabled():
+            raise unsupported("torch.no_grad or an autograd.Function")
+        self.nodes_when_asked = None
+        return super().emit(operation, x, y, z)
 
 
 class Traced:
@@ -42,7 +52,22 @@ class Traced:
             " `max` or `math`; expected PyTorch's operations, such as torch.where and &"
         )
 
-    __bool__ = __float__ = __int__ = __index__ = _refuse_reading
+    __bool__ = __float__ = __int__ = __index__ = __hash__ = _refuse_reading
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """An autograd.Function would drop its backward unseen, but it asks if this is a tensor.
+
+        It does so before and after it makes its node, and never hands the call to `operations`.
+        """
+        trace = getattr(self, "trace", None)  # The compiler asks of objects that it left empty.
+        if trace is not None and trace.has_gradients and not torch.compiler.is_dynamo_compiling():
+            asker = sys._getframe(1).f_globals.get("__package__")
+            if asker != __package__:
+                if trace.nodes_when_asked not in (None, _private.autograd_nodes_made()):
+                    raise unsupported("an autograd.Function")
+                trace.nodes_when_asked = _private.autograd_nodes_made()
+        return type(self)
 
 
 class Scalar(Traced):
@@ -109,8 +134,17 @@ def promoted(x: Scalar, y: Scalar) -> Any:
     return a if a is b else torch.promote_types(a, b)
 
 
+def _beside(x: Scalar, other: Scalar) -> Scalar:
+    """A Python int first takes the other operand's type."""
+    return (
+        _wrapped(x.trace, x.place, other.dtype) if x.dtype is None and other.dtype in _NARROW else x
+    )
+
+
 def binary(operation: int, x: Scalar, y: Scalar) -> Scalar:
     trace = x.trace
+    if operation != Op.DIVIDE:
+        x, y = _beside(x, y), _beside(y, x)
     if Op.LESS <= operation <= Op.NOT_EQUAL:
         return Scalar(trace, trace.emit(operation, x.place, y.place), torch.bool)
     dtype = trace.real_type if operation == Op.DIVIDE else promoted(x, y)
@@ -151,5 +185,5 @@ def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
 def where(condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
     if condition.dtype is not torch.bool:
         raise TypeError(f"where's condition has type {condition.dtype}; expected torch.bool")
-    trace = x.trace
+    trace, x, y = x.trace, _beside(x, y), _beside(y, x)
     return Scalar(trace, trace.emit(Op.WHERE, condition.place, x.place, y.place), promoted(x, y))

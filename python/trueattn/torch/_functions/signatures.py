@@ -99,7 +99,7 @@ def _follow(value: Any, attributes: list[str]) -> Any:
 def _add_function(function: Any, parts: list[Any], tensors: list[Tensor]) -> None:
     code = function.__code__
     reads = _reads_of(code)
-    if reads is None:
+    if reads is None or function.__dict__:
         raise OpaqueError
     parts.append(code)
     for cell, name, attributes in reads:

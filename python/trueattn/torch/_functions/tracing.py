@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from trueattn._expressions import INTEGERS, check_callable
+from trueattn._expressions import INTEGERS, check_callable, unsupported
 from trueattn._operands import TABLES, Inputs, Op
 from trueattn.torch import _private
 from trueattn.torch._conventions import score_dtype
@@ -39,18 +39,18 @@ class _DataWatch(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _TracedIndices(TorchFunctionMode):
-    """`torch.compile` does not look into a tuple of indices for `__torch_function__`."""
+class _TracedFirst(TorchFunctionMode):
+    """Neither `torch.compile` nor a mode such as torchax's looks for stand-ins among indices."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and operations.find_trace(args) is not None:
+        if operations.find_trace(args) is not None:
             return operations.apply(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 
 @_private.runs_while_compiling
 def _mend_compiler() -> None:
-    _private.compile_operators_of(Traced)
+    _private.compile_operators_of(Traced, unsupported)
 
 
 def with_functions(
@@ -109,8 +109,8 @@ def _trace(real: torch.dtype, device: torch.device, score_mod: Any, mask_mod: An
     return trace
 
 
-def _call_compiled(function: Any, arguments: Sequence[Scalar]) -> Any:
-    with _TracedIndices():
+def _call_in_mode(function: Any, arguments: Sequence[Scalar]) -> Any:
+    with _TracedFirst():
         return function(*arguments)
 
 
@@ -118,7 +118,9 @@ def call_function(name: str, function: Any, arguments: Sequence[Scalar]) -> Scal
     check_callable(name, function)
     if torch.compiler.is_dynamo_compiling():
         _mend_compiler()
-        result = _private.with_side_effects(_call_compiled, function, arguments)
+        result = _private.with_side_effects(_call_in_mode, function, arguments)
+    elif _private.has_function_mode():
+        result = _call_in_mode(function, arguments)
     else:
         result = function(*arguments)
     return lift(arguments[0].trace, result)

@@ -1,6 +1,6 @@
 """Indexing of captured tensors, and the short vectors that it may leave."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,19 @@ from trueattn._expressions import unsupported
 from trueattn.torch._functions.scalars import Scalar, Trace, Traced, lift, load
 
 
-class Part(Traced):
+class _Sequence(Traced):
+    __slots__ = ()
+    shape: Any
+    __getitem__: Any
+
+    def __len__(self) -> int:
+        return self.shape[0]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return iter([self[at] for at in range(self.shape[0])])
+
+
+class Part(_Sequence):
     """A captured tensor with some axes indexed. `indices` has None for the others."""
 
     __slots__ = ("indices", "tensor")
@@ -23,11 +35,15 @@ class Part(Traced):
         sizes = zip(self.tensor.shape, self.indices, strict=True)
         return torch.Size([size for size, index in sizes if index is None])
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.trace.real_type if self.tensor.dtype.is_floating_point else self.tensor.dtype
+
     def __getitem__(self, key: Any) -> Traced:
         return indexed(self.trace, self.tensor, self.indices, key)
 
 
-class Vector(Traced):
+class Vector(_Sequence):
     """It is unrolled into an expression for each element."""
 
     __slots__ = ("items",)
@@ -38,6 +54,10 @@ class Vector(Traced):
     @property
     def shape(self) -> torch.Size:
         return torch.Size([len(self.items)])
+
+    @property
+    def dtype(self) -> Any:
+        return self.items[0].dtype if self.items else None
 
     def __getitem__(self, key: Any) -> Traced:
         if type(key) is not int:

@@ -33,12 +33,13 @@ class BackwardConsumer {
         warp_(warp) {}
 
   TRUEATTN_DEVICE void run() {
-    schedule_.for_each_item([&](bool visible) {
+    schedule_.for_each_item([&](bool visible) TRUEATTN_INLINED {
       d_k_.clear();
       d_v_.clear();
       if (visible) {
         Shared::KeyPipeline::wait_until_full(visible_items_);
-        schedule_.for_each_step([&](ScheduledStep step, u32 n) { work(step, uniform(n)); });
+        schedule_.for_each_step([&](ScheduledStep step, u32 n)
+                                    TRUEATTN_INLINED { work(step, uniform(n)); });
         Shared::KeyPipeline::release(visible_items_++);
       }
       store();
@@ -99,7 +100,7 @@ class BackwardConsumer {
     constexpr bool kOverlaps = MakesDk && !Settings::kHasSlope;
     finish_wgmma<kOverlaps ? 1 : 0>(scores.tile[0]);
     if constexpr (MakesDk && !kOverlaps) pin(d_weights.tile[0]);
-    repeat<kQueries / kPart>([&](int i) {
+    repeat<kQueries / kPart>([&](int i) TRUEATTN_INLINED {
       const int first = i * kPart;
       Scores<kPart> part = columns_of<kPart>(scores, first);
       Scores<kPart> slopes;
@@ -107,7 +108,7 @@ class BackwardConsumer {
       if constexpr (kOverlaps) finish_wgmma<0>(d_weights.tile[0]);
       // Each piece's stores keep the next one's loads from taking registers early.
       constexpr int kPiece = lesser(kPart, kQueries == 128 ? 32 : 64);
-      repeat<kPart / kPiece>([&](int j) {
+      repeat<kPart / kPiece>([&](int j) TRUEATTN_INLINED {
         const int query = first + j * kPiece;
         Scores<kPiece> piece = columns_of<kPiece>(part, j * kPiece);
         Scores<kPiece> d_piece, piece_slopes;
@@ -277,7 +278,7 @@ TRUEATTN_DEVICE void hopper_backward(const hopper::BackwardParameters& parameter
   hopper::specialize_warps<hopper::kBackwardConsumers, hopper::backward_registers<Settings>()>(
       [] { hopper::BackwardShared<Settings>::init(); },
       [&](int warp) { hopper::BackwardProducer<Settings>(parameters).run(warp); },
-      [&](int consumer, int warp) {
+      [&](int consumer, int warp) TRUEATTN_INLINED {
         if constexpr (Settings::kKeys > hopper::kGroupRows) {
           BackwardConsumer<Settings, true, true>(parameters, consumer, warp).run();
         } else if (consumer == 0) {

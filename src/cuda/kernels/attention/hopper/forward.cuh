@@ -206,7 +206,7 @@ class ForwardConsumer {
         ping_pong_(consumer) {}
 
   TRUEATTN_DEVICE void run() {
-    schedule_.for_each_item([&](bool visible) {
+    schedule_.for_each_item([&](bool visible) TRUEATTN_INLINED {
       const int first_query = schedule_.item().tile * Settings::kQueries + consumer_ * kGroupRows;
       if (uniform(first_query) < uniform_query_count()) {
         Output out;
@@ -271,7 +271,7 @@ class ForwardConsumer {
   TRUEATTN_DEVICE void keep_pace() {
     Shared::QPipeline::wait_until_full(visible_items_);
     bool first = true;
-    schedule_.for_each_step([&](ScheduledStep step, u32 n) {
+    schedule_.for_each_step([&](ScheduledStep step, u32 n) TRUEATTN_INLINED {
       if (!first) {
         ping_pong_.take();
         ping_pong_.pass();
@@ -395,7 +395,7 @@ TRUEATTN_DEVICE void hopper_forward(const hopper::ForwardParameters& parameters)
   hopper::specialize_warps<Shared::kConsumers, Shared::kConsumers == 2 ? 232 : 160>(
       [] { Shared::init(); },
       [&](int warp) { hopper::ForwardProducer<Settings>(parameters).run(warp); },
-      [&](int consumer, int warp) {
+      [&](int consumer, int warp) TRUEATTN_INLINED {
         hopper::ForwardConsumer<Settings>(parameters, consumer, warp).run();
       });
 }
