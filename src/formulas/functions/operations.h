@@ -55,12 +55,12 @@ TRUEATTN_INLINE T abs(T x) {
 // Both keep a NaN.
 template <class T>
 TRUEATTN_INLINE T minimum(T x, T y) {
-  return (x < y) | (x != x) ? x : y;
+  return ((x < y) | (x != x)) ? x : y;
 }
 
 template <class T>
 TRUEATTN_INLINE T maximum(T x, T y) {
-  return (x > y) | (x != x) ? x : y;
+  return ((x > y) | (x != x)) ? x : y;
 }
 
 template <class T>

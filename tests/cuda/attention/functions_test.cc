@@ -35,7 +35,7 @@ TEST_P(Functions, InThePortableKernels) {
 }
 
 TEST_P(Functions, InHoppersKernels) {
-  const auto ids = gpu_ids();
+  const auto& ids = gpu_ids();
   const auto hopper =
       std::ranges::find(ids, 90, [](int id) { return CudaDevice(id).architecture(); });
   if (hopper == ids.end()) GTEST_SKIP() << "no Hopper GPU";
