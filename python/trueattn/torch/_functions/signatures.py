@@ -57,26 +57,28 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def _reads_of(code: CodeType) -> list[_Read] | None:
     reads: list[_Read] = []
     chain: list[str] | None = None
+    seen: set[str] = set()
     for step in _instructions(code):
         kind, name = step.opname, step.argval
-        is_captured = step.opcode in dis.hasfree and name in code.co_freevars
+        is_captured = kind.endswith("_DEREF") and name in code.co_freevars
         if kind in ("LOAD_ATTR", "LOAD_METHOD"):
+            seen.add(name)
             if chain is not None and not step.is_jump_target:
                 chain.append(name)
                 continue
             if name not in _ATTRIBUTES:
                 return None
         elif kind == "LOAD_GLOBAL" or (is_captured and kind == "LOAD_DEREF"):
+            seen.add(name)
             chain = []
             reads.append(_Read(code.co_freevars.index(name) if is_captured else None, name, chain))
             continue
-        elif (
-            step.opcode in dis.hasname
-            or kind in _WRITES
-            or (is_captured and kind != "LOAD_CLOSURE")
-        ):
+        elif step.opcode in dis.hasname or kind in _WRITES or is_captured:
             return None
         chain = None
+    # A later Python may reach a name by an instruction that is unknown here.
+    if not seen.issuperset((*code.co_freevars, *code.co_names)):
+        return None
     return [read for at, read in enumerate(reads) if read not in reads[:at]]
 
 
