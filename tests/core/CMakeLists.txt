@@ -12,6 +12,7 @@ add_library(trueattn_test_support STATIC
 )
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trueattn_test_support PUBLIC trueattn GTest::gmock)
+trueattn_leave_unsanitized(trueattn_test_support)
 
 add_executable(core_tests attention_test.cc bad_input_test.cc dropout_test.cc functions_test.cc
                           process_test.cc score_policy_test.cc)
@@ -23,4 +24,4 @@ if(NOT TRUEATTN_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
            -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
 endif()
-add_test(NAME core COMMAND core_tests --gtest_brief=1)
+trueattn_add_shards(core 4 cpu core_tests --gtest_brief=1)

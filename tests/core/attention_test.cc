@@ -28,9 +28,10 @@ int random_case_count() {
 class CpuRandom : public ::testing::TestWithParam<int> {
  protected:
   static void check(const Case& problem) {
+    const Reference expected = reference(problem);
     on_each_instruction_set([&] {
       const Arrays results = run(problem, 1);
-      expect_matches_reference(problem, results);
+      expect_matches(expected, problem, results);
       expect_same_bits(results, run(problem, 2 + GetParam() % 4));
     });
   }
@@ -67,7 +68,8 @@ TEST(CpuAttention, TakesTheWidestHeads) {
     for (const Sizes& sizes :
          {Sizes{{1}, 50, 130, 1, 1, 1024, 1031}, Sizes{{1}, 3, 5, 2, 1, 8192, 8192}}) {
       const Case problem = plain_case(type, sizes, 0, Layout::kTransposed);
-      on_each_instruction_set([&] { expect_matches_reference(problem, run(problem)); });
+      const Reference expected = reference(problem);
+      on_each_instruction_set([&] { expect_matches(expected, problem, run(problem)); });
     }
   }
 }

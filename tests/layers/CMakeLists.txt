@@ -16,12 +16,13 @@ add_library(trueattn_layer_suite OBJECT
   support/layer_reference.cc
 )
 target_link_libraries(trueattn_layer_suite PUBLIC trueattn_layer_cases)
+trueattn_leave_unsanitized(trueattn_layer_suite)
 set_source_files_properties(activation_test.cc cpu_test.cc gpu_test.cc invariance_test.cc
                             linear_test.cc pool_test.cc rows_test.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(layers_cpu_test cpu_test.cc)
 target_link_libraries(layers_cpu_test PRIVATE trueattn_layer_suite GTest::gmock GTest::gtest_main)
-add_test(NAME layers_cpu_test COMMAND layers_cpu_test)
+trueattn_add_shards(layers_cpu_test 4 cpu layers_cpu_test)
 
 if(COMMAND trueattn_add_cuda_test)
   trueattn_add_cuda_test(layers_cuda_test gpu_test.cc SHARDS 2)

@@ -44,9 +44,13 @@ void expect_close(const std::vector<double>& got, const Exact& exact, double all
 }  // namespace
 
 void expect_matches_reference(const Case& problem, const Arrays& results) {
+  expect_matches(reference(problem), problem, results);
+}
+
+void expect_matches(const Reference& expected, const Case& problem, const Arrays& results) {
   SCOPED_TRACE(describe(problem));
   for (const auto& [name, array] : results) EXPECT_TRUE(array.gaps_are_untouched()) << name;
-  for (const auto& [name, exact] : reference(problem)) {
+  for (const auto& [name, exact] : expected) {
     SCOPED_TRACE(name);
     const Array& got = results.at(name);
     if (name == "lse") {

@@ -68,7 +68,7 @@ class Formula {
     for (const auto& [name, shape] : shapes) sums_[name] = Sum(shape, results_[name]);
   }
 
-  std::map<std::string, Exact> evaluate() {
+  Reference evaluate() {
     for_each_index(c_.batch(), [&](const Shape& b) {
       b_ = b;
       for (head_ = 0; head_ < c_.heads(); ++head_) attend_head();
@@ -221,7 +221,7 @@ class Formula {
 
   const Case& c_;
   double scale_;
-  std::map<std::string, Exact> results_;
+  Reference results_;
   std::map<std::string, Sum> sums_;
 
   Shape b_;
@@ -232,7 +232,7 @@ class Formula {
 
 }  // namespace
 
-std::map<std::string, Exact> reference(const Case& problem) {
+Reference reference(const Case& problem) {
   if (problem.padded) return laid_out_like(problem, reference(*problem.padded));
   return Formula(problem).evaluate();
 }

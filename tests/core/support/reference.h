@@ -12,10 +12,12 @@ struct Exact {
 };
 
 // out, lse and the gradients that the Case asks for.
-std::map<std::string, Exact> reference(const Case& problem);
+using Reference = std::map<std::string, Exact>;
+Reference reference(const Case& problem);
 
 // Each records a GoogleTest failure that describes the problem.
 void expect_matches_reference(const Case& problem, const Arrays& results);
+void expect_matches(const Reference& expected, const Case& problem, const Arrays& results);
 void expect_same_bits(const Arrays& first, const Arrays& second);
 
 }  // namespace trueattn::testing

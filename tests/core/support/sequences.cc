@@ -209,8 +209,7 @@ Case paged(Case problem, Random& random, int64_t page_size) {
   return problem;
 }
 
-std::map<std::string, Exact> laid_out_like(const Case& problem,
-                                           std::map<std::string, Exact> padded) {
+Reference laid_out_like(const Case& problem, Reference padded) {
   const Case& source = *problem.padded;
   std::map<std::string, Shape> shapes = source.gradients;
   shapes["out"] = source.batch() + Shape{source.q_len(), source.heads(), source.v_dim()};

@@ -19,7 +19,6 @@ Case packed(Case problem, Random& random, int64_t page_size = 0);
 Case paged(Case problem, Random& random, int64_t page_size);
 
 // The exact results of a packed or paged problem, from those of its padded one.
-std::map<std::string, Exact> laid_out_like(const Case& problem,
-                                           std::map<std::string, Exact> padded);
+Reference laid_out_like(const Case& problem, Reference padded);
 
 }  // namespace trueattn::testing
