@@ -15,14 +15,14 @@ from torch.nn.attention.flex_attention import (
 )
 
 from trueattn._arguments import read_integer
-from trueattn._block_mask import classify, read_shape
 from trueattn.compat._flex_blocks import from_kinds, to_mask_mod
 from trueattn.compat._tensors import check_tensor, read_numbers
 from trueattn.compat._values import read_truth
 from trueattn.torch import attention
+from trueattn.torch._block_mask import tiled_block_mask
 from trueattn.torch._conventions import heads_first
 from trueattn.torch._distributed.dtensor import errors_reach_all_ranks
-from trueattn.torch._functions.tracing import MaskMod, ScoreMod, trace_mask
+from trueattn.torch._functions.tracing import MaskMod, ScoreMod
 
 __all__ = [
     "AuxOutput",
@@ -124,8 +124,6 @@ def create_block_mask(
     rows, columns = (read_integer("BLOCK_SIZE", size) for size in sizes)
     if min(rows, columns) < 1:
         raise ValueError(f"BLOCK_SIZE is {BLOCK_SIZE}; expected 1 or more")
-    shape = read_shape(trace_mask(mask_mod, device).words, B, H, Q_LEN, KV_LEN)
-    with torch.no_grad():
-        kinds = classify(torch, attention, mask_mod, shape, (rows, columns), device=device)
-    kinds = kinds.expand(1 if B is None else B, 1 if H is None else H, -1, -1)
-    return from_kinds(kinds, mask_mod, shape[2:], (rows, columns), separate_full_blocks)
+    blocks = tiled_block_mask(mask_mod, (B, H, Q_LEN, KV_LEN), (rows, columns), device)
+    kinds = blocks.kinds.expand(1 if B is None else B, 1 if H is None else H, -1, -1)
+    return from_kinds(kinds, mask_mod, blocks.shape[2:], blocks.tile, separate_full_blocks)

@@ -28,10 +28,19 @@ def block_mask(
         kv_len: The number of keys.
         device: That of the calls. By default that of the captured tensors, else PyTorch's default.
     """
+    return tiled_block_mask(mask_mod, (batch, heads, q_len, kv_len), TILE, device)
+
+
+def tiled_block_mask(
+    mask_mod: MaskMod,
+    sizes: tuple[int | None, int | None, int, int],
+    tile: tuple[int, int],
+    device: torch.device | str | None,
+) -> BlockMask:
     trace = trace_mask(mask_mod, device)
-    shape = read_shape(trace.words, batch, heads, q_len, kv_len)
+    shape = read_shape(trace.words, *sizes)
     if device is None:
         device = next((x.device for tables in trace.tables for x in tables if x.ndim), None)
     with torch.no_grad():
-        kinds = classify(torch, attention, mask_mod, shape, TILE, device=device)
-    return BlockMask(mask_mod, kinds, shape)
+        kinds = classify(torch, attention, mask_mod, shape, tile, device=device)
+    return BlockMask(mask_mod, kinds, shape, tile)
