@@ -67,6 +67,9 @@ typedef struct trueattn_attention_inputs {
   const trueattn_tensor* entry_numbers; /* (B): BATCH, in place of the row-major count. */
   const trueattn_tensor* head_origin;   /* (B): added to HEAD. */
   const trueattn_tensor* key_origin;    /* (B): added to QUERY and KEY. */
+  /* (B), of any float type, in place of the scalar scale. It has no gradient of its own: that is
+   * the sum of q times d_q, over the scale. */
+  const trueattn_tensor* scales;
 } trueattn_attention_inputs;
 
 /* Written by the forward pass and read by the backward pass. `lse` and `row_stats` are float32,
@@ -96,7 +99,28 @@ typedef struct trueattn_attention_gradients {
   const trueattn_tensor* d_bias;
   const trueattn_tensor* d_sinks;
   const trueattn_tensor* d_real_tables;
+  const trueattn_tensor* d_alibi_slopes;
 } trueattn_attention_gradients;
+
+/* A direction in which the inputs move. All are read, and each is like the tensor that it is named
+ * after, though it may broadcast otherwise. That of an input counts as 0 if it is NULL. */
+typedef struct trueattn_attention_tangents {
+  size_t struct_size;
+  /* The results of trueattn_attention_forward_tangent, for the passes that come after it. */
+  const trueattn_tensor* t_out;
+  const trueattn_tensor* t_out_residue;
+  const trueattn_tensor* t_lse;
+  /* Optional, and read only by trueattn_attention_backward_tangent. */
+  const trueattn_tensor* t_d_out;
+  const trueattn_tensor* t_d_lse;
+  const trueattn_tensor* t_q;
+  const trueattn_tensor* t_k; /* Paged keys and values have none. */
+  const trueattn_tensor* t_v;
+  const trueattn_tensor* t_bias;
+  const trueattn_tensor* t_sinks;
+  const trueattn_tensor* t_real_tables;
+  const trueattn_tensor* t_alibi_slopes;
+} trueattn_attention_tangents;
 
 /* The workspace queries check all arguments and follow no data pointer. Their answer holds for any
  * addresses, given the same shapes, strides, options, device and thread count. */
@@ -115,6 +139,32 @@ TRUEATTN_API trueattn_status trueattn_attention_backward_workspace(
 TRUEATTN_API trueattn_status trueattn_attention_backward(
     const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
     const trueattn_attention_gradients* gradients, const trueattn_context* context);
+
+/* Forward mode. `outputs` are as for the backward pass. `results` gets the derivatives of `out` and
+ * `lse` along `tangents`, and has no `row_stats`. With `second`, which may be NULL, it gets their
+ * second derivatives along the two directions, and each of those needs its `t_lse`. */
+TRUEATTN_API trueattn_status trueattn_attention_forward_tangent_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_tangents* tangents, const trueattn_attention_tangents* second,
+    const trueattn_attention_outputs* results, const trueattn_context* context, size_t* bytes);
+
+TRUEATTN_API trueattn_status trueattn_attention_forward_tangent(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_tangents* tangents, const trueattn_attention_tangents* second,
+    const trueattn_attention_outputs* results, const trueattn_context* context);
+
+/* As the backward pass, but in place of each gradient it writes that gradient's derivative along
+ * `tangents`: a Hessian-vector product. It needs `t_out`, `t_lse`, and for a 16-bit type
+ * `t_out_residue`. */
+TRUEATTN_API trueattn_status trueattn_attention_backward_tangent_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_gradients* gradients, const trueattn_attention_tangents* tangents,
+    const trueattn_context* context, size_t* bytes);
+
+TRUEATTN_API trueattn_status trueattn_attention_backward_tangent(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_gradients* gradients, const trueattn_attention_tangents* tangents,
+    const trueattn_context* context);
 
 /* Checks the inputs alone, without a back end and without following a data pointer: for front ends
  * that trace. */

@@ -12,7 +12,6 @@ const INPUTS = (;
     kv_lengths=(; types=:index, presence=:optional, derivative=:none),
     q_segment_ids=(; types=:index, presence=:optional, derivative=:none),
     kv_segment_ids=(; types=:index, presence=:optional, derivative=:none),
-    alibi_slopes=(; types=:float, presence=:optional, derivative=:refused),
     sinks=(; types=:float, presence=:optional, derivative=:trained),
     q_dropout_words=(; types=:words, presence=:dropout, derivative=:none),
     kv_dropout_words=(; types=:words, presence=:dropout, derivative=:none),
@@ -25,6 +24,8 @@ const INPUTS = (;
     entry_numbers=(; types=:index, presence=:function, derivative=:none),
     head_origin=(; types=:index, presence=:function, derivative=:none),
     key_origin=(; types=:index, presence=:function, derivative=:none),
+    alibi_slopes=(; types=:float, presence=:optional, derivative=:trained),
+    scales=(; types=:float, presence=:optional, derivative=:refused),
 )
 
 struct AttentionInputs
@@ -62,6 +63,7 @@ struct AttentionInputs
     entry_numbers::Ptr{Tensor}
     head_origin::Ptr{Tensor}
     key_origin::Ptr{Tensor}
+    scales::Ptr{Tensor}
 end
 
 struct AttentionOutputs
@@ -82,6 +84,23 @@ struct AttentionGradients
     d_bias::Ptr{Tensor}
     d_sinks::Ptr{Tensor}
     d_real_tables::Ptr{Tensor}
+    d_alibi_slopes::Ptr{Tensor}
+end
+
+struct AttentionTangents
+    struct_size::Csize_t
+    t_out::Ptr{Tensor}
+    t_out_residue::Ptr{Tensor}
+    t_lse::Ptr{Tensor}
+    t_d_out::Ptr{Tensor}
+    t_d_lse::Ptr{Tensor}
+    t_q::Ptr{Tensor}
+    t_k::Ptr{Tensor}
+    t_v::Ptr{Tensor}
+    t_bias::Ptr{Tensor}
+    t_sinks::Ptr{Tensor}
+    t_real_tables::Ptr{Tensor}
+    t_alibi_slopes::Ptr{Tensor}
 end
 
 const OP = (;

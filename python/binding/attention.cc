@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+
 #include "bindings.h"
 #include "call.h"
 #include "formulas/attention/operands.h"
@@ -72,6 +74,37 @@ trueattn_attention_gradients read_gradients(const nb::tuple& arrays, Tensors& te
   return gradients;
 }
 
+trueattn_attention_tangents read_tangents(const nb::tuple& arrays, Tensors& tensors) {
+  auto tangents = empty_struct<trueattn_attention_tangents>();
+  Items array(arrays);
+  for_each_row_tangent(
+      [&](const OutputSpec& spec, Field& field) { field = tensors.add(spec.field, array.next()); },
+      tangents);
+  for_each_tangent(
+      [&](const InputSpec& spec, Field& field) { field = tensors.add(spec.tangent, array.next()); },
+      tangents);
+  array.expect_end();
+  return tangents;
+}
+
+// A tuple of tangents for each of at most kMost directions.
+template <size_t kMost>
+class Directions {
+ public:
+  Directions(const nb::tuple& given, Tensors& tensors) : count_(given.size()) {
+    for (size_t n = 0; n < count_; ++n)
+      tangents_.at(n) = read_tangents(nb::cast<nb::tuple>(given[n]), tensors);
+  }
+
+  const trueattn_attention_tangents* operator[](size_t n) const {
+    return n < count_ ? &tangents_[n] : nullptr;
+  }
+
+ private:
+  size_t count_;
+  std::array<trueattn_attention_tangents, kMost> tangents_;
+};
+
 class Forward {
  public:
   Forward(const nb::tuple& inputs, const nb::tuple& scalars, const nb::tuple& outputs)
@@ -91,18 +124,52 @@ class Forward {
   trueattn_attention_outputs outputs_;
 };
 
+class Tangent {
+ public:
+  Tangent(const nb::tuple& inputs, const nb::tuple& scalars, const nb::tuple& outputs,
+          const nb::tuple& directions, const nb::tuple& results)
+      : inputs_(read_inputs(inputs, scalars, tensors_)),
+        outputs_(read_outputs(outputs, tensors_, /*are_new=*/false)),
+        along_(directions, tensors_),
+        results_(read_outputs(results, tensors_, /*are_new=*/true)) {}
+
+  trueattn_status query(const trueattn_context* context, size_t* bytes) const {
+    return trueattn_attention_forward_tangent_workspace(&inputs_, &outputs_, along_[0], along_[1],
+                                                        &results_, context, bytes);
+  }
+  trueattn_status call(const trueattn_context* context) const {
+    return trueattn_attention_forward_tangent(&inputs_, &outputs_, along_[0], along_[1], &results_,
+                                              context);
+  }
+
+ private:
+  Tensors tensors_;
+  trueattn_attention_inputs inputs_;
+  trueattn_attention_outputs outputs_;
+  Directions<2> along_;
+  trueattn_attention_outputs results_;
+};
+
+// Given a direction, its tangent.
 class Backward {
  public:
   Backward(const nb::tuple& inputs, const nb::tuple& scalars, const nb::tuple& outputs,
-           const nb::tuple& gradients)
+           const nb::tuple& gradients, const nb::tuple& directions)
       : inputs_(read_inputs(inputs, scalars, tensors_)),
         outputs_(read_outputs(outputs, tensors_, /*are_new=*/false)),
-        gradients_(read_gradients(gradients, tensors_)) {}
+        gradients_(read_gradients(gradients, tensors_)),
+        along_(directions, tensors_) {}
 
   trueattn_status query(const trueattn_context* context, size_t* bytes) const {
+    if (along_[0] != nullptr)
+      return trueattn_attention_backward_tangent_workspace(&inputs_, &outputs_, &gradients_,
+                                                           along_[0], context, bytes);
     return trueattn_attention_backward_workspace(&inputs_, &outputs_, &gradients_, context, bytes);
   }
   trueattn_status call(const trueattn_context* context) const {
+    if (along_[0] != nullptr)
+      return trueattn_attention_backward_tangent(&inputs_, &outputs_, &gradients_, along_[0],
+                                                 context);
     return trueattn_attention_backward(&inputs_, &outputs_, &gradients_, context);
   }
 
@@ -111,6 +178,7 @@ class Backward {
   trueattn_attention_inputs inputs_;
   trueattn_attention_outputs outputs_;
   trueattn_attention_gradients gradients_;
+  Directions<1> along_;
 };
 
 template <class Pass>
@@ -171,18 +239,27 @@ void bind_attention(nb::module_& module) {
   module.def("attention_forward", [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple context) {
     run(Forward(inputs, scalars, outputs), context);
   });
-  module.def("attention_backward",
-             [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple gradients, Tuple context) {
-               run(Backward(inputs, scalars, outputs, gradients), context);
-             });
+  module.def("attention_backward", [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple gradients,
+                                      Tuple directions, Tuple context) {
+    run(Backward(inputs, scalars, outputs, gradients, directions), context);
+  });
+  module.def("attention_tangent", [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple directions,
+                                     Tuple results, Tuple context) {
+    run(Tangent(inputs, scalars, outputs, directions, results), context);
+  });
+  module.def("attention_tangent_workspace", [](Tuple inputs, Tuple scalars, Tuple outputs,
+                                               Tuple directions, Tuple results, int64_t threads) {
+    return workspace_bytes(Tangent(inputs, scalars, outputs, directions, results), threads);
+  });
   module.def("attention_forward_workspace",
              [](Tuple inputs, Tuple scalars, Tuple outputs, int64_t threads) {
                return workspace_bytes(Forward(inputs, scalars, outputs), threads);
              });
-  module.def("attention_backward_workspace",
-             [](Tuple inputs, Tuple scalars, Tuple outputs, Tuple gradients, int64_t threads) {
-               return workspace_bytes(Backward(inputs, scalars, outputs, gradients), threads);
-             });
+  module.def(
+      "attention_backward_workspace", [](Tuple inputs, Tuple scalars, Tuple outputs,
+                                         Tuple gradients, Tuple directions, int64_t threads) {
+        return workspace_bytes(Backward(inputs, scalars, outputs, gradients, directions), threads);
+      });
   module.def("dropout_words", dropout_words);
 }
 

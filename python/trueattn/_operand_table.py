@@ -30,7 +30,6 @@ INPUTS = {
     "kv_lengths": InputSpec("kv_lengths", "", "index", "optional", "visibility", "none", "key_count"),
     "q_segment_ids": InputSpec("q_segment_ids", "T", "index", "optional", "visibility", "none", "stays"),
     "kv_segment_ids": InputSpec("kv_segment_ids", "S", "index", "optional", "visibility", "none", "travels"),
-    "alibi_slopes": InputSpec("alibi_slopes", "h", "float", "optional", "distance", "refused", "stays"),
     "sinks": InputSpec("sinks", "h", "float", "optional", "softmax", "trained", "once"),
     "q_dropout_words": InputSpec("q_dropout_words", "hT2", "words", "dropout", "softmax", "none", "stays"),
     "kv_dropout_words": InputSpec("kv_dropout_words", "hS2", "words", "dropout", "softmax", "none", "travels"),
@@ -43,6 +42,8 @@ INPUTS = {
     "entry_numbers": InputSpec("entry_numbers", "", "index", "function", "function", "none", "stays"),
     "head_origin": InputSpec("head_origin", "", "index", "function", "function", "none", "stays"),
     "key_origin": InputSpec("key_origin", "", "index", "function", "function", "none", "key_origin"),
+    "alibi_slopes": InputSpec("alibi_slopes", "h", "float", "optional", "distance", "trained", "stays"),
+    "scales": InputSpec("scale", "", "float", "optional", "score", "refused", "stays"),
 }
 
 
@@ -94,6 +95,7 @@ FIELDS = (
     "entry_numbers",
     "head_origin",
     "key_origin",
+    "scales",
 )
 
 
@@ -109,7 +111,6 @@ class Inputs(NamedTuple, Generic[Array]):
     kv_lengths: Array | None = None
     q_segment_ids: Array | None = None
     kv_segment_ids: Array | None = None
-    alibi_slopes: Array | None = None
     sinks: Array | None = None
     q_dropout_words: Array | None = None
     kv_dropout_words: Array | None = None
@@ -122,6 +123,8 @@ class Inputs(NamedTuple, Generic[Array]):
     entry_numbers: Array | None = None
     head_origin: Array | None = None
     key_origin: Array | None = None
+    alibi_slopes: Array | None = None
+    scales: Array | None = None
 
 
 class Outputs(NamedTuple, Generic[Array]):
@@ -129,6 +132,21 @@ class Outputs(NamedTuple, Generic[Array]):
     out_residue: Array | None = None
     lse: Array | None = None
     row_stats: Array | None = None
+
+
+class Tangents(NamedTuple, Generic[Array]):
+    t_out: Array | None = None
+    t_out_residue: Array | None = None
+    t_lse: Array | None = None
+    t_d_out: Array | None = None
+    t_d_lse: Array | None = None
+    t_q: Array | None = None
+    t_k: Array | None = None
+    t_v: Array | None = None
+    t_bias: Array | None = None
+    t_sinks: Array | None = None
+    t_real_tables: Array | None = None
+    t_alibi_slopes: Array | None = None
 
 
 class Scalars(NamedTuple):

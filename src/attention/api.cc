@@ -1,4 +1,6 @@
 // The C functions of attention: validate, then hand over to the device's back end.
+#include <optional>
+
 #include "attention/backend.h"
 #include "attention/indices.h"
 #include "attention/validate.h"
@@ -21,6 +23,81 @@ T& result_slot(const char* name, T* pointer) {
   if (pointer == nullptr) fail_value(name, " is NULL; expected a place for the answer");
   return *pointer;
 }
+
+// The backward pass, or its tangent.
+class BackwardCall {
+ public:
+  BackwardCall(const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+               const trueattn_attention_gradients* gradients, Data data)
+      : call_(inputs, data),
+        saved_(call_.saved_outputs(outputs)),
+        wanted_(call_.gradients(gradients)) {}
+
+  BackwardCall& along(const trueattn_attention_tangents* tangents) {
+    direction_ = call_.tangents(tangents, AttentionValidator::Moved::kOutputs);
+    return *this;
+  }
+
+  size_t workspace_bytes(const trueattn_context* context) const {
+    return backend_of(call_.device())
+        .backward_workspace(call_.problem(), saved_, derivatives(),
+                            read_context(context, call_.device()));
+  }
+
+  void run(const trueattn_context* context) const {
+    const Context where = read_context(context, call_.device());
+    if (!where.has_work()) return;
+    count_call(backend_of(call_.device()).backward(call_.problem(), saved_, derivatives(), where),
+               where);
+  }
+
+ private:
+  Derivatives derivatives() const {
+    return direction_ ? Derivatives{&wanted_, {&*direction_, 1}} : Derivatives{&wanted_};
+  }
+
+  AttentionValidator call_;
+  Outputs saved_;
+  Gradients wanted_;
+  std::optional<Tangents> direction_;
+};
+
+class TangentCall {
+ public:
+  TangentCall(const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+              const trueattn_attention_tangents* first, const trueattn_attention_tangents* second,
+              const trueattn_attention_outputs* results, Data data)
+      : call_(inputs, data),
+        saved_(call_.saved_outputs(outputs)),
+        results_(call_.outputs_to_write(results)),
+        order_(second == nullptr ? 1 : 2) {
+    if (results_.row_stats.present) fail_value("results has row_stats; expected none in a tangent");
+    using Moved = AttentionValidator::Moved;
+    directions_[0] = call_.tangents(first, second == nullptr ? Moved::kNothing : Moved::kLse);
+    if (second != nullptr) directions_[1] = call_.tangents(second, Moved::kLse);
+  }
+
+  size_t workspace_bytes(const trueattn_context* context) const {
+    return backend_of(call_.device())
+        .tangent_workspace(call_.problem(), derivatives(), read_context(context, call_.device()));
+  }
+
+  void run(const trueattn_context* context) const {
+    const Context where = read_context(context, call_.device());
+    if (!where.has_work()) return;
+    count_call(
+        backend_of(call_.device()).tangent(call_.problem(), saved_, derivatives(), results_, where),
+        where);
+  }
+
+ private:
+  Derivatives derivatives() const { return {nullptr, {directions_.data(), order_}}; }
+
+  AttentionValidator call_;
+  Outputs saved_, results_;
+  std::array<Tangents, kMaxDirections> directions_{};
+  size_t order_;
+};
 
 }  // namespace
 }  // namespace trueattn
@@ -79,12 +156,8 @@ trueattn_status trueattn_attention_backward_workspace(const trueattn_attention_i
                                                       const trueattn_context* context,
                                                       size_t* bytes) {
   return guarded([&] {
-    const AttentionValidator call(inputs, Data::kIgnored);
-    const Outputs saved = call.saved_outputs(outputs);
-    const Gradients wanted = call.gradients(gradients);
-    const Context where = read_context(context, call.device());
     result_slot("bytes", bytes) =
-        backend_of(call.device()).backward_workspace(call.problem(), saved, wanted, where);
+        BackwardCall(inputs, outputs, gradients, Data::kIgnored).workspace_bytes(context);
   });
 }
 
@@ -92,13 +165,50 @@ trueattn_status trueattn_attention_backward(const trueattn_attention_inputs* inp
                                             const trueattn_attention_outputs* outputs,
                                             const trueattn_attention_gradients* gradients,
                                             const trueattn_context* context) {
+  return guarded(
+      [&] { BackwardCall(inputs, outputs, gradients, data_needed_in(context)).run(context); });
+}
+
+trueattn_status trueattn_attention_forward_tangent_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_tangents* tangents, const trueattn_attention_tangents* second,
+    const trueattn_attention_outputs* results, const trueattn_context* context, size_t* bytes) {
   return guarded([&] {
-    const AttentionValidator call(inputs, data_needed_in(context));
-    const Outputs saved = call.saved_outputs(outputs);
-    const Gradients wanted = call.gradients(gradients);
-    const Context where = read_context(context, call.device());
-    if (!where.has_work()) return;
-    count_call(backend_of(call.device()).backward(call.problem(), saved, wanted, where), where);
+    result_slot("bytes", bytes) =
+        TangentCall(inputs, outputs, tangents, second, results, Data::kIgnored)
+            .workspace_bytes(context);
+  });
+}
+
+trueattn_status trueattn_attention_forward_tangent(const trueattn_attention_inputs* inputs,
+                                                   const trueattn_attention_outputs* outputs,
+                                                   const trueattn_attention_tangents* tangents,
+                                                   const trueattn_attention_tangents* second,
+                                                   const trueattn_attention_outputs* results,
+                                                   const trueattn_context* context) {
+  return guarded([&] {
+    TangentCall(inputs, outputs, tangents, second, results, data_needed_in(context)).run(context);
+  });
+}
+
+trueattn_status trueattn_attention_backward_tangent_workspace(
+    const trueattn_attention_inputs* inputs, const trueattn_attention_outputs* outputs,
+    const trueattn_attention_gradients* gradients, const trueattn_attention_tangents* tangents,
+    const trueattn_context* context, size_t* bytes) {
+  return guarded([&] {
+    result_slot("bytes", bytes) = BackwardCall(inputs, outputs, gradients, Data::kIgnored)
+                                      .along(tangents)
+                                      .workspace_bytes(context);
+  });
+}
+
+trueattn_status trueattn_attention_backward_tangent(const trueattn_attention_inputs* inputs,
+                                                    const trueattn_attention_outputs* outputs,
+                                                    const trueattn_attention_gradients* gradients,
+                                                    const trueattn_attention_tangents* tangents,
+                                                    const trueattn_context* context) {
+  return guarded([&] {
+    BackwardCall(inputs, outputs, gradients, data_needed_in(context)).along(tangents).run(context);
   });
 }
 

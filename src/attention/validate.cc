@@ -24,6 +24,7 @@ static_assert(sizeof(trueattn_attention_inputs) == 8 TRUEATTN_INPUTS(TRUEATTN_RO
 #undef TRUEATTN_ROW
 static_assert(sizeof(trueattn_attention_outputs) == 8 + 8 * sizeof(Outputs) / sizeof(Operand));
 static_assert(sizeof(trueattn_attention_gradients) == 8 + 8 * sizeof(Gradients) / sizeof(Operand));
+static_assert(sizeof(trueattn_attention_tangents) == 8 + 8 * sizeof(Tangents) / sizeof(Operand));
 
 // q sets the batch. Every other input broadcasts to it, and its gradient is summed.
 Batch batch_of(const InputSpec& spec) {
@@ -199,7 +200,9 @@ void AttentionValidator::read_scale() {
   const double largest = wide ? DBL_MAX : FLT_MAX;
   const double smallest = wide ? DBL_MIN : FLT_MIN;
   const char* score_type = type_name(sum_type(q_.type));
-  p.scale = has(TRUEATTN_HAS_SCALE) ? inputs_.scale : 1 / std::sqrt(p.dim);
+  if (has(TRUEATTN_HAS_SCALE) && p.scales.present)
+    fail_value("scale is given as ", inputs_.scale, " and as a tensor; expected only one");
+  p.scale = has(TRUEATTN_HAS_SCALE) ? inputs_.scale : p.scales.present ? 1 : 1 / std::sqrt(p.dim);
   if (!(std::abs(p.scale) <= largest)) {
     fail_value("scale is ", p.scale, "; expected a number that is finite in ", score_type);
   }
@@ -296,6 +299,13 @@ Outputs AttentionValidator::saved_outputs(const trueattn_attention_outputs* outp
   return saved;
 }
 
+void AttentionValidator::expect_derivative(const InputSpec& spec, const char* name) const {
+  if (!problem_[spec.input].present)
+    fail_value(spec.keyword, " is missing; expected it with ", name);
+  if (problem_.paged() && spec.axes[0] == 'S')
+    fail_value(spec.keyword, " is paged, so it has no gradient; expected it to be detached");
+}
+
 Gradients AttentionValidator::gradients(const trueattn_attention_gradients* gradients) const {
   const trueattn_attention_gradients given = read_struct("gradients", gradients);
   Gradients result;
@@ -308,12 +318,7 @@ Gradients AttentionValidator::gradients(const trueattn_attention_gradients* grad
   for_each_gradient(
       [&](const InputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
         const Operand& input = problem_[spec.input];
-        if (tensor != nullptr && !input.present) {
-          fail_value(spec.keyword, " is missing; expected it with ", spec.gradient);
-        }
-        if (tensor != nullptr && problem_.paged() && spec.axes[0] == 'S') {
-          fail_value(spec.keyword, " is paged, so it has no gradient; expected it to be detached");
-        }
+        if (tensor != nullptr) expect_derivative(spec, spec.gradient);
         // Packs may have different starts, so no order of turns would suit a gradient that they
         // share.
         operand = operands_.read(spec.gradient, tensor, Access::kWrite, {input.type}, spec.axes,
@@ -321,6 +326,31 @@ Gradients AttentionValidator::gradients(const trueattn_attention_gradients* grad
       },
       given, result);
   expect_present("d_out", result.d_out, "in the backward pass");
+  return result;
+}
+
+Tangents AttentionValidator::tangents(const trueattn_attention_tangents* tangents,
+                                      Moved needed) const {
+  const trueattn_attention_tangents given = read_struct("tangents", tangents);
+  Tangents result;
+  for_each_row_tangent(
+      [&](const OutputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        operand =
+            read(spec.field, tensor, Access::kRead, spec.types, spec.axes, Batch::kBroadcasts);
+      },
+      given, result);
+  for_each_tangent(
+      [&](const InputSpec& spec, const trueattn_tensor* tensor, Operand& operand) {
+        if (tensor != nullptr) expect_derivative(spec, spec.tangent);
+        operand = operands_.read(spec.tangent, tensor, Access::kRead, {problem_[spec.input].type},
+                                 spec.axes, Batch::kBroadcasts);
+      },
+      given, result);
+  const char* const reason = "from the forward pass's tangent";
+  if (needed != Moved::kNothing) expect_present("t_lse", result.t_lse, reason);
+  if (needed == Moved::kOutputs) expect_present("t_out", result.t_out, reason);
+  if (needed == Moved::kOutputs && size_of(q_.type) == 2)
+    expect_present("t_out_residue", result.t_out_residue, reason);
   return result;
 }
 

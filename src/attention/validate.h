@@ -20,6 +20,10 @@ class AttentionValidator {
   Outputs saved_outputs(const trueattn_attention_outputs* outputs) const;
   Gradients gradients(const trueattn_attention_gradients* gradients) const;
 
+  // What a pass needs of the forward tangent's results.
+  enum class Moved { kNothing, kLse, kOutputs };
+  Tangents tangents(const trueattn_attention_tangents* tangents, Moved needed) const;
+
  private:
   void read_sizes();
   void read_pages(const Tensor& k);
@@ -32,6 +36,7 @@ class AttentionValidator {
   Outputs read_outputs(const trueattn_attention_outputs* outputs, Access access) const;
   Operand read(const char* name, const trueattn_tensor* tensor, Access access, Types types,
                const char* axes, Batch batch) const;
+  void expect_derivative(const InputSpec& spec, const char* name) const;
   bool has(uint64_t flag) const { return (inputs_.flags & flag) != 0; }
 
   trueattn_attention_inputs inputs_;

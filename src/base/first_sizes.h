@@ -10,6 +10,7 @@ constexpr size_t first_size(const trueattn_context* /*unused*/) { return 40; }
 constexpr size_t first_size(const trueattn_attention_inputs* /*unused*/) { return 184; }
 constexpr size_t first_size(const trueattn_attention_outputs* /*unused*/) { return 40; }
 constexpr size_t first_size(const trueattn_attention_gradients* /*unused*/) { return 64; }
+constexpr size_t first_size(const trueattn_attention_tangents* /*unused*/) { return 104; }
 constexpr size_t first_size(const trueattn_dropout_arguments* /*unused*/) { return 88; }
 constexpr size_t first_size(const trueattn_softmax_arguments* /*unused*/) { return 56; }
 constexpr size_t first_size(const trueattn_cross_entropy_arguments* /*unused*/) { return 128; }

@@ -1,7 +1,7 @@
 # The slowest to compile comes first, so that the others fill the remaining cores meanwhile.
 add_vector_kernels(SCHEDULE layers/rows.cc layers/pool.cc layers/tiles.cc)
 add_vector_kernels(BF16_DOT attention/backward.cc attention/few_rows.cc attention/forward.cc
-                   matmul/matmul.cc)
+                   attention/tangent.cc matmul/matmul.cc)
 add_vector_kernels(attention/passes.cc)
 target_sources(trueattn_objects PRIVATE
   attention/backend.cc

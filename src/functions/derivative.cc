@@ -38,6 +38,7 @@ Term slope(int op, int which, Term result, Term x, Term y) {
     case TRUEATTN_OP_NEGATE:
       return -one;
     case TRUEATTN_OP_MULTIPLY:
+    case kChain:
       return other;
     case TRUEATTN_OP_DIVIDE:
       return which == 0 ? one / y : -(result / y);
@@ -89,9 +90,10 @@ bool is_flat(int op) {
          op == TRUEATTN_OP_FLOOR_DIVIDE || op == TRUEATTN_OP_TRUNC_DIVIDE;
 }
 
-int operand_gradient(Graph& graph, int n, int which, int of_result) {
+// A step of either mode: `x` times the derivative of node `n` by its operand `which`.
+int times_slope(Graph& graph, int n, int which, int x) {
   const Node node = graph[n];
-  const Term gradient{graph, of_result};
+  const Term gradient{graph, x};
   if (node.op == TRUEATTN_OP_WHERE) {
     const Term condition{graph, node.in[0]};
     const Term zero = gradient.real(0);
@@ -121,15 +123,29 @@ std::vector<Cotangent> differentiate(Graph& graph, const std::vector<Cotangent>&
     if (gradients[n] < 0) continue;
     const Node node = graph[n];
     if (stops(n) || node.op == TRUEATTN_OP_SCORE || node.is_load()) {
-      if (by_tables || !node.is_load()) sources.push_back({n, gradients[n]});
+      if (!node.is_load() || (by_tables && node.is_trained)) sources.push_back({n, gradients[n]});
       continue;
     }
     for (int which = 0; which < 3 && !is_flat(node.op); ++which) {
-      if (moves(node.in[which]))
-        add(node.in[which], operand_gradient(graph, n, which, gradients[n]));
+      if (moves(node.in[which])) add(node.in[which], times_slope(graph, n, which, gradients[n]));
     }
   }
   return sources;
+}
+
+int motion_of(Graph& graph, int result, int direction) {
+  std::vector<int> motions(result + 1, -1);
+  for (int n = 0; n <= result; ++n) {
+    const Node node = graph[n];
+    if (!node.is_trained || is_flat(node.op)) continue;
+    if (node.is_load()) motions[n] = graph.tangent_of_load(n, direction);
+    for (int which = 0; which < 3; ++which) {
+      if (node.in[which] < 0 || motions[node.in[which]] < 0) continue;
+      const int term = times_slope(graph, n, which, motions[node.in[which]]);
+      motions[n] = motions[n] < 0 ? term : graph.apply(TRUEATTN_OP_ADD, motions[n], term);
+    }
+  }
+  return motions[result];
 }
 
 }  // namespace trueattn::functions

@@ -1,4 +1,4 @@
-// Reverse-mode differentiation of a graph.
+// Differentiation of a graph.
 #pragma once
 
 #include <functional>
@@ -15,5 +15,8 @@ struct Cotangent {
 // which it `stops`. Unless `by_tables`, only the score's is made.
 std::vector<Cotangent> differentiate(Graph& graph, const std::vector<Cotangent>& results,
                                      const std::function<bool(int)>& stops, bool by_tables);
+
+// Forward mode: how a node moves as the real tables do along a direction, or -1 if it does not.
+int motion_of(Graph& graph, int result, int direction);
 
 }  // namespace trueattn::functions

@@ -74,6 +74,13 @@ int Graph::load(int op, const Table& table, int row, int column, Axes axes, Rang
               .range = range});
 }
 
+int Graph::tangent_of_load(int load, int direction) {
+  Node node = nodes_[load];
+  node.value = 1 + direction;
+  node.is_trained = false;
+  return add(node);
+}
+
 int Graph::converted(int x, Kind kind) {
   if (x < 0 || nodes_[x].kind == kind) return x;
   if (kind == Kind::kReal) return to_real(x);

@@ -20,6 +20,8 @@ class Graph {
   int leaf(int op, Kind kind, Axes axes, Range range = {}, i64 value = 0);
   // `range` is that of the table's elements. `axes` are those that the table itself has.
   int load(int op, const Table& table, int row, int column, Axes axes, Range range);
+  // The same element in a direction's tangent of the real tables.
+  int tangent_of_load(int load, int direction);
   // Converts the operands as the operation needs.
   int apply(int op, int x, int y = -1, int z = -1);
 

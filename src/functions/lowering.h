@@ -24,7 +24,7 @@ Bounds bounds_without_data(const Problem& p);
 struct Lowering {
   Range distances;  // KEY less QUERY, at the pairs that count.
   bool has_diagonals;
-  bool tables_differ_by_entry;  // The real ones, or their gradients.
+  bool tables_differ_by_entry;  // The real ones, their gradients or their tangents.
 };
 
 struct Lowered {

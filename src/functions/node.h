@@ -36,6 +36,8 @@ constexpr int bytes_of(Kind kind, DType real) {
 
 constexpr Range kNoIntegers{LLONG_MAX, LLONG_MIN}, kBools{0, 1}, kInt32s{INT_MIN, INT_MAX};
 
+constexpr int kTableKinds = 3;
+
 // A load's operands are a row and a column of this. Out of range it gives NaN, or 0.
 struct Table {
   i64 start = 0;
@@ -48,7 +50,9 @@ struct Table {
 struct Node {
   int op = 0;
   std::array<int, 3> in{-1, -1, -1};
-  i64 value = 0;  // A constant's; a real's is the bits of a double.
+  // A constant's; a real's is the bits of a double. A load of a direction's tangent has 1 more than
+  // that direction.
+  i64 value = 0;
   Table table{};
   Kind kind = Kind::kReal;
   Axes axes = 0;
@@ -57,6 +61,10 @@ struct Node {
 
   bool is_constant() const { return op == TRUEATTN_OP_INTEGER || op == TRUEATTN_OP_REAL; }
   bool is_load() const { return op >= TRUEATTN_OP_LOAD_REAL && op <= TRUEATTN_OP_LOAD_BOOL; }
+  // A load's: the real, integer or bool tables, and after them each direction's tangent.
+  int table_number() const {
+    return value == 0 ? op - TRUEATTN_OP_LOAD_REAL : kTableKinds - 1 + static_cast<int>(value);
+  }
   bool is_comparison() const { return op >= TRUEATTN_OP_LESS && op <= TRUEATTN_OP_NOT_EQUAL; }
   bool is_real(double x) const { return op == TRUEATTN_OP_REAL && real() == x; }
   double real() const { return bits_as<double>(value); }

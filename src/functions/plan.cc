@@ -75,10 +75,11 @@ bool narrow_window(const Lowered& lowered, Plan& plan) {
 
 class Planner {
  public:
-  Planner(const Problem& p, const Gradients* gradients, Lowered& lowered, Plan& plan)
+  Planner(const Problem& p, const Derivatives& derivatives, Lowered& lowered, Plan& plan)
       : p_(p),
-        is_backward_(gradients != nullptr),
-        trains_(is_backward_ && gradients->d_real_tables.present),
+        directions_(derivatives.directions),
+        order_(derivatives.order() + (derivatives.gradients != nullptr ? 1 : 0)),
+        trains_(derivatives.gradients != nullptr && derivatives.gradients->d_real_tables.present),
         g_(lowered.graph),
         plan_(plan) {
     Score& score = plan.score;
@@ -91,6 +92,7 @@ class Planner {
   }
 
   void run() {
+    if (plan_.score.result >= 0) add_motions();
     choose_arrays();
     if (plan_.mask.result >= 0) {
       plan_.mask.program =
@@ -124,6 +126,19 @@ class Planner {
     auto [first, second, unused] = g_[x].in;
     if (g_[second].axes < g_[first].axes) std::swap(first, second);
     return g_.apply(TRUEATTN_OP_MULTIPLY, g_.apply(TRUEATTN_OP_NEGATE, first), second);
+  }
+
+  // These come before the arrays are chosen, so that they are hoisted like the function itself.
+  void add_motions() {
+    auto& higher = plan_.score.higher;
+    const auto along = [&](int direction, int node) {
+      const bool moves = node >= 0 && direction < std::ssize(directions_) &&
+                         directions_[direction].t_real_tables.present;
+      return moves ? motion_of(g_, node, direction) : -1;
+    };
+    for (int n = 0; n < kMaxDirections; ++n)
+      higher[HigherDerivative::kMotion + n] = along(n, plan_.score.result);
+    higher[HigherDerivative::kSecondMotion] = along(1, higher[HigherDerivative::kMotion]);
   }
 
   // An array by pair must be no larger than q and serve several times, or than the tables it reads.
@@ -165,6 +180,7 @@ class Planner {
     };
     need(kPair, plan_.mask.result);
     need(kEverything, plan_.score.result);
+    for (const int motion : plan_.score.higher) need(kEverything, motion);
     for (int n = g_.size() - 1; n >= 0; --n) {
       for (u64 readers = computed_by[n]; readers != 0; readers &= readers - 1) {
         for (const int operand : g_[n].in) need(__builtin_ctzll(readers), operand);
@@ -172,38 +188,52 @@ class Planner {
     }
   }
 
-  // Adds the shares' nodes to `results`. Returns the gradient of the score, or -1.
+  // Returns the gradient of the score, or -1.
   int find_shares(Axes axes, const std::vector<Cotangent>& seeds, std::vector<Share>& shares,
-                  std::vector<int*>& results) {
+                  int weight = ShareWeight::kOfLogit) {
     int of_score = -1;
     const auto stops = [&](int n) { return array_read_by(axes, n) >= 0; };
     for (const auto& [n, gradient] : differentiate(g_, seeds, stops, trains_)) {
       if (stops(n)) {
         plan_.arrays[array_of(n)].has_gradient = true;
-        shares.push_back({gradient, array_of(n)});
+        shares.push_back({gradient, array_of(n), {}, -1, -1, weight});
       } else if (g_[n].is_load()) {
-        shares.push_back({gradient, -1, g_[n].table, g_[n].in[0], g_[n].in[1]});
+        shares.push_back({gradient, -1, g_[n].table, g_[n].in[0], g_[n].in[1], weight});
       } else {
         of_score = gradient;
       }
     }
+    return of_score;
+  }
+
+  static void add_results(std::vector<Share>& shares, std::vector<int*>& results) {
     for (Share& share : shares) {
       results.push_back(&share.node);
       if (share.array < 0) results.insert(results.end(), {&share.row, &share.column});
     }
-    return of_score;
   }
 
   void plan_score() {
     Score& score = plan_.score;
-    std::vector<int*> results{&score.result};
-    if (is_backward_) {
-      const int one = g_.real(1);
-      const int slope = find_shares(kEverything, {{score.result, one}}, score.shares, results);
-      if (!score.is_added && slope != one) {
-        score.slope = slope < 0 ? g_.real(0) : slope;
-        results.push_back(&score.slope);
+    const auto slope_of = [&](int node, int weight) {
+      return node < 0 ? -1 : find_shares(kEverything, {{node, g_.real(1)}}, score.shares, weight);
+    };
+    if (order_ > 0) {
+      const int slope = slope_of(score.result, ShareWeight::kOfLogit);
+      if (!score.is_added && slope != g_.real(1)) score.slope = slope < 0 ? g_.real(0) : slope;
+    }
+    if (order_ > 1) {
+      score.higher[HigherDerivative::kCurvature] = slope_of(score.slope, ShareWeight::kOfSlope);
+      for (int n = 0; n < kMaxDirections; ++n) {
+        score.higher[HigherDerivative::kMotionOfSlope + n] =
+            slope_of(score.higher[HigherDerivative::kMotion + n], ShareWeight::kOfMotion);
       }
+    }
+    std::vector<int*> results{&score.result};
+    add_results(score.shares, results);
+    if (score.slope >= 0) results.push_back(&score.slope);
+    for (int& node : score.higher) {
+      if (node >= 0) results.push_back(&node);
     }
     score.program = extract(g_, results, [&](int n) { return array_read_by(kEverything, n); });
   }
@@ -223,12 +253,15 @@ class Planner {
     stage.forward = extract(g_, results, array_read);
     if (seeds.empty()) return;
     results.clear();
-    find_shares(axes, seeds, stage.shares, results);
+    find_shares(axes, seeds, stage.shares);
+    add_results(stage.shares, results);
     stage.backward = extract(g_, results, array_read);
   }
 
   const Problem& p_;
-  bool is_backward_, trains_;
+  std::span<const Tangents> directions_;
+  int order_;  // Of the derivatives that the pass takes.
+  bool trains_;
   Graph& g_;
   Plan& plan_;
   std::vector<int> arrays_;  // By node.
@@ -237,19 +270,21 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bounds) {
+Plan make_plan(const Problem& p, const Derivatives& derivatives, const Bounds& bounds) {
   const FloatingPointMode mode;
   Plan plan{p.window_left, p.window_right, {}, {}, {}, {}};
-  Lowering how{distances_in(p.window_left, p.window_right), true,
-               differs_by_entry(p.real_tables) ||
-                   (gradients != nullptr && differs_by_entry(gradients->d_real_tables))};
+  Lowering how{distances_in(p.window_left, p.window_right), true, differs_by_entry(p.real_tables)};
+  if (derivatives.gradients != nullptr)
+    how.tables_differ_by_entry |= differs_by_entry(derivatives.gradients->d_real_tables);
+  for (const Tangents& direction : derivatives.directions)
+    how.tables_differ_by_entry |= differs_by_entry(direction.t_real_tables);
   Lowered lowered = lower(p, bounds, how);
   if (narrow_window(lowered, plan) || p.q_positions.present) {
     how.distances = distances_in(plan.window_left, plan.window_right);
     how.has_diagonals = !p.q_positions.present;
     lowered = lower(p, bounds, how);
   }
-  Planner(p, gradients, lowered, plan).run();
+  Planner(p, derivatives, lowered, plan).run();
   return plan;
 }
 

@@ -4,6 +4,8 @@
 // into an array by entry, head, query, key or diagonal. The kernels run only what is left.
 #pragma once
 
+#include "attention/derivatives.h"
+#include "formulas/attention/tangent.h"
 #include "functions/lowering.h"
 
 namespace trueattn::functions {
@@ -21,6 +23,7 @@ struct Share {
   int array = -1;
   Table table{};
   int row = -1, column = -1;
+  int weight = ShareWeight::kOfLogit;
 };
 
 struct Store {
@@ -46,8 +49,9 @@ struct Score {
   Program program;
   int result = -1;
   bool is_added = false;  // The result is added to the score, and does not replace it.
-  // In the backward pass: derivatives of the logit. That by the score is -1 where it would be 1.
-  int slope = -1;
+  // Derivatives of the logit, in the passes that need them.
+  int slope = -1;  // By the score; -1 where it would be 1.
+  std::array<int, HigherDerivative::kCount> higher{-1, -1, -1, -1, -1, -1};  // -1 where it is 0.
   std::vector<Share> shares;
 };
 
@@ -60,8 +64,7 @@ struct Plan {
   Score score;
 };
 
-// `gradients` is null in the forward pass.
-Plan make_plan(const Problem& p, const Gradients* gradients, const Bounds& bounds);
+Plan make_plan(const Problem& p, const Derivatives& derivatives, const Bounds& bounds);
 
 // The part of the real tables that the score's shares reach; empty if they go to arrays alone.
 Range span_of_loads(const Score& score);

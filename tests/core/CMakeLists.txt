@@ -8,6 +8,7 @@ add_library(trueattn_test_support STATIC
   support/run.cc
   support/sequence_traps.cc
   support/sequences.cc
+  support/tangents.cc
   support/traps.cc
 )
 target_include_directories(trueattn_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)

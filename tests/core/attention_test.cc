@@ -5,6 +5,7 @@
 
 #include "support/functions.h"
 #include "support/reference.h"
+#include "support/tangents.h"
 #include "support/traps.h"
 
 namespace trueattn::testing {
@@ -42,6 +43,10 @@ TEST_P(CpuRandom, MatchesTheReferenceWithTheSameBitsOnAnyThreads) {
 }
 
 TEST_P(CpuRandom, DoesSoWithFunctions) { check(random_case(GetParam(), choices_with_functions())); }
+
+TEST_P(CpuRandom, DoesSoInTheTangentPasses) {
+  check(random_case(GetParam(), choices_with_tangents()));
+}
 
 INSTANTIATE_TEST_SUITE_P(Seed, CpuRandom, ::testing::Range(0, random_case_count()));
 

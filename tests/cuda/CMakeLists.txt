@@ -61,4 +61,5 @@ endif()
 trueattn_add_cuda_test(attention_cuda_test attention/random_test.cc attention/scratch_test.cc
                        attention/shapes_test.cc SHARDS 2)
 trueattn_add_cuda_test(functions_cuda_test attention/functions_test.cc SHARDS 2)
+trueattn_add_cuda_test(tangents_cuda_test attention/tangents_test.cc SHARDS 2)
 add_subdirectory(hopper)

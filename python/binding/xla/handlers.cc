@@ -2,6 +2,7 @@
 #include <exception>
 #include <memory>
 #include <new>
+#include <string>
 
 #include "call.h"
 #include "formulas/attention/operands.h"
@@ -20,10 +21,12 @@ trueattn_attention_inputs read_inputs(const Call& call) {
   return inputs;
 }
 
-trueattn_attention_outputs read_outputs(const Call& call) {
+// The names of the forward tangent's results, and of all in a second direction, have a prefix.
+trueattn_attention_outputs read_outputs(const Call& call, const std::string& prefix = "") {
   auto outputs = empty_struct<trueattn_attention_outputs>();
-  for_each_output([&](const OutputSpec& spec, Field& field) { field = call.tensor(spec.field); },
-                  outputs);
+  for_each_output(
+      [&](const OutputSpec& spec, Field& field) { field = call.tensor(prefix + spec.field); },
+      outputs);
   return outputs;
 }
 
@@ -34,6 +37,17 @@ trueattn_attention_gradients read_gradients(const Call& call) {
   for_each_gradient(
       [&](const InputSpec& spec, Field& field) { field = call.tensor(spec.gradient); }, gradients);
   return gradients;
+}
+
+trueattn_attention_tangents read_tangents(const Call& call, const std::string& prefix = "") {
+  auto tangents = empty_struct<trueattn_attention_tangents>();
+  for_each_row_tangent(
+      [&](const OutputSpec& spec, Field& field) { field = call.tensor(prefix + spec.field); },
+      tangents);
+  for_each_tangent(
+      [&](const InputSpec& spec, Field& field) { field = call.tensor(prefix + spec.tangent); },
+      tangents);
+  return tangents;
 }
 
 // The workspace was sized when the program was lowered. On the CPU the thread that runs it may have
@@ -63,6 +77,27 @@ trueattn_status forward(const Call& call) {
 trueattn_status backward(const Call& call) {
   return run_pass(call, trueattn_attention_backward_workspace, trueattn_attention_backward,
                   read_inputs(call), read_outputs(call), read_gradients(call));
+}
+
+trueattn_status tangent(const Call& call) {
+  const trueattn_attention_tangents given = read_tangents(call, "second_");
+  const trueattn_attention_tangents* const second = given.t_lse == nullptr ? nullptr : &given;
+  return run_pass(
+      call,
+      [&](auto inputs, auto outputs, auto first, auto results, auto context, size_t* bytes) {
+        return trueattn_attention_forward_tangent_workspace(inputs, outputs, first, second, results,
+                                                            context, bytes);
+      },
+      [&](auto inputs, auto outputs, auto first, auto results, auto context) {
+        return trueattn_attention_forward_tangent(inputs, outputs, first, second, results, context);
+      },
+      read_inputs(call), read_outputs(call), read_tangents(call), read_outputs(call, "result_"));
+}
+
+trueattn_status backward_tangent(const Call& call) {
+  return run_pass(call, trueattn_attention_backward_tangent_workspace,
+                  trueattn_attention_backward_tangent, read_inputs(call), read_outputs(call),
+                  read_gradients(call), read_tangents(call));
 }
 
 trueattn_status dropout_words(const Call& call) {
@@ -157,6 +192,8 @@ auto loading_binding() {
 #pragma GCC visibility push(default)
 TRUEATTN_DEFINE_HANDLERS(forward);
 TRUEATTN_DEFINE_HANDLERS(backward);
+TRUEATTN_DEFINE_HANDLERS(tangent);
+TRUEATTN_DEFINE_HANDLERS(backward_tangent);
 TRUEATTN_DEFINE_HANDLERS(dropout_words);
 #pragma GCC visibility pop
 

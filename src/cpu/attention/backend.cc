@@ -7,8 +7,8 @@
 namespace trueattn::cpu {
 namespace {
 
-static_assert(has_gradients_for(6),
-              "this back end writes those of q, k, v, bias, sinks and tables");
+static_assert(has_gradients_for(7),
+              "this back end knows those of q, k, v, bias, sinks, tables and slopes");
 
 std::string describe(int /*device_id*/) { return kInstructionSets[active_instruction_set()]; }
 
@@ -17,9 +17,15 @@ KernelFamily run_forward(const Problem& p, const Outputs& outputs, const Context
   return KernelFamily::kCpuAttention;
 }
 
-KernelFamily run_backward(const Problem& p, const Outputs& outputs, const Gradients& gradients,
+KernelFamily run_backward(const Problem& p, const Outputs& outputs, const Derivatives& derivatives,
                           const Context& context) {
-  backward(p, outputs, gradients, context);
+  backward(p, outputs, derivatives, context);
+  return KernelFamily::kCpuAttention;
+}
+
+KernelFamily run_tangent(const Problem& p, const Outputs& saved, const Derivatives& derivatives,
+                         const Outputs& results, const Context& context) {
+  tangent(p, saved, derivatives, results, context);
   return KernelFamily::kCpuAttention;
 }
 
@@ -43,7 +49,8 @@ void dropout_words(const DropoutProblem& p, const Context& context) {
 
 const AttentionBackend& attention_backend() {
   static constexpr AttentionBackend kBackend = {
-      describe, forward_workspace, run_forward, backward_workspace, run_backward, dropout_words};
+      describe,     forward_workspace, run_forward, backward_workspace,
+      run_backward, tangent_workspace, run_tangent, dropout_words};
   return kBackend;
 }
 

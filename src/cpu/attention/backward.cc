@@ -1,9 +1,11 @@
-// The backward pass: the rows' terms first, then the tasks of the key tiles, then the shared sums.
+// The backward pass and its tangent: the rows' terms first, then the tasks of the key tiles, then
+// the shared sums.
 #include <cmath>
 #include <memory>
 
 #include "cpu/attention/attention.h"
 #include "cpu/attention/backward_plan.h"
+#include "cpu/attention/row_statistics.h"
 #include "cpu/dispatch.h"
 #include "cpu/huge_pages.h"
 #include "formulas/attention/sequences.h"
@@ -44,44 +46,79 @@ HWY_NOINLINE void add_products(const Lines& left, const Lines& right, std::span<
       });
 }
 
-template <class Real>
-void compute_row_terms(const Unit& unit, const Outputs& saved, const Gradients& gradients,
-                       std::span<const Row> rows, RowTerms<Real>* terms) {
+// A gradient of the output, or of its tangent, and that output before it was rounded.
+struct OutputProduct {
+  const Operand &gradient, &out, &residue;
+};
+
+// Calls put(i, x), with x the sum of the products on row i, less `d_lse`.
+template <class Real, class Put>
+void compute_means(const Unit& unit, std::initializer_list<OutputProduct> products,
+                   const Operand& d_lse, std::span<const Row> rows, const Put& put) {
   constexpr size_t kWidth = kLanes<Real>;
-  const Lines out = unit.by_query(saved.out);
-  const Lines residue = unit.by_query(saved.out_residue);
-  const Lines d_out = unit.by_query(gradients.d_out);
-  const Lines stats = unit.by_head(saved.row_stats);
-  const Lines d_lse = unit.by_head(gradients.d_lse);
+  const Lines of_lse = unit.by_head(d_lse);
   for (size_t first = 0; first < rows.size(); first += kWidth) {
     const auto group = rows.subspan(first, lesser(kWidth, rows.size() - first));
     const auto real = unit.without_padding(group);
     Vec<Real> sums[kWidth];
     for (Vec<Real>& sum : sums) sum = splat<Real>(0);
-    add_products<Real>(d_out, out, real, unit.problem.v_dim, sums);
-    if (size_of(saved.out.type) == 2)
-      add_products<Real>(d_out, residue, real, unit.problem.v_dim, sums);
+    for (const auto& [gradient, out, residue] : products) {
+      if (!gradient.present) continue;
+      add_products<Real>(unit.by_query(gradient), unit.by_query(out), real, unit.problem.v_dim,
+                         sums);
+      if (size_of(out.type) == 2)
+        add_products<Real>(unit.by_query(gradient), unit.by_query(residue), real,
+                           unit.problem.v_dim, sums);
+    }
     std::array<Real, kWidth> means;
     store_as<Real>(sum_of_each(sums, static_cast<int>(group.size())), means.data());
-    for (size_t i = 0; i < group.size(); ++i) {
-      const Line line = stats[group[i]];
-      RowTerms<Real> term{line.get<Real>(0), line.get<Real>(1), means[i]};
-      if (gradients.d_lse.present) term.mean -= d_lse[group[i]].get<Real>();
-      // Every weight of a row that saw nothing is 0, whatever gradients arrive.
-      if (term.shift == -kInfinity<Real>) term.shift = term.mean = 0;
-      terms[first + i] = term;
-    }
+    for (size_t i = 0; i < group.size(); ++i)
+      put(first + i, d_lse.present ? means[i] - of_lse[group[i]].get<Real>() : means[i]);
   }
 }
 
+// Every weight of a row that saw nothing is 0, whatever gradients arrive.
 template <class Real>
-void store_sink_terms(const Unit& unit, std::span<const Row> rows, const RowTerms<Real>* terms,
-                      const Operand& sums) {
+void compute_row_terms(const Unit& unit, const Outputs& saved, const Gradients& gradients,
+                       std::span<const Row> rows, RowTerms<Real>* terms) {
+  const Lines stats = unit.by_head(saved.row_stats);
+  compute_means<Real>(unit, {{gradients.d_out, saved.out, saved.out_residue}}, gradients.d_lse,
+                      rows, [&](size_t i, Real mean) {
+                        const auto own = RowStatistics<Real>::of(stats[rows[i]]);
+                        terms[i] = {own.shift, own.log_sum, own.has_logits ? mean : 0};
+                      });
+}
+
+template <class Real>
+void compute_row_tangents(const Unit& unit, const Outputs& saved, const Gradients& gradients,
+                          const Tangents& t, std::span<const Row> rows,
+                          RowTangents<Real>* tangents) {
+  const Lines t_lse = unit.by_head(t.t_lse);
+  compute_means<Real>(
+      unit,
+      {{gradients.d_out, t.t_out, t.t_out_residue}, {t.t_d_out, saved.out, saved.out_residue}},
+      t.t_d_lse, rows, [&](size_t i, Real mean) {
+        tangents[i] = {t_lse[rows[i]].get<Real>(), mean};
+      });
+}
+
+template <class Real>
+void store_sink_terms(const Unit& unit, std::span<const Row> rows, const BackwardPlan<Real>& plan,
+                      i64 first_row) {
   const Lines sinks = unit.by_head(unit.problem.sinks);
-  const Lines to = unit.by_head(sums);
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const Real weight = std::exp((sinks[rows[i]].get<Real>() - terms[i].shift) - terms[i].log_sum);
-    to[rows[i]].set(0, -weight * terms[i].mean);
+  const Lines to = unit.by_head(plan.d_sinks.target());
+  for (int i = 0; i < std::ssize(rows); ++i) {
+    const auto [shift, log_sum, mean] = plan.row_terms[first_row + i];
+    const Real weight =
+        RowStatistics<Real>{shift, log_sum, true}.weight_of(sinks[rows[i]].get<Real>());
+    if (plan.direction == nullptr) {
+      to[rows[i]].set(0, -weight * mean);
+      continue;
+    }
+    const Operand& t_sinks = plan.direction->t_sinks;
+    const Real t_sink = t_sinks.present ? unit.by_head(t_sinks)[rows[i]].get<Real>() : 0;
+    const RowTangents<Real>& t = plan.row_tangents[first_row + i];
+    to[rows[i]].set(0, sink_gradient_tangent(weight, t_sink - t.lse, mean, t.mean));
   }
 }
 
@@ -91,10 +128,12 @@ void prepare_row_tile(const Unit& unit, const Outputs& saved, const Gradients& g
   const BackwardUnit& at = plan.schedule.units()[unit.index];
   const i64 first_row = tile * at.tiles.rows;
   const std::span<const Row> rows = unit.rows(first_row, at.tiles.rows, plan.buffers[worker].rows);
-  RowTerms<Real>* terms = plan.row_terms + at.first_row + first_row;
+  const i64 place = at.first_row + first_row;
   plan.summaries[at.first_row_tile + tile] = summarize(unit, rows);
-  compute_row_terms(unit, saved, gradients, rows, terms);
-  if (plan.d_sinks.wanted()) store_sink_terms(unit, rows, terms, plan.d_sinks.target());
+  compute_row_terms(unit, saved, gradients, rows, plan.row_terms + place);
+  if (plan.direction != nullptr)
+    compute_row_tangents(unit, saved, gradients, *plan.direction, rows, plan.row_tangents + place);
+  if (plan.d_sinks.wanted()) store_sink_terms(unit, rows, plan, place);
 }
 
 // Needs the summaries of the unit's rows.
@@ -191,24 +230,27 @@ void run_task(const PreparedProblem& p, const Outputs& saved, const Gradients& g
 }
 
 template <class Format>
-void backward_in(const Problem& given, const Outputs& saved, const Gradients& gradients,
+void backward_in(const Problem& given, const Outputs& saved, const Derivatives& derivatives,
                  const Context& context) {
   using Real = typename Format::Real;
   Workspace workspace(context);
-  BackwardPlan<Real> plan(given, gradients, context, workspace);
+  const Gradients& gradients = *derivatives.gradients;
+  BackwardPlan<Real> plan(given, derivatives, context, workspace);
   workspace.check_fits();
   advise_huge_pages(context.workspace, workspace.bytes());
   for_each_gradient([&](const InputSpec& spec,
                         const Operand& x) { prepare_to_fill(x, extents_of(given, spec.axes)); },
                     gradients);
   const PreparedProblem p = plan.prepare(given, gradients, context);
-  for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias}) sums->clear(context);
+  for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_slopes})
+    sums->clear(context);
   std::uninitialized_value_construct_n(plan.progress, plan.schedule.key_tiles());
   prepare_split_units(p, saved, gradients, plan);
   parallel_for(plan.schedule.tickets(), Subnormals::kFlush, [&](i64 task, int worker) {
     run_task<Format>(p, saved, gradients, plan, task, worker);
   });
-  for (const GradientSums* sums : {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks})
+  for (const GradientSums* sums :
+       {&plan.d_k, &plan.d_v, &plan.d_bias, &plan.d_sinks, &plan.d_slopes})
     sums->finish(p, context);
   if (p.compiled != nullptr) p.compiled->finish(p);
   plan.preparation.entries.finish(p, gradients);
@@ -216,10 +258,10 @@ void backward_in(const Problem& given, const Outputs& saved, const Gradients& gr
 
 }  // namespace
 
-void run_backward(const Problem& p, const Outputs& saved, const Gradients& gradients,
+void run_backward(const Problem& p, const Outputs& saved, const Derivatives& derivatives,
                   const Context& context) {
   with_format(p.q.type,
-              [&]<class Format>(Format) { backward_in<Format>(p, saved, gradients, context); });
+              [&]<class Format>(Format) { backward_in<Format>(p, saved, derivatives, context); });
 }
 
 }  // namespace trueattn::cpu::HWY_NAMESPACE
@@ -228,15 +270,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace trueattn::cpu {
 
-size_t backward_workspace(const Problem& p, const Outputs& /*saved*/, const Gradients& gradients,
-                          const Context& context) {
-  return planned_bytes<BackwardPlan>(p, gradients, context);
+size_t backward_workspace(const Problem& p, const Outputs& /*saved*/,
+                          const Derivatives& derivatives, const Context& context) {
+  return planned_bytes<BackwardPlan>(p, derivatives, context);
 }
 
-void backward(const Problem& p, const Outputs& saved, const Gradients& gradients,
+void backward(const Problem& p, const Outputs& saved, const Derivatives& derivatives,
               const Context& context) {
   const bool is_bfloat16 = p.q.type == DType::kBFloat16;
-  TRUEATTN_DISPATCH_PRODUCTS(is_bfloat16, run_backward)(p, saved, gradients, context);
+  TRUEATTN_DISPATCH_PRODUCTS(is_bfloat16, run_backward)(p, saved, derivatives, context);
 }
 
 }  // namespace trueattn::cpu

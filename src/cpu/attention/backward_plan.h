@@ -17,6 +17,11 @@ struct RowTerms {
   Real shift, log_sum, mean;
 };
 
+template <class Real>
+struct RowTangents {
+  Real lse, mean;
+};
+
 // The token axes that the bias gradient keeps decide how the logits' gradients reach it.
 enum class BiasSums {
   kNone,
@@ -31,17 +36,20 @@ inline BiasSums bias_sums_of(const Operand& d_bias) {
   return d_bias.stride[1] == 0 ? BiasSums::kByKey : BiasSums::kByPair;
 }
 
+// The tangent pass has a second set, whose inputs are the tangents. Each set's weights and d_logits
+// are what multiplies its inputs: tangents in the first set, and the plain ones in the second.
 template <class Real>
 struct BackwardBuffers {
   Row* rows;
-  Real* row_sums;
+  Real *row_sums, *distance_sums;                                 // For d_bias and d_alibi_slopes.
   Matrix<Real> staging, k, k_transposed, v_transposed, d_k, d_v;  // For a task.
   Matrix<Real> q, d_out, weights, d_logits, slopes;               // For a step.
   Matrix<Real> k_across, q_across, d_out_across, d_logits_along;  // For pairs of bfloat16.
 
-  BackwardBuffers(Workspace& w, const Problem& p, const BackwardTiles& tiles)
+  BackwardBuffers(Workspace& w, const Problem& p, const BackwardTiles& tiles, bool has_slopes)
       : rows(w.take<Row>(tiles.rows)),
         row_sums(w.take<Real>(tiles.rows)),
+        distance_sums(w.take<Real>(tiles.rows)),
         staging(take_matrix<Real>(w, kMaxLanes, greater(p.dim, p.v_dim))),
         k(take_matrix<Real>(w, tiles.keys, p.dim)),
         k_transposed(take_matrix<Real>(w, round_up(p.dim, 4), tiles.keys)),
@@ -52,7 +60,7 @@ struct BackwardBuffers {
         d_out(take_matrix<Real>(w, tiles.rows, p.v_dim)),
         weights(take_matrix<Real>(w, tiles.rows, tiles.keys)),
         d_logits(take_matrix<Real>(w, tiles.rows, tiles.keys)) {
-    if (score_terms(p).have_slope()) slopes = take_matrix<Real>(w, tiles.rows, tiles.keys);
+    if (has_slopes) slopes = take_matrix<Real>(w, tiles.rows, tiles.keys);
     if (p.q.type != DType::kBFloat16) return;
     k_across = take_matrix<Real>(w, tiles.keys / 2, p.dim);
     q_across = take_matrix<Real>(w, ceil_div(tiles.rows, 2), p.dim);
@@ -78,30 +86,39 @@ inline TileRange key_tiles_of(const RowsSummary& rows, const BackwardTiles& tile
 
 template <class Real>
 struct BackwardPlan {
+  const Tangents* direction;  // Null unless this is the tangent pass.
   BiasSums bias_sums;
   bool fetches;
   BackwardSchedule schedule;
   Preparation preparation;
-  GradientSums d_k, d_v, d_bias, d_sinks;
-  RowTerms<Real>* row_terms;  // By row.
-  RowsSummary* summaries;     // By row tile.
-  Progress* progress;         // By key tile.
-  TileRange* row_tiles;       // By key tile: holds those whose `key_tiles_of` holds it.
+  GradientSums d_k, d_v, d_bias, d_sinks, d_slopes;
+  RowTerms<Real>* row_terms;        // By row.
+  RowTangents<Real>* row_tangents;  // By row, in the tangent pass.
+  RowsSummary* summaries;           // By row tile.
+  Progress* progress;               // By key tile.
+  TileRange* row_tiles;             // By key tile: holds those whose `key_tiles_of` holds it.
   Matrix<Real> own_d_q, shared_d_q;
-  PerWorker<BackwardBuffers<Real>> buffers;
+  PerWorker<BackwardBuffers<Real>> buffers, tangent_buffers;
   // What the functions' gradients by pair are summed over, in turn: among kEntry and kHead.
   InlineVector<functions::Axes, 3> shared_pairs;
 
-  BackwardPlan(const Problem& p, const Gradients& g, const Context& context, Workspace& workspace)
-      : bias_sums(bias_sums_of(g.d_bias)),
+  BackwardPlan(const Problem& p, const Derivatives& derivatives, const Context& context,
+               Workspace& workspace)
+      : direction(derivatives.order() > 0 ? derivatives.directions.data() : nullptr),
+        bias_sums(bias_sums_of(derivatives.gradients->d_bias)),
         fetches(is_large(p)),
         schedule(p, context, workspace),
-        preparation(p, &g, schedule.most_threads(), workspace),
+        preparation(p, derivatives, schedule.most_threads(), workspace),
         row_terms(workspace.take<RowTerms<Real>>(total_rows(p))),
+        row_tangents(workspace.take<RowTangents<Real>>(derivatives.order() * total_rows(p))),
         summaries(workspace.take<RowsSummary>(schedule.most_row_tiles())),
         progress(workspace.take<Progress>(schedule.most_key_tiles())),
         row_tiles(workspace.take<TileRange>(schedule.most_key_tiles())),
-        buffers(workspace, schedule.most_threads(), p, BackwardTiles::largest(p)) {
+        buffers(workspace, schedule.most_threads(), p, BackwardTiles::largest(p),
+                direction != nullptr || score_terms(p).have_slope()),
+        tangent_buffers(workspace, derivatives.order() * schedule.most_threads(), p,
+                        BackwardTiles::largest(p), false) {
+    const Gradients& g = *derivatives.gradients;
     if (g.d_q.present) {
       own_d_q =
           take_matrix<Real>(workspace, schedule.most_threads() * schedule.own_d_q_rows(), p.dim);
@@ -111,6 +128,7 @@ struct BackwardPlan {
     d_k = GradientSums::as_needed(g.d_k, extents_of(p, "SGD"), real, workspace);
     d_v = GradientSums::as_needed(g.d_v, extents_of(p, "SGE"), real, workspace);
     d_sinks = GradientSums::of_rows(g.d_sinks, p, workspace);
+    d_slopes = GradientSums::of_rows(g.d_alibi_slopes, p, workspace);
     if (bias_sums == BiasSums::kByQuery) {
       d_bias = GradientSums::of_rows(g.d_bias, p, workspace);
     } else if (bias_sums == BiasSums::kByKey) {

@@ -1,5 +1,5 @@
 // The backward pass of one tile of keys: it walks the row tiles with five products each, keeps d_k
-// and d_v, and adds to d_q and d_bias when its turn comes.
+// and d_v, and adds to d_q and d_bias when its turn comes. Its tangent takes up to twelve.
 
 // Highway includes this once for each instruction set.
 #if defined(TRUEATTN_CPU_ATTENTION_BACKWARD_TASK_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -10,10 +10,7 @@
 #endif
 
 #include "cpu/attention/backward_plan.h"
-#include "cpu/attention/dropout-inl.h"
-#include "cpu/attention/function_gradients-inl.h"
-#include "cpu/attention/logits-inl.h"
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/attention/backward_tangent-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trueattn::cpu::HWY_NAMESPACE {
@@ -60,6 +57,14 @@ class BackwardTask {
     }
   };
 
+  // The inputs with a set of buffers, or their tangents with the other set.
+  struct Side {
+    const BackwardBuffers<Real>& buffers;
+    const Operand &q, &k, &v, &d_out;
+    M k_across{};  // Null until the keys are packed.
+    M d_logits{};  // Of the step, as the product for d_q takes them.
+  };
+
  public:
   BackwardTask(const Unit& unit, const Gradients& gradients, const BackwardPlan<Real>& plan,
                int key_tile, int worker, PrefetchQueue* later)
@@ -77,6 +82,9 @@ class BackwardTask {
         for_task_(later),
         for_next_step_(&for_task_),
         queue_(&for_next_step_) {
+    sides_.emplace_back(Side{buffers_, p_.q, p_.k, p_.v, gradients.d_out});
+    if (const Tangents* t = plan.direction)
+      sides_.emplace_back(Side{plan.tangent_buffers[worker], t->t_q, t->t_k, t->t_v, t->t_d_out});
     if (plan.bias_sums == BiasSums::kByPair && plan.d_bias.is_summed() && at_.tiles.row_tiles > 0)
       bias_sharer_ = previous_bias_sharer();
     if (p_.has_score_function) function_.emplace(unit, keys_);
@@ -105,9 +113,12 @@ class BackwardTask {
       if (plan_.shared_pairs.size() > 0)
         pass_rows_on(progress(unit_.index, key_tile_).d_pairs, step);
       if (plan_.bias_sums != BiasSums::kNone) add_to_d_bias(step);
-      if (unit_.terms.have_slope()) apply_slopes(step);
-      const M d_logits = step.columns.empty() ? M{} : add_to_d_k_and_d_v(step);
-      add_to_d_q(step, d_logits);
+      if (plan_.d_slopes.wanted()) sum_by_distance(step);
+      if (unit_.terms.have_slope() && plan_.direction == nullptr) apply_slopes(step);
+      for (Side& side : sides_) {
+        if (!step.columns.empty()) add_to_d_k_and_d_v(step, side);
+      }
+      add_to_d_q(step);
     }
     if (function_) function_->end_task();
     if (!has_key_sums_) {
@@ -144,7 +155,9 @@ class BackwardTask {
     if (plan_.d_k.wanted()) enqueue(for_task_, unit_.by_key(plan_.d_k.target()), 1, own, p_.dim);
     if (plan_.d_v.wanted()) enqueue(for_task_, unit_.by_key(plan_.d_v.target()), 1, own, p_.v_dim);
     if (key_tile_ + 1 == at_.tiles.key_tiles) return;
-    enqueue_keys(for_task_, unit_, 1, {keys_.first() + at_.tiles.keys, at_.tiles.keys});
+    const TokenSpan next{keys_.first() + at_.tiles.keys, at_.tiles.keys};
+    enqueue_keys(for_task_, unit_, 1, next);
+    if (plan_.direction != nullptr) enqueue_key_tangents(for_task_, unit_, *plan_.direction, next);
     enqueue_rows(for_task_, plan_.row_tiles[at_.first_key_tile + key_tile_ + 1].end - 1);
   }
 
@@ -161,8 +174,12 @@ class BackwardTask {
 
   void enqueue_rows(PrefetchQueue& queue, int tile) const {
     if (tile < 0 || !(summary_of(tile).ranges.any.end > keys_.first())) return;
-    enqueue(queue, unit_.by_query(p_.q), unit_.group, queries_in(tile), p_.dim);
-    enqueue(queue, unit_.by_query(gradients_.d_out), unit_.group, queries_in(tile), p_.v_dim);
+    for (const Side& side : sides_) {
+      if (side.q.present)
+        enqueue(queue, unit_.by_query(side.q), unit_.group, queries_in(tile), p_.dim);
+      if (side.d_out.present)
+        enqueue(queue, unit_.by_query(side.d_out), unit_.group, queries_in(tile), p_.v_dim);
+    }
   }
 
   TokenSpan queries_in(int tile) const {
@@ -201,23 +218,34 @@ class BackwardTask {
     return step;
   }
 
-  void pack_keys_once() {
-    if (k_across_.data != nullptr) return;
+  void pack_keys_of(Side& side) const {
     const int count = keys_.count();
-    pack_keys<Format>(KeyLines::of_keys(unit_, keys_).list(p_.dim), 0, count, buffers_.k);
-    k_across_ = Format::across(buffers_.k, count, p_.dim, buffers_.k_across);
-    buffers_.k.from(count).clear(round_up(count, kGrain) - count);
-    for (int j = 0; j < round_up(count, kGrain); j += kWidth) {
-      transpose(buffers_.k.from(j), cells<Format>(p_.dim), buffers_.k_transposed.from(0, j));
+    const BackwardBuffers<Real>& to = side.buffers;
+    if (side.k.present) {
+      pack_keys<Format>(
+          KeyLines(unit_, side.k, p_.pages.k_stride, keys_.first(), count).list(p_.dim), 0, count,
+          to.k);
+      side.k_across = Format::across(to.k, count, p_.dim, to.k_across);
+      to.k.from(count).clear(round_up(count, kGrain) - count);
+      for (int j = 0; j < round_up(count, kGrain); j += kWidth)
+        transpose(to.k.from(j), cells<Format>(p_.dim), to.k_transposed.from(0, j));
     }
-    pack_keys_transposed<Format>(KeyLines::of_values(unit_, keys_).list(p_.v_dim), count,
-                                 buffers_.staging, buffers_.v_transposed);
+    if (side.v.present) {
+      pack_keys_transposed<Format>(
+          KeyLines(unit_, side.v, p_.pages.v_stride, keys_.first(), count).list(p_.v_dim), count,
+          to.staging, to.v_transposed);
+    }
   }
 
   void compute_d_logits(const Step& step) {
-    pack_keys_once();
-    pack_rows<Format>(unit_.by_query(p_.q), step.rows, p_.dim, buffers_.q);
-    pack_rows<Format>(unit_.by_query(gradients_.d_out), step.rows, p_.v_dim, buffers_.d_out);
+    const bool is_first = sides_[0].k_across.data == nullptr;
+    for (Side& side : sides_) {
+      if (is_first) pack_keys_of(side);
+      if (side.q.present)
+        pack_rows<Format>(unit_.by_query(side.q), step.rows, p_.dim, side.buffers.q);
+      if (side.d_out.present)
+        pack_rows<Format>(unit_.by_query(side.d_out), step.rows, p_.v_dim, side.buffers.d_out);
+    }
     if (function_) function_->begin_step(step.rows);
     for (const Band& band : step.bands) {
       const Columns& columns = band.columns;
@@ -232,18 +260,53 @@ class BackwardTask {
       };
       multiply(buffers_.q, buffers_.k_transposed, p_.dim, buffers_.weights);
       multiply(buffers_.d_out, buffers_.v_transposed, p_.v_dim, buffers_.d_logits);
-      p_.has_dropout() ? differentiate_softmax<true>(step, band)
-                       : differentiate_softmax<false>(step, band);
+      if (plan_.direction != nullptr) {
+        differentiate_along(step, band);
+      } else {
+        p_.has_dropout() ? differentiate_softmax<true>(step, band)
+                         : differentiate_softmax<false>(step, band);
+      }
     }
     if (function_) function_->end_step();
+  }
+
+  i64 first_row_of(const Step& step, const Band& band) const {
+    return at_.first_row + step.first_row + step.skipped + band.first;
+  }
+
+  // What the bias and ALiBi's slopes take their gradients from.
+  M d_scores() const { return plan_.direction != nullptr ? buffers_.slopes : buffers_.d_logits; }
+
+  HWY_NOINLINE void differentiate_along(const Step& step, const Band& band) {
+    const Side& side = sides_[1];
+    const BackwardBuffers<Real>& x = buffers_;
+    const BackwardBuffers<Real>& t = side.buffers;
+    const auto if_moved = [](const Operand& tangent, M packed) {
+      return tangent.present ? packed : M{};
+    };
+    const bool sums_scores = plan_.bias_sums != BiasSums::kNone || plan_.d_slopes.wanted();
+    const TangentScores<Real> scores{step.part(x.weights, band), step.part(t.weights, band),
+                                     step.part(x.d_logits, band), step.part(t.d_logits, band),
+                                     sums_scores ? step.part(d_scores(), band) : M{}};
+    enqueue_scores(queue_, unit_, plan_.direction->t_bias, band.rows, keys_, band.columns);
+    queue_.spread_over(1.0 * band.count() * band.columns.keys * p_.dim);
+    sum_products<Format>(
+        {{if_moved(side.q, t.q), x.k_transposed}, {x.q, if_moved(side.k, t.k_transposed)}},
+        band.first, band, p_.dim, scores.t_dots, &queue_);
+    sum_products<Format>({{if_moved(side.d_out, t.d_out), x.v_transposed},
+                          {x.d_out, if_moved(side.v, t.v_transposed)}},
+                         band.first, band, p_.v_dim, scores.t_d_weights, &queue_);
+    const i64 first = first_row_of(step, band);
+    differentiate_twice(unit_, keys_, band, *plan_.direction, plan_.row_terms + first,
+                        plan_.row_tangents + first, scores, dropout_,
+                        function_ ? &*function_ : nullptr);
   }
 
   // In place: dot products become the kept weights, and the weights' gradients those of the logits.
   template <bool kDropout>
   HWY_NOINLINE void differentiate_softmax(const Step& step, const Band& band) {
     constexpr int kGroup = 8;  // Rows whose logits stay in the first-level cache.
-    const RowTerms<Real>* terms =
-        plan_.row_terms + at_.first_row + step.first_row + step.skipped + band.first;
+    const RowTerms<Real>* terms = plan_.row_terms + first_row_of(step, band);
     const V keep_scale = splat(static_cast<Real>(p_.keep_scale));
     const int keys = band.columns.keys;
     const M all_weights = step.part(buffers_.weights, band);
@@ -288,7 +351,7 @@ class BackwardTask {
     if (!summed) clear_hidden_d_bias(step, to);
     if (bias_sharer_ >= 0) wait_for_rows(progress(bias_sharer_, key_tile_).d_bias, step);
     for (const Band& band : step.bands) {
-      const M d_logits = step.part(buffers_.d_logits, band);
+      const M d_logits = step.part(d_scores(), band);
       const Lines columns = to.from(keys_.first() + band.columns.begin);
       for (int i = 0; i < band.count(); ++i)
         deliver<Real>(d_logits[i], 1, band.columns.keys, columns[band.rows[i]], summed);
@@ -316,12 +379,28 @@ class BackwardTask {
 
   void sum_rows(const Step& step) const {
     for (const Band& band : step.bands) {
-      const M d_logits = step.part(buffers_.d_logits, band);
+      const M d_logits = step.part(d_scores(), band);
       for (int i = 0; i < band.count(); ++i) {
         V sum = splat<Real>(0);
         for (int j = 0; j < band.columns.keys; j += kWidth)
           sum = sum + load_as<Real>(d_logits[i] + j);
         buffers_.row_sums[band.first + i] = hn::ReduceSum(Tag<Real>(), sum);
+      }
+    }
+  }
+
+  HWY_NOINLINE void sum_by_distance(const Step& step) const {
+    const auto policy = policy_of<Real>(unit_);
+    for (const Band& band : step.bands) {
+      const M d_logits = step.part(d_scores(), band);
+      const int first_key = keys_.first() + band.columns.begin;
+      for (int i = 0; i < band.count(); ++i) {
+        const auto query = query_of(policy, unit_, band.rows[i]);
+        V sum = splat<Real>(0);
+        for (int j = 0; j < band.columns.keys; j += kWidth)
+          sum = hn::NegMulAdd(load_as<Real>(d_logits[i] + j),
+                              VectorPolicy<Real>::distance(query, first_key + j), sum);
+        buffers_.distance_sums[band.first + i] = hn::ReduceSum(Tag<Real>(), sum);
       }
     }
   }
@@ -339,8 +418,7 @@ class BackwardTask {
     }
   }
 
-  // Returns the logits' gradients as the product for d_q takes them.
-  M add_to_d_k_and_d_v(const Step& step) {
+  void add_to_d_k_and_d_v(const Step& step, Side& side) {
     // The columns that all bands have take one product, and the others one for each band.
     RangeSummary seen;
     for (const Band& band : step.bands) seen.add(band.columns.seen_range());
@@ -359,30 +437,32 @@ class BackwardTask {
       };
       multiply(0, step.count(), common, is_first ? Result::kOverwrite : Result::kAdd);
       for (const Band& band : step.bands) {
-        const KeyRange own = band.columns.seen_range();
-        multiply(band.first, band.count(), own.within({0, common.begin}), Result::kAdd);
-        multiply(band.first, band.count(), own.within({common.end, own.end}), Result::kAdd);
+        const KeyRange keys = band.columns.seen_range();
+        multiply(band.first, band.count(), keys.within({0, common.begin}), Result::kAdd);
+        multiply(band.first, band.count(), keys.within({common.end, keys.end}), Result::kAdd);
       }
     };
-    const M d_logits = Format::round_along(buffers_.d_logits, step.count(), step.columns.width(),
-                                           buffers_.d_logits_along);
-    if (plan_.d_v.wanted())
-      add_product(buffers_.weights, buffers_.d_out, buffers_.d_out_across, p_.v_dim, buffers_.d_v);
-    if (plan_.d_k.wanted())
-      add_product(buffers_.d_logits, buffers_.q, buffers_.q_across, p_.dim, buffers_.d_k);
-    return d_logits;
+    const BackwardBuffers<Real>& own = side.buffers;
+    side.d_logits =
+        Format::round_along(own.d_logits, step.count(), step.columns.width(), own.d_logits_along);
+    if (plan_.d_v.wanted() && side.d_out.present)
+      add_product(own.weights, own.d_out, own.d_out_across, p_.v_dim, buffers_.d_v);
+    if (plan_.d_k.wanted() && side.q.present)
+      add_product(own.d_logits, own.q, own.q_across, p_.dim, buffers_.d_k);
   }
 
-  void add_to_d_q(const Step& step, M d_logits) {
+  void add_to_rows(const Step& step, const Real* terms, const GradientSums& sums) const {
+    const Lines to = unit_.by_head(sums.target());
+    for (int i = 0; i < step.count(); ++i) deliver<Real>(terms + i, 1, 1, to[step.rows[i]], true);
+  }
+
+  void add_to_d_q(const Step& step) {
     const TileRange turns = key_tiles_of(summary_of(step.tile), at_.tiles);
     if (!turns.contains(key_tile_)) return;
     if (key_tile_ > turns.first)
       wait_until_reaches(progress(unit_.index, key_tile_ - 1).d_q, Progress::down_to(step.tile));
-    if (plan_.bias_sums == BiasSums::kByQuery) {
-      const Lines to = unit_.by_head(plan_.d_bias.target());
-      for (int i = 0; i < step.count(); ++i)
-        deliver<Real>(buffers_.row_sums + i, 1, 1, to[step.rows[i]], true);
-    }
+    if (plan_.bias_sums == BiasSums::kByQuery) add_to_rows(step, buffers_.row_sums, plan_.d_bias);
+    if (plan_.d_slopes.wanted()) add_to_rows(step, buffers_.distance_sums, plan_.d_slopes);
     if (gradients_.d_q.present) {
       const M sums = d_q_.from(step.first_row);
       const bool is_first = key_tile_ == turns.first;
@@ -392,11 +472,15 @@ class BackwardTask {
       }
       for (const Band& band : step.bands) {
         const KeyRange keys = band.columns.seen_range();
-        matmul<Format>(
-            d_logits.from(band.first, (keys.begin - step.columns.begin) / Format::kDepth),
-            k_across_.from(keys.begin / Format::kDepth), sums.from(step.skipped + band.first),
-            {band.count(), p_.dim, keys.size()}, is_first ? Result::kOverwrite : Result::kAdd,
-            &for_next_step_);
+        Result result = is_first ? Result::kOverwrite : Result::kAdd;
+        for (const Side& side : sides_) {
+          if (!side.k.present) continue;
+          matmul<Format>(
+              side.d_logits.from(band.first, (keys.begin - step.columns.begin) / Format::kDepth),
+              side.k_across.from(keys.begin / Format::kDepth), sums.from(step.skipped + band.first),
+              {band.count(), p_.dim, keys.size()}, std::exchange(result, Result::kAdd),
+              &for_next_step_);
+        }
       }
       if (key_tile_ == turns.end - 1) store_d_q(all_rows(step), sums);
     }
@@ -437,7 +521,7 @@ class BackwardTask {
   int stored_keys_;  // With padding.
   TileDropout dropout_;
   M d_q_;
-  M k_across_;  // Null until the keys are packed.
+  InlineVector<Side, 2> sides_;
   bool has_key_sums_ = false;
   i64 bias_sharer_ = -1;
   InlineVector<i64, 3> pair_sharers_;

@@ -64,11 +64,11 @@ void Entries::fill_tokens(const Problem& p, const Operand& x, std::string_view a
   }
 }
 
-void Entries::finish(const Problem& p, const Outputs& outputs) const {
+void Entries::finish(const Problem& p, const Outputs& outputs, double empty_lse) const {
   if (!p.packed && !p.paged()) return;
   fill_tokens(p, outputs.out, "THE", {0, 0});
   fill_tokens(p, outputs.out_residue, "THE", {0, 0});
-  fill_tokens(p, outputs.lse, "HT", {-HUGE_VAL, 0});
+  fill_tokens(p, outputs.lse, "HT", {empty_lse, 0});
   fill_tokens(p, outputs.row_stats, "HT2", {-HUGE_VAL, 0});
 }
 

@@ -1,6 +1,8 @@
 // The sequences of a packed call, faulty entries, and the results that no kernel writes for them.
 #pragma once
 
+#include <cmath>
+
 #include "attention/extents.h"
 
 namespace trueattn::cpu {
@@ -13,7 +15,7 @@ class Entries {
   const Sequence* read(const Problem& p) const;
 
   // After the kernels: zeros for the tokens outside any sequence, and NaN for a faulty entry.
-  void finish(const Problem& p, const Outputs& outputs) const;
+  void finish(const Problem& p, const Outputs& outputs, double empty_lse = -HUGE_VAL) const;
   void finish(const Problem& p, const Gradients& gradients) const;
 
  private:

@@ -75,22 +75,6 @@ void round_totals(const RowSums<double>& totals, i64 rows, int v_dim, const RowS
 }
 
 template <class Real>
-void write_residue(Real* values, Real factor, int v_dim, const Line& out, const Line& residue) {
-  // A piece at a time, as the widest head would take too much of a caller's stack.
-  constexpr int kPiece = 512;
-  std::array<Real, kPiece> rounded;
-  for (int first = 0; first < v_dim; first += kPiece) {
-    const int count = lesser(v_dim - first, kPiece);
-    load_row(out.at(first), out.type, out.stride, count, rounded.data());
-    for (int e = 0; e < count; e += kLanes<Real>) {
-      Real* const at = values + first + e;
-      store_as<Real>(load_as<Real>(at) * splat(factor) - load_as<Real>(&rounded[e]), at);
-    }
-  }
-  store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
-}
-
-template <class Real>
 void add_sinks(const Unit& unit, std::span<const Row> rows, const RowSums<Real>& sums) {
   const Lines sinks = unit.by_head(unit.problem.sinks);
   for (int i = 0; i < std::ssize(rows); ++i) {
@@ -252,12 +236,8 @@ class RowBlock {
   int real_rows() const { return static_cast<int>(rows_.size()); }
 
  private:
-  int strips() const { return static_cast<int>(ceil_div(std::ssize(rows_), kStripRows)); }
-
-  std::span<const Row> rows_of(int strip) const {
-    const std::span<const Row> rest = rows_.subspan(size_t{kStripRows} * strip);
-    return rest.first(lesser<size_t>(rest.size(), kStripRows));
-  }
+  int strips() const { return strips_in(rows_); }
+  std::span<const Row> rows_of(int strip) const { return strip_of(rows_, strip); }
 
   // Returns the values.
   Matrix<Real> pack(const KeyTile& tile) const {

@@ -63,10 +63,10 @@ struct ForwardPlan {
 
   ForwardPlan(const Problem& p, const Context& context, Workspace& workspace)
       : schedule(p, context, workspace),
-        preparation(p, nullptr, schedule.most_threads(), workspace),
+        preparation(p, {}, schedule.most_threads(), workspace),
         parts(RowSums<Real>::take(workspace, schedule.most_part_rows(), p.v_dim)),
         buffers(workspace, schedule.most_threads(), p, schedule.most_task_rows(),
-                static_cast<int>(lesser<i64>(most_tile_keys(p), round_up(p.kv_len, kMaxGrain)))) {}
+                forward_tile_keys(p)) {}
 };
 
 }  // namespace trueattn::cpu

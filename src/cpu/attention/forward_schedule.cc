@@ -16,13 +16,15 @@ int chunks_in(int keys) { return static_cast<int>(ceil_div(keys, kChunkKeys)); }
 
 }  // namespace
 
-ForwardSchedule::ForwardSchedule(const Problem& p, const Context& context, Workspace& workspace)
+ForwardSchedule::ForwardSchedule(const Problem& p, const Context& context, Workspace& workspace,
+                                 Rows kind)
     : kv_heads_(p.kv_heads),
       entries_(most_rows(p) > 0 ? p.batch.count() : 0),
       shares_(workspace.take<Share>(entries_)) {
   const i64 units = entries_ * kv_heads_;
   const i64 rows = most_rows(p);
-  const bool may_split = chunks_in(p.kv_len) > 1 && (p.packed || rows <= kStripRows);
+  const bool may_split =
+      kind == Rows::kMaySplit && chunks_in(p.kv_len) > 1 && (p.packed || rows <= kStripRows);
   const i64 most_tasks =
       (total_rows(p) / kStripRows + units) * (may_split ? chunks_in(p.kv_len) : 1);
   most_threads_ = thread_count(context, most_tasks, kProducts * product_operations(p));

@@ -13,6 +13,15 @@ constexpr int kChunkKeys = 1024;
 constexpr int kStripRows = 48;
 constexpr int kMaxStrips = 16;
 
+inline int strips_in(std::span<const Row> block) {
+  return static_cast<int>(ceil_div(std::ssize(block), kStripRows));
+}
+
+inline std::span<const Row> strip_of(std::span<const Row> block, int strip) {
+  const std::span<const Row> rest = block.subspan(size_t{kStripRows} * strip);
+  return rest.first(lesser<size_t>(rest.size(), kStripRows));
+}
+
 struct ForwardTask {
   i64 unit;  // The first of its bundle.
   int bundle;
@@ -26,7 +35,11 @@ struct ForwardTask {
 
 class ForwardSchedule {
  public:
-  ForwardSchedule(const Problem& p, const Context& context, Workspace& workspace);
+  // Whether a row's chunks may be separate tasks.
+  enum class Rows { kMaySplit, kWhole };
+
+  ForwardSchedule(const Problem& p, const Context& context, Workspace& workspace,
+                  Rows kind = Rows::kMaySplit);
 
   // What buffers must allow for.
   int most_threads() const { return most_threads_; }

@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/attention/backward_plan.h"
+#include "cpu/attention/logits-inl.h"
 #include "cpu/matmul/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -53,16 +54,22 @@ class FunctionGradients {
   }
 
   // `d_logits` become the gradients of the scores that the function was given.
-  HWY_NOINLINE void add_row(const Machine& machine, const Row& row, const Columns& columns,
-                            Real* d_logits) {
+  HWY_INLINE void add_row(const Machine& machine, const Row& row, const Columns& columns,
+                          Real* d_logits) {
+    add_shares(machine, row, columns, {d_logits, 0});
+    if (score_.slope >= 0) chain(d_logits, machine[score_.slope], columns.keys, d_logits);
+  }
+
+  // `weights` has a row for each ShareWeight.
+  HWY_NOINLINE void add_shares(const Machine& machine, const Row& row, const Columns& columns,
+                               Matrix<Real> weights) {
     std::array<Real, kMaxTileKeys> products;
     for (int n = 0; n < std::ssize(score_.shares); ++n) {
-      const int node = score_.shares[n].node;
-      const bool is_one = score_.program[node].is_real(1);
-      if (!is_one) chain(d_logits, machine[node], columns.keys, products.data());
-      add_share(machine, n, row, columns, is_one ? d_logits : products.data());
+      const Share& share = score_.shares[n];
+      const bool is_one = score_.program[share.node].is_real(1);
+      if (!is_one) chain(weights[share.weight], machine[share.node], columns.keys, products.data());
+      add_share(machine, n, row, columns, is_one ? weights[share.weight] : products.data());
     }
-    if (score_.slope >= 0) chain(d_logits, machine[score_.slope], columns.keys, d_logits);
   }
 
   HWY_NOINLINE void end_step() {
@@ -78,13 +85,11 @@ class FunctionGradients {
   void end_task() { sums_.flush(); }
 
  private:
-  // As operations::chain.
   static HWY_INLINE void chain(const Real* gradients, Lanes slopes, int count, Real* to) {
     for (int j = 0; j < count; j += kLanes<Real>) {
-      const Vec<Real> gradient = load_as<Real>(gradients + j);
-      store_as<Real>(hn::IfThenZeroElse(gradient == splat<Real>(0),
-                                        gradient * load_as<Real>(slopes.at<Real>(j))),
-                     to + j);
+      store_as<Real>(
+          VectorMath<Real>::chain(load_as<Real>(gradients + j), load_as<Real>(slopes.at<Real>(j))),
+          to + j);
     }
   }
 

@@ -37,6 +37,13 @@ inline void enqueue_keys(PrefetchQueue& queue, const Unit& unit, int units, Toke
   add(p.v, p.pages.v_stride, p.v_dim);
 }
 
+inline void enqueue_key_tangents(PrefetchQueue& queue, const Unit& unit, const Tangents& t,
+                                 TokenSpan keys) {
+  keys.count = lesser(keys.count, unit.ranges.kv_len - keys.first);
+  if (t.t_k.present) enqueue(queue, unit.by_key(t.t_k), 1, keys, unit.problem.dim);
+  if (t.t_v.present) enqueue(queue, unit.by_key(t.t_v), 1, keys, unit.problem.v_dim);
+}
+
 class KeyLines {
  public:
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only `count` offsets are ever read.

@@ -6,6 +6,7 @@
 
 #include "cpu/attention/unit.h"
 #include "cpu/inline_vector.h"
+#include "cpu/matmul/matrix.h"
 
 namespace trueattn::cpu {
 
@@ -14,6 +15,11 @@ constexpr int kMaxTileKeys = 256;
 // Wide heads take fewer, so that a tile's packed operands stay in the second-level cache.
 inline int most_tile_keys(const Problem& p) {
   return p.dim + p.v_dim > 256 ? kMaxTileKeys / 2 : kMaxTileKeys;
+}
+
+// What a buffer for a tile needs when the tiles start at multiples of that.
+inline int forward_tile_keys(const Problem& p) {
+  return static_cast<int>(lesser<i64>(most_tile_keys(p), round_up(p.kv_len, kMaxGrain)));
 }
 
 struct RowsSummary {

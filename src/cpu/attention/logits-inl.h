@@ -1,4 +1,4 @@
-// Turns rows of dot products into logits. Both passes use this, so they round every logit alike.
+// Turns rows of dot products into logits. All passes use this, so they round every logit alike.
 
 // Highway includes this once for each instruction set.
 #if defined(TRUEATTN_CPU_ATTENTION_LOGITS_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -54,6 +54,9 @@ struct VectorMath {
   static HWY_INLINE V abs(V x) { return hn::Abs(x); }
   static HWY_INLINE V fma(V a, V b, V c) { return hn::MulAdd(a, b, c); }
 
+  // As operations::chain.
+  static HWY_INLINE V chain(V x, V y) { return hn::IfThenZeroElse(x == splat(0), x * y); }
+
   static HWY_INLINE V distance(int position, int key) {
     const hn::Rebind<int32_t, Tag<Real>> ints;
     return to_real<Real>(hn::Set(ints, position - key) - hn::Iota(ints, 0));
@@ -68,10 +71,26 @@ struct VectorMath {
 };
 
 template <class Real>
+using VectorPolicy = ScorePolicy<VectorMath<Real>>;
+
+template <class Real>
+HWY_INLINE VectorPolicy<Real> policy_of(const Unit& unit) {
+  return {unit.problem, unit.terms, static_cast<Real>(inner_scale(unit.problem)),
+          static_cast<Real>(unit.problem.softcap)};
+}
+
+template <class Policy>
+HWY_INLINE typename Policy::Query query_of(const Policy& policy, const Unit& unit, const Row& row) {
+  const int head = unit.first_head() + row.head;
+  return policy.query({unit.batch, head, row.query, unit.ranges.position(row.query)},
+                      policy.head(unit.batch, head));
+}
+
+template <class Real>
 class TileLogits {
   using V = Vec<Real>;
   using M = Matrix<Real>;
-  using Policy = ScorePolicy<VectorMath<Real>>;
+  using Policy = VectorPolicy<Real>;
   static constexpr int kWidth = kLanes<Real>;
 
  public:
@@ -305,11 +324,7 @@ class TileLogits {
     for (int i = 0; i < std::ssize(rows); ++i) {
       const Row& row = rows[i];
       typename Policy::Query query{};
-      if (terms.need_place()) {
-        const int head = unit_.first_head() + row.head;
-        query = policy.query({unit_.batch, head, row.query, unit_.ranges.position(row.query)},
-                             policy.head(unit_.batch, head));
-      }
+      if (terms.need_place()) query = query_of(policy, unit_, row);
       const Real* const bias = terms.has(Input::bias) ? bias_of(row) : nullptr;
       Real* const x = all_dots[i];
       Real* const slopes = all_slopes[i];

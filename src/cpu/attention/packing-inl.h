@@ -48,6 +48,23 @@ HWY_INLINE void store_lines(Matrix<Real> from, const Factor& factor_of, const Li
       });
 }
 
+// What rounding took from `out`, which holds factor * values. It overwrites the values.
+template <class Real>
+void write_residue(Real* values, Real factor, int v_dim, const Line& out, const Line& residue) {
+  // A piece at a time, as the widest head would take too much of a caller's stack.
+  constexpr int kPiece = 512;
+  std::array<Real, kPiece> rounded;
+  for (int first = 0; first < v_dim; first += kPiece) {
+    const int count = lesser(v_dim - first, kPiece);
+    load_row(out.at(first), out.type, out.stride, count, rounded.data());
+    for (int e = 0; e < count; e += kLanes<Real>) {
+      Real* const at = values + first + e;
+      store_as<Real>(load_as<Real>(at) * splat(factor) - load_as<Real>(&rounded[e]), at);
+    }
+  }
+  store_row<Real>(values, 1, v_dim, residue.data, residue.type, residue.stride);
+}
+
 template <class Format>
 HWY_NOINLINE void pack_rows(const Lines& lines, std::span<const Row> rows, int columns,
                             Matrix<typename Format::Real> to) {

@@ -1,4 +1,4 @@
-// What either pass does before its tasks.
+// What every pass does before its tasks.
 #pragma once
 
 #include "cpu/attention/entries.h"
@@ -16,12 +16,11 @@ struct Preparation {
   FunctionPreparation functions;
   MaskedRows* masked_rows;
 
-  // `gradients` is null in the forward pass.
-  Preparation(const Problem& p, const Gradients* gradients, int threads, Workspace& workspace)
+  Preparation(const Problem& p, const Derivatives& derivatives, int threads, Workspace& workspace)
       : entries(p, workspace),
         bias(p, workspace),
         segments(p, threads, workspace),
-        functions(p, gradients, threads, workspace),
+        functions(p, derivatives, threads, workspace),
         masked_rows(workspace.take<MaskedRows>(p.has_functions() ? threads : 0)) {}
 
   PreparedProblem run(const Problem& p, const Context& context) {

@@ -63,16 +63,20 @@ class Runs {
 
 }  // namespace
 
-Functions::Functions(const Problem& p, const Gradients* gradients, const functions::Bounds& bounds)
-    : plan_(functions::make_plan(p, gradients, bounds)),
+Functions::Functions(const Problem& p, const Derivatives& derivatives,
+                     const functions::Bounds& bounds)
+    : plan_(functions::make_plan(p, derivatives, bounds)),
+      directions_(derivatives.directions),
       table_length_(p.functions.table_length[0]) {
-  if (gradients != nullptr) d_tables_ = gradients->d_real_tables;
+  if (derivatives.gradients != nullptr) d_tables_ = derivatives.gradients->d_real_tables;
   const functions::Score& score = plan_.score;
   routines_.reserve(2 * (plan_.stages.size() + 1));
   routines_.emplace_back(p, plan_.mask.program, functions::kPair,
                          nodes_of({}, {plan_.mask.result}));
+  std::vector<int> of_score{score.result, score.slope};
+  of_score.insert(of_score.end(), score.higher.begin(), score.higher.end());
   routines_.emplace_back(p, score.program, functions::kPair,
-                         nodes_of(score.shares, {score.result, score.slope}));
+                         nodes_of(score.shares, std::move(of_score)));
   for (const functions::Stage& stage : plan_.stages) {
     std::vector<int> stored;
     for (const functions::Store& store : stage.stores) stored.push_back(store.node);
@@ -119,6 +123,7 @@ void Functions::take_sums(const Problem& p, Workspace& workspace) {
   gradients_.assign(arrays_.size(), {});
   for (const Share& share : plan_.score.shares) {
     if (share.array < 0 || functions::is_by_pair(plan_.arrays[share.array].axes)) continue;
+    if (gradients_[share.array].first_sum >= 0) continue;
     gradients_[share.array].first_sum = sum_count_;
     sum_count_ += arrays_[share.array].layout.size();
   }
@@ -161,7 +166,8 @@ void Functions::run_stage(const Problem& p, size_t index, const Context& context
                    kOperationsPerLane * lanes * static_cast<double>(stage.forward.size()));
   parallel_for(threads, Subnormals::kFlush, runs.tasks(), [&](i64 task, int worker) {
     const Entry b = p.entry(runs.entry(task));
-    const Machine machine(p, b, routine_of(index, false), arrays_, workers_[worker].for_score);
+    const Machine machine(p, b, routine_of(index, false), arrays_, directions_,
+                          workers_[worker].for_score);
     const functions::Layout::OfEntry place = arrays_[stage.stores[0].array].layout.of(p, b);
     runs.visit(task, b, [&](int head, int query, int key, int count) {
       machine.run(head, query, key, count);
@@ -196,7 +202,8 @@ void Functions::differentiate_stage(const Problem& p, size_t index) const {
   const Runs runs(p, stage.axes);
   for (i64 task = 0; task < runs.tasks() && !stage.shares.empty(); ++task) {
     const Entry b = p.entry(runs.entry(task));
-    const Machine machine(p, b, routine_of(index, true), arrays_, workers_[0].for_score);
+    const Machine machine(p, b, routine_of(index, true), arrays_, directions_,
+                          workers_[0].for_score);
     const functions::Layout::OfEntry place = arrays_[stage.stores[0].array].layout.of(p, b);
     const auto give_gradients = [&](i64 first, int count) {
       for (int n = 0; n < std::ssize(stage.backward); ++n) {
@@ -253,11 +260,11 @@ void Functions::finish(const Problem& p) const {
   });
 }
 
-FunctionPreparation::FunctionPreparation(const Problem& p, const Gradients* gradients, int threads,
-                                         Workspace& workspace)
-    : gradients_(gradients), threads_(threads) {
+FunctionPreparation::FunctionPreparation(const Problem& p, const Derivatives& derivatives,
+                                         int threads, Workspace& workspace)
+    : derivatives_(derivatives), threads_(threads) {
   if (!p.has_functions()) return;
-  functions_ = std::make_unique<Functions>(p, gradients, functions::bounds_without_data(p));
+  functions_ = std::make_unique<Functions>(p, derivatives, functions::bounds_without_data(p));
   bytes_ = bytes_of(p, *functions_);
   memory_ = workspace.take<char>(static_cast<i64>(bytes_));
 }
@@ -271,7 +278,7 @@ size_t FunctionPreparation::bytes_of(const Problem& p, Functions& functions) con
 const Functions* FunctionPreparation::run(Problem& p, const Context& context) {
   if (!functions_) return nullptr;
   if (has_telling_data(p) && has_pairs(p)) {
-    auto informed = std::make_unique<Functions>(p, gradients_, bounds_from_data(p));
+    auto informed = std::make_unique<Functions>(p, derivatives_, bounds_from_data(p));
     if (bytes_of(p, *informed) <= bytes_) functions_ = std::move(informed);
   }
   Workspace workspace({context.device, memory_, bytes_, nullptr, 0});

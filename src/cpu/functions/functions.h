@@ -27,8 +27,7 @@ class Functions {
     int heads;
   };
 
-  // `gradients` is null in the forward pass.
-  Functions(const Problem& p, const Gradients* gradients, const functions::Bounds& bounds);
+  Functions(const Problem& p, const Derivatives& derivatives, const functions::Bounds& bounds);
   Functions(const Functions&) = delete;
   Functions& operator=(const Functions&) = delete;
 
@@ -45,10 +44,10 @@ class Functions {
   int score_node() const { return score_node_; }  // -1 if the score's program does not read it.
 
   Machine mask_machine(const Problem& p, const Entry& b, int worker) const {
-    return {p, b, routines_[kMask], arrays_, workers_[worker].for_mask};
+    return {p, b, routines_[kMask], arrays_, directions_, workers_[worker].for_mask};
   }
   Machine score_machine(const Problem& p, const Entry& b, int worker) const {
-    return {p, b, routines_[kScore], arrays_, workers_[worker].for_score};
+    return {p, b, routines_[kScore], arrays_, directions_, workers_[worker].for_score};
   }
 
   const HoistedArray& array(int index) const { return arrays_[index]; }
@@ -81,6 +80,7 @@ class Functions {
   void differentiate_stage(const Problem& p, size_t stage) const;
 
   functions::Plan plan_;
+  std::span<const Tangents> directions_;
   i64 table_length_;
   Operand d_tables_{};
   std::vector<Routine> routines_;
@@ -113,7 +113,7 @@ void for_each_element(const Machine& machine, const functions::Share& share, int
 // The workspace must be known without data, but data may allow a faster plan.
 class FunctionPreparation {
  public:
-  FunctionPreparation(const Problem& p, const Gradients* gradients, int threads,
+  FunctionPreparation(const Problem& p, const Derivatives& derivatives, int threads,
                       Workspace& workspace);
 
   // Narrows the problem's window. Returns null if the call has no function.
@@ -122,7 +122,7 @@ class FunctionPreparation {
  private:
   size_t bytes_of(const Problem& p, Functions& functions) const;
 
-  const Gradients* gradients_;
+  Derivatives derivatives_;
   int threads_;
   std::unique_ptr<Functions> functions_;
   size_t bytes_ = 0;

@@ -153,7 +153,7 @@ struct Places {
 
 template <class Out, DType kType>
 void load(const Node& node, const Lanes* values, const Line* tables, void* results, int count) {
-  const Line table = tables[node.op - TRUEATTN_OP_LOAD_REAL].from(node.table.start);
+  const Line table = tables[node.table_number()].from(node.table.start);
   const auto element = [data = table.data](i64 index) HWY_ATTR -> Out {
     if constexpr (kType == DType::kBool) {
       return data[index] != 0 ? 1 : 0;

@@ -20,7 +20,7 @@ struct Lanes {
   }
 };
 
-// `values` are those of the program's nodes. `tables` are an entry's real, integer and bool ones.
+// `values` are those of the program's nodes. `tables` are an entry's, by Node::table_number.
 // `count` is at least 1.
 using Instruction = void (*)(const functions::Node& node, const Lanes* values, const Line* tables,
                              void* out, int count);

@@ -101,7 +101,8 @@ MachineMemory::MachineMemory(Workspace& w, size_t nodes, size_t register_bytes)
       runs(w.take<bool>(static_cast<i64>(nodes))) {}
 
 Machine::Machine(const Problem& p, const Entry& b, const Routine& routine,
-                 std::span<const HoistedArray> arrays, const MachineMemory& memory)
+                 std::span<const HoistedArray> arrays, std::span<const Tangents> directions,
+                 const MachineMemory& memory)
     : p_(p), b_(b), routine_(routine), arrays_(arrays), memory_(memory) {
   for (int n = 0; n < std::ssize(routine.steps_); ++n) {
     const Node& node = routine.program()[n];
@@ -109,8 +110,9 @@ Machine::Machine(const Problem& p, const Entry& b, const Routine& routine,
     memory.values[n] = {own, routine.steps_[n].varies ? ~0 : 0};
     memory.runs[n] = !node.is_constant();
     if (node.is_load()) {
-      const Operand& tables = tables_of(p, node.op);
-      tables_[node.op - TRUEATTN_OP_LOAD_REAL] = {tables.address(b), tables.type, tables.stride[0]};
+      const Operand& tables =
+          node.value == 0 ? tables_of(p, node.op) : directions[node.value - 1].t_real_tables;
+      tables_[node.table_number()] = {tables.address(b), tables.type, tables.stride[0]};
     } else if (node.op == functions::kHoisted) {
       memory.places[n] = arrays[node.value].layout.of(p, b);
     } else if (node.op == TRUEATTN_OP_INTEGER) {
@@ -228,7 +230,7 @@ Range Machine::bound_of_load(const Node& node) const {
     return node.range;
   const i64 width = columns.high - columns.low + 1;
   if ((rows.high - rows.low + 1) * width > kMostScanned) return node.range;
-  const Line table = tables_[node.op - TRUEATTN_OP_LOAD_REAL].from(node.table.start + columns.low);
+  const Line table = tables_[node.table_number()].from(node.table.start + columns.low);
   Range range = functions::kNoIntegers;
   for (i64 row = rows.low; row <= rows.high && range != node.range; ++row)
     range = range.with(range_in(table.from(row * node.table.columns), width));

@@ -57,7 +57,8 @@ struct MachineMemory {
 class Machine {
  public:
   Machine(const Problem& p, const Entry& b, const Routine& routine,
-          std::span<const HoistedArray> arrays, const MachineMemory& memory);
+          std::span<const HoistedArray> arrays, std::span<const Tangents> directions,
+          const MachineMemory& memory);
 
   // For `count` lanes from this pair on. The score and the gradients must have been given.
   void run(int head, int query, int key, int count) const;
@@ -90,7 +91,7 @@ class Machine {
   const Routine& routine_;
   std::span<const HoistedArray> arrays_;
   MachineMemory memory_;
-  std::array<Line, 3> tables_;
+  std::array<Line, functions::kTableKinds + kMaxDirections> tables_;
 };
 
 }  // namespace trueattn::cpu

@@ -31,6 +31,9 @@ struct PlainFormat {
 
   static HWY_INLINE V multiply_add(V a, V b, V sum) { return hn::MulAdd(a, b, sum); }
 
+  // As a product takes them.
+  static HWY_INLINE V rounded(V x) { return x; }
+
   static HWY_INLINE void pack_along(const Line& line, int count, Real* to) {
     load_row(line.data, line.type, line.stride, count, to);
   }
@@ -62,6 +65,10 @@ struct PairFormat {
   }
 
   static HWY_INLINE V ones() { return round(splat(1.0F), splat(1.0F)); }
+
+  static HWY_INLINE V rounded(V x) {
+    return hn::PromoteTo(Tag<float>(), hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, Tag<float>>(), x));
+  }
 
   // The cells of two consecutive vectors.
   static HWY_INLINE V round(V first, V second) {

@@ -24,7 +24,6 @@
   ROW(kv_lengths,       "kv_lengths",       "",    kIndex,          kOptional, kVisibility, kNone,     kKeyCount) \
   ROW(q_segment_ids,    "q_segment_ids",    "T",   kIndex,          kOptional, kVisibility, kNone,     kStays) \
   ROW(kv_segment_ids,   "kv_segment_ids",   "S",   kIndex,          kOptional, kVisibility, kNone,     kTravels) \
-  ROW(alibi_slopes,     "alibi_slopes",     "h",   kFloat,          kOptional, kDistance,   kRefused,  kStays) \
   ROW(sinks,            "sinks",            "h",   kFloat,          kOptional, kSoftmax,    kTrained,  kOnce) \
   ROW(q_dropout_words,  "q_dropout_words",  "hT2", kWords,          kDropout,  kSoftmax,    kNone,     kStays) \
   ROW(kv_dropout_words, "kv_dropout_words", "hS2", kWords,          kDropout,  kSoftmax,    kNone,     kTravels) \
@@ -36,7 +35,9 @@
   ROW(bool_tables,      "bool_tables",      "F",   kBool,           kFunction, kFunction,   kNone,     kStays) \
   ROW(entry_numbers,    "entry_numbers",    "",    kIndex,          kFunction, kFunction,   kNone,     kStays) \
   ROW(head_origin,      "head_origin",      "",    kIndex,          kFunction, kFunction,   kNone,     kStays) \
-  ROW(key_origin,       "key_origin",       "",    kIndex,          kFunction, kFunction,   kNone,     kKeyOrigin)
+  ROW(key_origin,       "key_origin",       "",    kIndex,          kFunction, kFunction,   kNone,     kKeyOrigin) \
+  ROW(alibi_slopes,     "alibi_slopes",     "h",   kFloat,          kOptional, kDistance,   kTrained,  kStays) \
+  ROW(scales,           "scale",            "",    kFloat,          kOptional, kScore,      kRefused,  kStays)
 
 // The fields of trueattn_attention_outputs.
 #define TRUEATTN_OUTPUTS(ROW) \
@@ -45,6 +46,15 @@
   ROW(out_residue, "THE", kLikeQ, kNone) \
   ROW(lse,         "HT",  kSum,   kTrained) \
   ROW(row_stats,   "HT2", kSum,   kNone)
+
+// The fields of trueattn_attention_tangents that belong to no input.
+#define TRUEATTN_ROW_TANGENTS(ROW) \
+  /*  field          axes   types */ \
+  ROW(t_out,         "THE", kLikeQ) \
+  ROW(t_out_residue, "THE", kLikeQ) \
+  ROW(t_lse,         "HT",  kSum) \
+  ROW(t_d_out,       "THE", kLikeQ) \
+  ROW(t_d_lse,       "HT",  kSum)
 
 // The numbers, and lists of them, in trueattn_attention_inputs.
 #define TRUEATTN_SCALARS(ROW) \
@@ -78,7 +88,8 @@ enum class Presence { kRequired, kOptional, kDropout, kFunction };
 // reads the query's position, so a call must say where its queries stand.
 enum class Role { kMatmul, kScore, kDistance, kVisibility, kSoftmax, kLayout, kFunction };
 
-// kTrained has a field d_<field> in trueattn_attention_gradients. Asking for a kRefused one raises.
+// kTrained has a field d_<field> in trueattn_attention_gradients and t_<field> in
+// trueattn_attention_tangents. Asking for the derivative by a kRefused one raises.
 enum class Derivative { kTrained, kRefused, kNone };
 
 // What a device of a ring passes when it attends to one chunk of the keys.
@@ -103,6 +114,7 @@ struct InputSpec {
   const char* field;
   const char* keyword;
   const char* gradient;
+  const char* tangent;
   const char* axes;
   Types types;
   Presence presence;
@@ -119,9 +131,11 @@ struct OutputSpec {
 
 TRUEATTN_INLINE constexpr InputSpec spec_of(Input input) {
 #define TRUEATTN_ROW(field, keyword, axes, types, presence, role, derivative, ring) \
-  {Input::field,       #field,     keyword,                                         \
-   "d_" #field,        axes,       Types::types,                                    \
-   Presence::presence, Role::role, Derivative::derivative,                          \
+  {Input::field,  #field,                                                           \
+   keyword,       "d_" #field,                                                      \
+   "t_" #field,   axes,                                                             \
+   Types::types,  Presence::presence,                                               \
+   Role::role,    Derivative::derivative,                                           \
    RingRule::ring},
   constexpr InputSpec kSpecs[] = {TRUEATTN_INPUTS(TRUEATTN_ROW)};
 #undef TRUEATTN_ROW
@@ -156,6 +170,22 @@ void for_each_gradient(const Visit& visit, Structs&... structs) {
 #define TRUEATTN_ROW(field, keyword, axes, types, presence, role, derivative, ring) \
   TRUEATTN_IF_##derivative(visit(kSpec<Input::field>, structs.d_##field...);)
   TRUEATTN_INPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
+}
+
+template <class Visit, class... Structs>
+void for_each_tangent(const Visit& visit, Structs&... structs) {
+#define TRUEATTN_ROW(field, keyword, axes, types, presence, role, derivative, ring) \
+  TRUEATTN_IF_##derivative(visit(kSpec<Input::field>, structs.t_##field...);)
+  TRUEATTN_INPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
+}
+
+template <class Visit, class... Structs>
+void for_each_row_tangent(const Visit& visit, Structs&... structs) {
+#define TRUEATTN_ROW(field, axes, types) \
+  visit(OutputSpec{#field, axes, Types::types}, structs.field...);
+  TRUEATTN_ROW_TANGENTS(TRUEATTN_ROW)
 #undef TRUEATTN_ROW
 }
 

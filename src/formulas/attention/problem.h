@@ -202,7 +202,20 @@ struct Gradients {
 #undef TRUEATTN_ROW
 };
 
-// For a back end to assert, so that a new gradient is never left unwritten.
+// A direction in which the inputs move, and what moves with them. An absent one is 0.
+struct Tangents {
+#define TRUEATTN_ROW(field, axes, types) Operand field;
+  TRUEATTN_ROW_TANGENTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
+#define TRUEATTN_ROW(field, keyword, axes, types, presence, role, derivative, ring) \
+  TRUEATTN_IF_##derivative(Operand t_##field;)
+  TRUEATTN_INPUTS(TRUEATTN_ROW)
+#undef TRUEATTN_ROW
+};
+
+constexpr int kMaxDirections = 2;
+
+// For a back end to assert, so that a new gradient or tangent is never passed over.
 TRUEATTN_INLINE constexpr bool has_gradients_for(int inputs) {
   return sizeof(Gradients) == (2 + inputs) * sizeof(Operand);
 }

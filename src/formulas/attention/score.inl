@@ -16,7 +16,7 @@ class ScorePolicy {
   // What a kernel works out once for each head, and once for each query, to keep it out of the
   // loop.
   struct Head {
-    V minus_slope;
+    V minus_slope, scale;
   };
   struct Query {
     QueryPlace at;
@@ -27,15 +27,19 @@ class ScorePolicy {
 
   struct Logit {
     V value;
-    V slope;  // The derivative by scale * dot. Kernels use it if ScoreTerms::have_slope.
+    V slope;      // The derivative by scale * dot. Kernels use it if ScoreTerms::have_slope.
+    V curvature;  // The second derivative, for the tangent passes.
   };
 
   TRUEATTN_INLINE ScorePolicy(const Problem& p, ScoreTerms terms, Real inner_scale, Real softcap)
       : p_(p), terms_(terms), inner_(Math::splat(inner_scale)), softcap_(Math::splat(softcap)) {}
 
   TRUEATTN_INLINE Head head(const Entry& batch, int head) const {
-    if (!terms_.has(Input::alibi_slopes)) return {Math::splat(0)};
-    return {load<Input::alibi_slopes>({batch, head, 0, 0}) * Math::splat(-1)};
+    Head result{Math::splat(0), Math::splat(1)};
+    if (terms_.has(Input::alibi_slopes))
+      result.minus_slope = load<Input::alibi_slopes>({batch, head, 0, 0}) * Math::splat(-1);
+    if (terms_.has(Input::scales)) result.scale = load<Input::scales>({batch, head, 0, 0});
+    return result;
   }
 
   TRUEATTN_INLINE Query query(const QueryPlace& at, const Head& head) const {
@@ -46,19 +50,24 @@ class ScorePolicy {
   // Kernels stage the bias in tiles, so they pass its value. Its gradient is the logit's: nothing
   // may multiply the logit once the bias is in. `query` is set only if ScoreTerms::need_place.
   TRUEATTN_INLINE Logit logit(V dot, V bias, const Query& query, int key) const {
-    Logit x{dot, Math::splat(1)};
+    Logit x{dot, Math::splat(1), Math::splat(0)};
+    if (terms_.has(Input::scales)) x = {dot * query.head.scale, query.head.scale, x.curvature};
     if (terms_.has_softcap()) {
       const V squashed = Math::tanh(x.value * inner_);
-      x = {squashed * softcap_, x.slope * (Math::splat(1) - squashed * squashed)};
+      const V slope = x.slope * (Math::splat(1) - squashed * squashed);
+      x = {squashed * softcap_, slope, slope * x.slope * squashed * Math::splat(-2) / softcap_};
       if (terms_.has(Input::bias)) x.value = x.value + bias;
     } else {
       x.value = terms_.has(Input::bias) ? Math::fma(x.value, inner_, bias) : x.value * inner_;
     }
-    if (terms_.has(Input::alibi_slopes)) {
-      const V distance = Math::distance(query.near, key) + query.far;
-      x.value = Math::fma(query.head.minus_slope, Math::abs(distance), x.value);
-    }
+    if (terms_.has(Input::alibi_slopes))
+      x.value = Math::fma(query.head.minus_slope, distance(query, key), x.value);
     return x;
+  }
+
+  // What ALiBi's slope multiplies.
+  TRUEATTN_INLINE static V distance(const Query& query, int key) {
+    return Math::abs(Math::distance(query.near, key) + query.far);
   }
 
   // An input whose axes are among H, T and S, at a query and the keys from `key` on. Padding, which

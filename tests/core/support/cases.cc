@@ -5,6 +5,7 @@
 
 #include "support/functions.h"
 #include "support/sequences.h"
+#include "support/tangents.h"
 
 namespace trueattn::testing {
 namespace {
@@ -219,6 +220,10 @@ std::string describe(const Case& problem) {
   text << "causal=" << problem.causal << " row_invariant=" << problem.row_invariant
        << " dropout=" << problem.dropout << " wanted:";
   for (const auto& [name, shape] : problem.gradients) text << " " << name;
+  for (const auto& direction : problem.directions) {
+    text << " moving:";
+    for (const std::string& name : direction) text << " " << name;
+  }
   return text.str();
 }
 
@@ -247,6 +252,7 @@ Case random_case(uint64_t seed, const Choices& choices) {
   Case problem = CaseDrawer(seed, choices).draw();
   if (Random random(seed << 20); random.chance(choices.functions))
     add_random_functions(problem, random);
+  if (Random random(seed << 10); choices.tangents) add_random_directions(problem, random);
   Random random(~seed);
   problem.row_invariant = random.chance(choices.row_invariant);
   const bool packs = random.chance(choices.packed) && !problem.batch().empty();

@@ -22,6 +22,9 @@ struct Case {
   std::map<std::string, Shape> gradients;
   Layout result_layout = Layout::kDense;
 
+  // The arrays that move along each direction of the tangent passes. See tangents.h.
+  std::vector<std::vector<std::string>> directions;
+
   // What a packed or paged problem is defined as. See sequences.h.
   std::shared_ptr<const Case> padded;
 
@@ -98,6 +101,7 @@ struct Choices {
   double most_work = 4e7;
   // The chances of these.
   double packed = 0.3, paged = 0.2, row_invariant = 0.15, functions = 0;
+  bool tangents = false;
 };
 
 // Any option with any other. Padding holds NaN.

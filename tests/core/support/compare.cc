@@ -53,10 +53,13 @@ void expect_matches(const Reference& expected, const Case& problem, const Arrays
   for (const auto& [name, exact] : expected) {
     SCOPED_TRACE(name);
     const Array& got = results.at(name);
-    if (name == "lse") {
-      expect_close_lse(got.values(), exact.values, tolerance(got.type));
+    // The reference's derivatives are differences.
+    const double least = name.starts_with("tt_") ? 1e-6 : name.starts_with("t_") ? 1e-8 : 0;
+    if (name.ends_with("lse")) {
+      expect_close_lse(got.values(), exact.values, std::max(least, tolerance(got.type)));
     } else {
-      expect_close(got.values(), exact, std::max(tolerance(problem.type()), tolerance(got.type)));
+      expect_close(got.values(), exact,
+                   std::max({least, tolerance(problem.type()), tolerance(got.type)}));
     }
   }
 }

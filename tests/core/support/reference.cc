@@ -6,6 +6,7 @@
 
 #include "support/functions.h"
 #include "support/sequences.h"
+#include "support/tangents.h"
 
 namespace trueattn::testing {
 namespace {
@@ -54,14 +55,14 @@ class Sum {
 // What one query makes of one visible key.
 struct Pair {
   int64_t key;
-  double logit, cap_slope, keep;
+  double distance, logit, cap_slope, keep;
   FunctionValues function;
   double weight = 0, d_weight = 0, d_weight_square = 0;
 };
 
 class Formula {
  public:
-  explicit Formula(const Case& c) : c_(c), scale_(c.scale.value_or(1 / std::sqrt(c.dim()))) {
+  explicit Formula(const Case& c) : c_(c) {
     std::map<std::string, Shape> shapes = c.gradients;
     shapes["out"] = c.batch() + Shape{c.q_len(), c.heads(), c.v_dim()};
     shapes["lse"] = c.batch() + Shape{c.heads(), c.q_len()};
@@ -71,6 +72,7 @@ class Formula {
   Reference evaluate() {
     for_each_index(c_.batch(), [&](const Shape& b) {
       b_ = b;
+      scale_ = option("scales", {}, c_.scale.value_or(1 / std::sqrt(c_.dim())));
       for (head_ = 0; head_ < c_.heads(); ++head_) attend_head();
       ++entry_;
     });
@@ -150,8 +152,8 @@ class Formula {
           evaluate_functions(c_, b_, entry_, head_, static_cast<int64_t>(position), j,
                              logit + bias[j] - slope * std::abs(behind));
       if (!function.is_visible) continue;
-      pairs.push_back({j, function.logit, 1 - squashed * squashed, kept ? 1 / (1 - c_.dropout) : 0,
-                       std::move(function)});
+      pairs.push_back({j, std::abs(behind), function.logit, 1 - squashed * squashed,
+                       kept ? 1 / (1 - c_.dropout) : 0, std::move(function)});
     }
     return pairs;
   }
@@ -197,6 +199,7 @@ class Formula {
     Sum& d_v = sums_["d_v"];
     Sum& d_bias = sums_["d_bias"];
     Sum& d_tables = sums_["d_real_tables"];
+    Sum& d_slopes = sums_["d_alibi_slopes"];
     Sum& d_sinks = sums_["d_sinks"];
     d_sinks.add(d_sinks.place(b_ + Shape{head_}), -sink_weight * mean,
                 sink_weight * sink_weight * mean_square);
@@ -212,6 +215,8 @@ class Formula {
       const double d_score = d_logit * pair.function.slope;
       const double d_dot = d_score * pair.cap_slope * scale_;
       d_bias.add(d_bias.place(score_index), d_score, square);
+      d_slopes.add(d_slopes.place(b_ + Shape{head_}), -d_score * pair.distance,
+                   square * pair.distance * pair.distance);
       d_q.add_scaled(query_place, d_dot, square * scale_ * scale_, keys_[pair.key]);
       d_k.add_scaled(d_k.place(key_index), d_dot, square * scale_ * scale_, q);
       d_v.add_scaled(d_v.place(key_index), pair.weight * pair.keep,
@@ -220,7 +225,7 @@ class Formula {
   }
 
   const Case& c_;
-  double scale_;
+  double scale_ = 1;
   Reference results_;
   std::map<std::string, Sum> sums_;
 
@@ -233,8 +238,10 @@ class Formula {
 }  // namespace
 
 Reference reference(const Case& problem) {
-  if (problem.padded) return laid_out_like(problem, reference(*problem.padded));
-  return Formula(problem).evaluate();
+  Reference results = problem.padded ? laid_out_like(problem, Formula(*problem.padded).evaluate())
+                                     : Formula(problem).evaluate();
+  if (!problem.directions.empty()) add_reference_tangents(problem, results);
+  return results;
 }
 
 }  // namespace trueattn::testing

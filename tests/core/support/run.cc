@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "formulas/attention/operands.h"
+#include "support/tangents.h"
+
 namespace trueattn::testing {
 namespace {
 
@@ -27,7 +30,9 @@ Call::Call(const Case& problem, Device& device) : context(device.context()), dev
   gradients.struct_size = sizeof gradients;
   place_inputs(problem);
   if (problem.dropout > 0) place_dropout_words(problem);
-  place_results(problem);
+  place_outputs(problem, "", outputs);
+  place_gradients(problem, "", gradients);
+  place_tangents(problem);
 }
 
 const trueattn_tensor* Call::place(const std::string& name, const Array* array) {
@@ -67,6 +72,7 @@ void Call::place_inputs(const Case& problem) {
       {"entry_numbers", &inputs.entry_numbers},
       {"head_origin", &inputs.head_origin},
       {"key_origin", &inputs.key_origin},
+      {"scales", &inputs.scales},
       {"d_out", &gradients.d_out},
       {"d_lse", &gradients.d_lse}};
   for (const auto& [name, array] : problem.arrays) *fields.at(name) = place(name, &array);
@@ -109,47 +115,92 @@ void Call::place_dropout_words(const Case& problem) {
   throw_on_failure(trueattn_dropout_words(&arguments, &context));
 }
 
-void Call::place_results(const Case& problem) {
+void Call::place_outputs(const Case& problem, const std::string& prefix,
+                         trueattn_attention_outputs& to) {
   const Layout layout = problem.result_layout;
   const DType type = problem.type();
   const Shape out = problem.batch() + Shape{problem.q_len(), problem.heads(), problem.v_dim()};
   const Shape rows = problem.batch() + Shape{problem.heads(), problem.q_len()};
-  outputs.out = place_result("out", type, out, layout);
-  outputs.lse = place_result("lse", sum_type(type), rows, layout);
-  if (problem.gradients.empty()) return;
-  if (size_of(type) == 2) outputs.out_residue = place_result("out_residue", type, out, layout);
-  outputs.row_stats = place_result("row_stats", sum_type(type), rows + Shape{2}, layout);
-  const std::map<std::string, const trueattn_tensor**> fields = {
-      {"d_q", &gradients.d_q},         {"d_k", &gradients.d_k},
-      {"d_v", &gradients.d_v},         {"d_bias", &gradients.d_bias},
-      {"d_sinks", &gradients.d_sinks}, {"d_real_tables", &gradients.d_real_tables}};
-  for (const auto& [name, shape] : problem.gradients) {
-    *fields.at(name) = place_result(name, problem[name.substr(2)].type, shape, layout);
+  to.struct_size = sizeof to;
+  to.out = place_result(prefix + "out", type, out, layout);
+  to.lse = place_result(prefix + "lse", sum_type(type), rows, layout);
+  if (problem.gradients.empty() && problem.directions.empty()) return;
+  if (size_of(type) == 2) to.out_residue = place_result(prefix + "out_residue", type, out, layout);
+  if (prefix.empty())
+    to.row_stats = place_result("row_stats", sum_type(type), rows + Shape{2}, layout);
+}
+
+void Call::place_gradients(const Case& problem, const std::string& prefix,
+                           trueattn_attention_gradients& to) {
+  for_each_gradient(
+      [&](const InputSpec& spec, const trueattn_tensor*& field) {
+        const auto wanted = problem.gradients.find(spec.gradient);
+        if (wanted == problem.gradients.end()) return;
+        field = place_result(prefix + spec.gradient, problem[spec.field].type, wanted->second,
+                             problem.result_layout);
+      },
+      to);
+}
+
+void Call::place_tangents(const Case& problem) {
+  if (problem.directions.empty()) return;
+  gradient_tangents = gradients;
+  place_gradients(problem, "t_", gradient_tangents);
+  if (problem.directions.size() > 1) place_outputs(problem, "tt_", output_tangents[2]);
+  for (size_t n = 0; n < problem.directions.size(); ++n) {
+    const std::string prefix = n == 0 ? "t_" : "second_t_";
+    const auto tangent = [&](const char* name) -> const trueattn_tensor* {
+      if (std::ranges::count(problem.directions[n], name) == 0) return nullptr;
+      return place(prefix + name, &(tangents_[prefix + name] = tangent_of(problem, name, n)));
+    };
+    trueattn_attention_outputs& moved = output_tangents[n];
+    place_outputs(problem, prefix, moved);
+    trueattn_attention_tangents& to = directions[n];
+    to.struct_size = sizeof to;
+    to.t_out = moved.out;
+    to.t_out_residue = moved.out_residue;
+    to.t_lse = moved.lse;
+    to.t_d_out = tangent("d_out");
+    to.t_d_lse = tangent("d_lse");
+    for_each_tangent(
+        [&](const InputSpec& spec, const trueattn_tensor*& field) { field = tangent(spec.field); },
+        to);
   }
 }
 
-void Call::supply_workspace(size_t bytes) {
+template <class Query, class Pass, class... Structs>
+trueattn_status Call::run_pass(Query query, Pass pass, const Structs*... structs) {
+  size_t bytes = 0;
+  const trueattn_status status = query(&inputs, &outputs, structs..., &context, &bytes);
+  if (status != TRUEATTN_OK) return status;
   const std::vector<uint8_t> poison(bytes + 1, 0xff);
   context.workspace = static_cast<char*>(device_.upload(poison.data(), poison.size())) + 1;
   context.workspace_bytes = bytes;
+  return pass(&inputs, &outputs, structs..., &context);
 }
 
 trueattn_status Call::forward() {
-  size_t bytes = 0;
-  const trueattn_status status =
-      trueattn_attention_forward_workspace(&inputs, &outputs, &context, &bytes);
-  if (status != TRUEATTN_OK) return status;
-  supply_workspace(bytes);
-  return trueattn_attention_forward(&inputs, &outputs, &context);
+  return run_pass(trueattn_attention_forward_workspace, trueattn_attention_forward);
 }
 
 trueattn_status Call::backward() {
-  size_t bytes = 0;
-  const trueattn_status status =
-      trueattn_attention_backward_workspace(&inputs, &outputs, &gradients, &context, &bytes);
-  if (status != TRUEATTN_OK) return status;
-  supply_workspace(bytes);
-  return trueattn_attention_backward(&inputs, &outputs, &gradients, &context);
+  return run_pass(trueattn_attention_backward_workspace, trueattn_attention_backward, &gradients);
+}
+
+trueattn_status Call::forward_tangent(size_t direction) {
+  const trueattn_attention_tangents* const no_second = nullptr;
+  return run_pass(trueattn_attention_forward_tangent_workspace, trueattn_attention_forward_tangent,
+                  &directions[direction], no_second, &output_tangents[direction]);
+}
+
+trueattn_status Call::second_tangent() {
+  return run_pass(trueattn_attention_forward_tangent_workspace, trueattn_attention_forward_tangent,
+                  &directions.front(), &directions.back(), &output_tangents.back());
+}
+
+trueattn_status Call::backward_tangent() {
+  return run_pass(trueattn_attention_backward_tangent_workspace,
+                  trueattn_attention_backward_tangent, &gradient_tangents, directions.data());
 }
 
 Arrays Call::results() {
@@ -164,6 +215,10 @@ Arrays run(const Case& problem, Device& device) {
   Call call(problem, device);
   throw_on_failure(call.forward());
   if (!problem.gradients.empty()) throw_on_failure(call.backward());
+  for (size_t n = 0; n < problem.directions.size(); ++n) throw_on_failure(call.forward_tangent(n));
+  if (problem.directions.size() > 1) throw_on_failure(call.second_tangent());
+  if (!problem.directions.empty() && !problem.gradients.empty())
+    throw_on_failure(call.backward_tangent());
   return call.results();
 }
 

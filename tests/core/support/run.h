@@ -39,7 +39,11 @@ class Call {
   // Each queries the workspace, and supplies exactly that much, poisoned and misaligned.
   trueattn_status forward();
   trueattn_status backward();
-  // out, out_residue, lse, row_stats and the gradients.
+  // After `forward`: along one direction, along both, and then for the gradients along the first.
+  trueattn_status forward_tangent(size_t direction);
+  trueattn_status second_tangent();
+  trueattn_status backward_tangent();
+  // out, out_residue, lse, row_stats, the gradients, and the tangents of those.
   Arrays results();
 
   trueattn_tensor& tensor(const std::string& name) { return tensors_.at(name); }
@@ -47,6 +51,10 @@ class Call {
   trueattn_attention_inputs inputs{};
   trueattn_attention_outputs outputs{};
   trueattn_attention_gradients gradients{};
+  std::array<trueattn_attention_tangents, 2> directions{};
+  // Along each direction, and then along both.
+  std::array<trueattn_attention_outputs, 3> output_tangents{};
+  trueattn_attention_gradients gradient_tangents{};
   trueattn_context context{};
 
  private:
@@ -55,17 +63,22 @@ class Call {
                                       Layout layout);
   void place_inputs(const Case& problem);
   void place_dropout_words(const Case& problem);
-  void place_results(const Case& problem);
-  void supply_workspace(size_t bytes);
+  void place_outputs(const Case& problem, const std::string& prefix,
+                     trueattn_attention_outputs& to);
+  void place_gradients(const Case& problem, const std::string& prefix,
+                       trueattn_attention_gradients& to);
+  void place_tangents(const Case& problem);
+  template <class Query, class Pass, class... Structs>
+  trueattn_status run_pass(Query query, Pass pass, const Structs*... structs);
 
   Device& device_;
-  Arrays results_;
+  Arrays tangents_, results_;
   std::vector<trueattn_expression> expressions_;
   std::vector<double> constants_;
   std::map<std::string, trueattn_tensor> tensors_;
 };
 
-// Forward, then backward if the Case asks for a gradient. Throws the library's message on failure.
+// Every pass that the Case asks for. Throws the library's message on failure.
 Arrays run(const Case& problem, Device& device);
 Arrays run(const Case& problem, int threads = 0);
 

@@ -117,6 +117,7 @@ void fill_last_page(Case& problem, int64_t page_size) {
   for (const char* name : {"k", "v"}) {
     lengthen(problem, name, 3, keys, slots);
     problem.gradients.erase(std::string("d_") + name);
+    for (auto& direction : problem.directions) std::erase(direction, name);
   }
   for (const char* name : {"bias", "mask", "kv_segment_ids"})
     lengthen(problem, name, 1, keys, slots);

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/attention/tile_grid.h"
 #include "formulas/attention/key_source.h"
+#include "formulas/attention/tangent.h"
 
 namespace trueattn::cuda {
 
@@ -115,6 +116,16 @@ struct BackwardArguments {
   // contiguous, start on 16 bytes and may be written up to a multiple of 16 bytes.
   Operand d_scores;
   Operand scores;  // Real, and indexed alike: what a score function was given, if that is kept.
+  Operand d_slope_sums;  // ExactSum, shaped like d_alibi_slopes, if that is wanted.
+};
+
+// What the backward pass's tangent has beyond that. Its `d_scores` take the tangent of the bias's
+// gradient.
+struct BackwardTangentArguments {
+  Tangents direction;
+  Operand t_row_terms;  // Real (H, T)
+  // Like `d_scores`, if a score function's tables are trained.
+  Operand share_weights[ShareWeight::kCount];
 };
 
 }  // namespace trueattn::cuda

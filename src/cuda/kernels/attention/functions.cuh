@@ -40,6 +40,12 @@ TRUEATTN_DEVICE Real floor_divide(Real x, Real y) {
 
 }  // namespace real_op
 
+template <class Real>
+TRUEATTN_DEVICE void add_exactly(void* sums, i64 index, Real x) {
+  static_cast<ExactSum<Real>*>(sums)[index].add(
+      x, [](i64* digit, i64 term) { ptx::add_to(digit, term); });
+}
+
 // A derivative, and for a load its element in the real tables, or -1.
 template <class Real>
 struct ShareTerm {
@@ -86,6 +92,16 @@ struct FunctionPoint {
     const u32 columns = number<u32>(word + 2);
     return row < number<u32>(word + 1) && column < columns ? number(word) + (row * columns + column)
                                                            : -1;
+  }
+
+  // A tangent of the real tables has six words: its address, batch strides and stride.
+  TRUEATTN_DEVICE Operand tangent(int word) const {
+    Operand tables = p.real_tables;
+    tables.data = bits_as<void*>(number(word));
+    for (int axis = 0; axis < kMaxBatchAxes; ++axis)
+      tables.batch_stride[axis] = number(word + 1 + axis);
+    tables.stride[0] = number(word + 1 + kMaxBatchAxes);
+    return tables;
   }
 
   template <class T, DType Type>

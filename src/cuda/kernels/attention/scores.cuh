@@ -21,6 +21,7 @@ struct DeviceMath {
   TRUEATTN_DEVICE static V tanh(V x) { return ptx::tanh(x); }
   TRUEATTN_DEVICE static V abs(V x) { return ptx::abs(x); }
   TRUEATTN_DEVICE static V fma(V a, V b, V c) { return ptx::fma(a, b, c); }
+  TRUEATTN_DEVICE static V chain(V x, V y) { return op::chain(x, y); }
   TRUEATTN_DEVICE static V distance(int position, int key) {
     return static_cast<Real>(position - key);
   }
@@ -75,13 +76,29 @@ TRUEATTN_DEVICE void apply_score_function(const FunctionPoint<Real>& at, bool is
   if constexpr (Settings::kHasSlope) slope *= Settings::slope(at);
 }
 
+// What `to_logits` knows of a pair.
+template <class Real>
+struct PairScore {
+  typename ScorePolicy<DeviceMath<Real>>::Logit score;  // Before any function.
+  Real logit;
+  Real distance;           // If there are ALiBi slopes.
+  FunctionPoint<Real> at;  // If there is a function.
+};
+
+struct IgnorePairs {
+  template <class Real>
+  TRUEATTN_DEVICE void operator()(int /*q*/, int /*k*/, const PairScore<Real>& /*pair*/) const {}
+};
+
 // Turns dot products into logits, and sets `slopes` if the terms have any. load_bias(column) gives
 // the bias of 16 columns, so that it needs few registers. A forward pass leaves this out if
 // Settings::kRawScores. One of the warps that compute a fragment passes its arguments as `keeper`.
-template <class Settings, class F, class Place, class LoadBias>
+// It calls observe(query slot, key slot, PairScore) for each pair.
+template <class Settings, class F, class Place, class LoadBias, class Observe = IgnorePairs>
 TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
                                const Scales<typename F::Real>& scales, const Place& place,
-                               LoadBias load_bias, const BackwardArguments* keeper = nullptr) {
+                               LoadBias load_bias, const BackwardArguments* keeper = nullptr,
+                               Observe observe = {}) {
   using Policy = ScorePolicy<DeviceMath<typename F::Real>>;
   using Part = typename F::template WithColumns<16>;
   const Policy policy(p, {Settings::kScoreTerms}, scales.inner, scales.softcap);
@@ -105,13 +122,18 @@ TRUEATTN_DEVICE void to_logits(F& scores, F& slopes, const Problem& p,
         if (k == 0) describe(q);
       }
       const int key = place.first_key + F::key(k);
-      auto logit = policy.logit(scores.pair(q, k), bias.pair(part_q, part_k), queries[q], key);
+      const auto score =
+          policy.logit(scores.pair(q, k), bias.pair(part_q, part_k), queries[q], key);
+      const QueryPlace& row = queries[q].at;
+      const auto at = point_near(p, b, row.head, row.query, key, score.value);
+      auto logit = score;
       if constexpr (Settings::kScoreFunction) {
-        const QueryPlace& row = queries[q].at;
-        apply_score_function<Settings>(point_near(p, b, row.head, row.query, key, logit.value),
-                                       row.query >= b.queries.count || key >= b.keys.count, keeper,
-                                       logit.value, logit.slope);
+        apply_score_function<Settings>(at, row.query >= b.queries.count || key >= b.keys.count,
+                                       keeper, logit.value, logit.slope);
       }
+      observe(
+          q, k,
+          PairScore<typename F::Real>{score, logit.value, Policy::distance(queries[q], key), at});
       scores.pair(q, k) = logit.value;
       if constexpr (Settings::kHasSlope) slopes.pair(q, k) = logit.slope;
     });

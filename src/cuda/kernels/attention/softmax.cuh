@@ -153,6 +153,24 @@ TRUEATTN_DEVICE Real sink_of(const Problem& p, const BatchIndex& b, int head) {
   return p.sinks.present ? p.sinks.real<Real>(b, head) : -infinity<Real>();
 }
 
+// What the forward pass kept of a row, as later passes use it.
+template <class Real>
+struct RowStatistics {
+  Real shift = 0, log2_sum = infinity<Real>();  // These give no weight to anything.
+  bool has_logits = false;
+
+  RowStatistics() = default;
+  TRUEATTN_DEVICE RowStatistics(const Operand& row_stats, const Entry& b, int head, int query) {
+    if (query >= b.queries.count) return;
+    const Real row_max = *element<Real>(row_stats, b, head, query, 0);
+    const Real log_sum = *element<Real>(row_stats, b, head, query, 1);
+    has_logits = row_max != -infinity<Real>() || log_sum != log_sum;
+    if (!has_logits) return;
+    shift = usable_shift(row_max);
+    log2_sum = log_sum * static_cast<Real>(kLog2E);
+  }
+};
+
 // The backward pass's weight before dropout, from a logit and its row's QueryInfo.
 template <class Real>
 TRUEATTN_DEVICE Real weight_of(Real logit, Real shift, Real log2_sum) {

@@ -1,5 +1,7 @@
 #include "cuda/plans/attention/backend.h"
 
+#include <algorithm>
+
 #include "cuda/plans/attention/backward_plan.h"
 #include "cuda/plans/attention/entries.h"
 #include "cuda/plans/attention/options.h"
@@ -9,8 +11,8 @@
 namespace trueattn::cuda {
 namespace {
 
-static_assert(has_gradients_for(6),
-              "this back end writes those of q, k, v, bias, sinks and tables");
+static_assert(has_gradients_for(7),
+              "this back end knows those of q, k, v, bias, sinks, tables and slopes");
 
 bool has_queries(const Problem& p) { return p.batch.count() > 0 && p.q_len > 0 && p.q_tokens > 0; }
 
@@ -22,18 +24,13 @@ Problem without_addresses(Problem p) {
   return p;
 }
 
-Outputs without_addresses(Outputs o) {
-  for_each_output(kForgetAddress, o);
-  return o;
-}
-
 Gradients without_addresses(Gradients g) {
   for_each_cotangent(kForgetAddress, g);
   for_each_gradient(kForgetAddress, g);
   return g;
 }
 
-// The buffers and launches of a forward pass.
+// The buffers and launches of a forward pass, or of its tangent.
 class ForwardPlan {
  public:
   ForwardPlan(const Problem& p, std::unique_ptr<ForwardKernel> kernel, Workspace& workspace)
@@ -52,31 +49,36 @@ class ForwardPlan {
   Preparation preparation_;
 };
 
-size_t forward_workspace(const Problem& problem, const Outputs& outputs, const Context& context) {
+// Each of `choices` makes a kernel from the problem and the device.
+template <class... Choices>
+size_t bytes_to_write_outputs(const Problem& problem, const Derivatives& derivatives,
+                              const Context& context, const Choices&... choices) {
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
-  const Functions functions(Entries(without_addresses(problem), shared).problem(), nullptr, shared);
+  const Functions functions(Entries(without_addresses(problem), shared).problem(), derivatives,
+                            shared);
   const Problem& p = functions.problem();
-  size_t bytes = shared.bytes();
-  if (!has_queries(p)) return bytes;
-  for (const auto make_kernel : {choose_forward, portable_forward}) {
+  if (!has_queries(p)) return shared.bytes();
+  const auto bytes_with = [&](const auto& choose) {
     Workspace counting = shared;
-    const ForwardPlan plan(p, make_kernel(p, without_addresses(outputs), device), counting);
-    bytes = greater(bytes, counting.bytes());
-  }
-  return bytes;
+    const ForwardPlan plan(p, choose(p, device), counting);
+    return counting.bytes();
+  };
+  return std::max({bytes_with(choices)...});
 }
 
-KernelFamily forward(const Problem& problem, const Outputs& outputs, const Context& context) {
+template <class Choose>
+KernelFamily write_outputs(const Problem& problem, const Derivatives& derivatives,
+                           const Outputs& outputs, const Context& context, const Choose& choose) {
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);
-  const Functions functions(entries.problem(), nullptr, workspace);
+  const Functions functions(entries.problem(), derivatives, workspace);
   const Problem& p = functions.problem();
   KernelFamily family = KernelFamily::kCudaPortable;
   std::optional<ForwardPlan> plan;
   if (has_queries(p)) {
-    std::unique_ptr<ForwardKernel> kernel = choose_forward(p, outputs, stream.device());
+    std::unique_ptr<ForwardKernel> kernel = choose(p, stream.device());
     family = kernel->family();
     plan.emplace(p, std::move(kernel), workspace);
   }
@@ -84,42 +86,69 @@ KernelFamily forward(const Problem& problem, const Outputs& outputs, const Conte
   entries.begin(stream);
   functions.begin(stream);
   if (plan) plan->run(stream, outputs);
-  entries.finish(stream, outputs);
+  entries.finish(stream, outputs, derivatives.order() == 0 ? -INFINITY : 0);
   return family;
 }
 
+size_t forward_workspace(const Problem& problem, const Outputs& /*outputs*/,
+                         const Context& context) {
+  return bytes_to_write_outputs(problem, {}, context, choose_forward, portable_forward);
+}
+
+KernelFamily forward(const Problem& problem, const Outputs& outputs, const Context& context) {
+  return write_outputs(problem, {}, outputs, context, choose_forward);
+}
+
+size_t tangent_workspace(const Problem& problem, const Derivatives& derivatives,
+                         const Context& context) {
+  return bytes_to_write_outputs(problem, derivatives, context,
+                                [&](const Problem& p, const DeviceProperties& device) {
+                                  return portable_tangent(p, {}, derivatives.directions, device);
+                                });
+}
+
+KernelFamily tangent(const Problem& problem, const Outputs& saved, const Derivatives& derivatives,
+                     const Outputs& results, const Context& context) {
+  return write_outputs(problem, derivatives, results, context,
+                       [&](const Problem& p, const DeviceProperties& device) {
+                         return portable_tangent(p, saved, derivatives.directions, device);
+                       });
+}
+
 size_t backward_workspace(const Problem& problem, const Outputs& outputs,
-                          const Gradients& gradients, const Context& context) {
+                          const Derivatives& derivatives, const Context& context) {
   const DeviceProperties& device = device_properties(context.device.id);
   Workspace shared;
-  const Gradients g = without_addresses(gradients);
-  const Functions functions(Entries(without_addresses(problem), shared).problem(), &g, shared);
+  const Gradients g = without_addresses(*derivatives.gradients);
+  const Derivatives wanted{&g, derivatives.directions};
+  const Functions functions(Entries(without_addresses(problem), shared).problem(), wanted, shared);
   const Problem& p = functions.problem();
   size_t bytes = shared.bytes();
   if (!has_queries(p)) return bytes;
   for (const auto make_kernel : {choose_backward, portable_backward}) {
     Workspace counting = shared;
-    const BackwardPlan plan(functions, outputs, g, make_kernel(p, g, device), device,
+    const BackwardPlan plan(functions, outputs, wanted, make_kernel(p, wanted, device), device,
                             scratch_limit(), counting);
     bytes = greater(bytes, counting.bytes());
   }
   return bytes;
 }
 
-KernelFamily backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
-                      const Context& context) {
+KernelFamily backward(const Problem& problem, const Outputs& outputs,
+                      const Derivatives& derivatives, const Context& context) {
+  const Gradients& gradients = *derivatives.gradients;
   const Stream stream(context);
   Workspace workspace(context);
   const Entries entries(problem, workspace);
-  const Functions functions(entries.problem(), &gradients, workspace);
+  const Functions functions(entries.problem(), derivatives, workspace);
   const Problem& p = functions.problem();
   KernelFamily family = KernelFamily::kCudaPortable;
   std::optional<BackwardPlan> plan;
   if (has_queries(p)) {
-    std::unique_ptr<BackwardKernel> kernel = choose_backward(p, gradients, stream.device());
+    std::unique_ptr<BackwardKernel> kernel = choose_backward(p, derivatives, stream.device());
     family = kernel->family();
-    plan.emplace(functions, outputs, gradients, std::move(kernel), stream.device(), scratch_limit(),
-                 workspace);
+    plan.emplace(functions, outputs, derivatives, std::move(kernel), stream.device(),
+                 scratch_limit(), workspace);
   }
   workspace.check_fits();
   entries.begin(stream);
@@ -146,8 +175,9 @@ void dropout_words(const DropoutProblem& p, const Context& context) {
 }  // namespace
 
 const AttentionBackend& attention_backend() {
-  static const AttentionBackend backend{describe_device,    forward_workspace, forward,
-                                        backward_workspace, backward,          dropout_words};
+  static const AttentionBackend backend{
+      describe_device, forward_workspace, forward, backward_workspace,
+      backward,        tangent_workspace, tangent, dropout_words};
   return backend;
 }
 

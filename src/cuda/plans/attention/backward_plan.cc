@@ -1,8 +1,11 @@
 #include "cuda/plans/attention/backward_plan.h"
 
+#include <algorithm>
+
 #include "cuda/plans/attention/options.h"
 #include "cuda/plans/attention/sums.h"
 #include "formulas/attention/visibility.h"
+#include "formulas/functions/exact_sum.h"
 
 namespace trueattn::cuda {
 namespace {
@@ -15,12 +18,17 @@ bool is_shared_by_blocks(const Operand& gradient, const Problem& p, int heads_pe
 }  // namespace
 
 BackwardPlan::BackwardPlan(const Functions& functions, const Outputs& outputs,
-                           const Gradients& gradients, std::unique_ptr<BackwardKernel> kernel,
+                           const Derivatives& derivatives, std::unique_ptr<BackwardKernel> kernel,
                            const DeviceProperties& device, i64 scratch_limit, Workspace& workspace)
     : functions_(functions),
       kernel_(std::move(kernel)),
       preparation_(functions.problem(), *kernel_, scratch_limit, workspace) {
   const Problem& p = functions.problem();
+  const Gradients& gradients = *derivatives.gradients;
+  const DType real = sum_type(p.q.type);
+  if (derivatives.order() > 0)
+    tangents_ = {
+        derivatives.directions[0], take_operand(workspace, p, "HT", real, size_of(real)), {}};
   arguments_.problem = preparation_.problem();
   arguments_.gradients = gradients;
   arguments_.scales = make_scales(p);
@@ -36,10 +44,17 @@ BackwardPlan::BackwardPlan(const Functions& functions, const Outputs& outputs,
   if (!needs_scores || p.kv_len == 0 || p.kv_tokens == 0) return;
   plan_turns(workspace);
   kernel_->reserve(workspace);
-  scores_.emplace(p, gradients, *kernel_, device, scratch_limit - preparation_.scratch_bytes(),
+  scores_.emplace(p, derivatives, *kernel_, device, scratch_limit - preparation_.scratch_bytes(),
                   workspace);
   arguments_.d_scores = scores_->d_scores();
   arguments_.scores = scores_->scores();
+  if (tangents_) std::ranges::copy(scores_->share_weights(), tangents_->share_weights);
+  if (gradients.d_alibi_slopes.present)
+    arguments_.d_slope_sums = take_array(workspace, real, exact_sum_bytes(real), d_slope_extents());
+}
+
+Extents BackwardPlan::d_slope_extents() const {
+  return extents_of(arguments_.problem, "h").stored_by(arguments_.gradients.d_alibi_slopes);
 }
 
 void BackwardPlan::plan_row_terms(const Outputs& outputs, Workspace& workspace) {
@@ -117,8 +132,14 @@ void BackwardPlan::run_row_terms(const Stream& stream) const {
     return result;
   };
   const TileGrid& tiles = row_terms_.tiles;
-  stream.launch(kernel("row_terms"), {tiles.count() * p.heads},
-                (tiles.tile_size + kHelperWarps) * size_of(sum_type(p.q.type)), row_terms_);
+  const Grid grid{tiles.count() * p.heads};
+  const int shared_bytes = (2 * tiles.tile_size + kHelperWarps) * size_of(sum_type(p.q.type));
+  if (tangents_) {
+    stream.launch(kernel("row_tangents"), grid, shared_bytes,
+                  RowTangentsParameters{row_terms_, tangents_->direction, tangents_->t_row_terms});
+  } else {
+    stream.launch(kernel("row_terms"), grid, shared_bytes, row_terms_);
+  }
   const Operand& d_sinks = arguments_.gradients.d_sinks;
   if (row_terms_.sequence_sink_terms.present) {
     stream.launch(kernel("sum_sink_terms"), {ceil_div(p.batch.count() * p.heads, kHelperThreads)},
@@ -135,6 +156,10 @@ void BackwardPlan::run_main_kernel(const Stream& stream) const {
   const i64 row_bytes =
       i64{p.dim + p.v_dim} * size_of(p.q.type) + i64{p.dim} * size_of(sum_type(p.q.type));
   stream.fill_bytes(a.tickets, 0, semaphore_bytes_);
+  const Extents slopes = d_slope_extents();
+  if (a.d_slope_sums.present)
+    stream.fill_bytes(a.d_slope_sums.data, 0,
+                      slopes.count() * exact_sum_bytes(a.d_slope_sums.type));
   kernel_->begin(stream);
   for (i64 number = 0; number < scores_->slabs().count(); ++number) {
     a.slab = scores_->slabs().at(number);
@@ -146,10 +171,15 @@ void BackwardPlan::run_main_kernel(const Stream& stream) const {
                       : tile_grid(p, "S", keys);
     a.order = work_order(p, a.key_tiles, a.slab.heads / kernel_->heads_per_block(),
                          p.q_len * row_bytes, stream.device().l2_bytes);
-    kernel_->launch(stream, a);
+    tangents_ ? kernel_->launch_tangent(stream, a, *tangents_) : kernel_->launch(stream, a);
     scores_->consume(stream, a, functions_);
   }
   kernel_->end(stream, a);
+  if (a.d_slope_sums.present) {
+    round_exact_sums(stream, p.q.type,
+                     {a.gradients.d_alibi_slopes, slopes.batch, slopes.size[0], 0, slopes.count(),
+                      a.d_slope_sums.data, nullptr, 0, 0});
+  }
 }
 
 }  // namespace trueattn::cuda

@@ -59,13 +59,13 @@ void Entries::fill_tokens(const Stream& stream, const char* axis,
   stream.launch(kernel_of("fill_tokens"), {ceil_div(warps, kHelperWarps)}, 0, parameters);
 }
 
-void Entries::finish(const Stream& stream, const Outputs& outputs) const {
+void Entries::finish(const Stream& stream, const Outputs& outputs, float empty_lse) const {
   const Problem& p = problem();
   if (!p.packed && !p.paged()) return;
   fill_tokens(
       stream, "T",
       {fill_of(p, outputs.out, "THE"), fill_of(p, outputs.out_residue, "THE"),
-       fill_of(p, outputs.lse, "HT", -INFINITY), fill_of(p, outputs.row_stats, "HT2", -INFINITY)});
+       fill_of(p, outputs.lse, "HT", empty_lse), fill_of(p, outputs.row_stats, "HT2", -INFINITY)});
 }
 
 // A call that is only paged needs nothing: a faulty entry's row statistics are NaN.

@@ -1,6 +1,8 @@
 // The launches around a packed or paged call, which check its indices on the GPU.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/kernels/attention/helpers/parameters.h"
 #include "cuda/runtime/stream.h"
 
@@ -16,7 +18,7 @@ class Entries {
   void begin(const Stream& stream) const;
 
   // Zeros for the tokens outside any sequence, and NaN for a faulty entry.
-  void finish(const Stream& stream, const Outputs& outputs) const;
+  void finish(const Stream& stream, const Outputs& outputs, float empty_lse = -INFINITY) const;
   void finish(const Stream& stream, const Gradients& gradients) const;
 
  private:

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "attention/derivatives.h"
 #include "base/call_counts.h"
 #include "cuda/kernels/attention/arguments.h"
 #include "cuda/runtime/stream.h"
@@ -46,21 +47,26 @@ class BackwardKernel : public MainKernel {
   // `launch` is called for each slab, in the order of keys, between these two.
   virtual void begin(const Stream& /*stream*/) const {}
   virtual void launch(const Stream& stream, const BackwardArguments& arguments) const = 0;
+  // In place of `launch`, for a kernel that was chosen for a tangent pass.
+  virtual void launch_tangent(const Stream& /*stream*/, const BackwardArguments& /*arguments*/,
+                              const BackwardTangentArguments& /*tangents*/) const {}
   virtual void end(const Stream& /*stream*/, const BackwardArguments& /*arguments*/) const {}
 };
 
 // The best kernel that serves the problem, which has at least one query. A workspace query passes
 // null addresses, and takes the larger of this kernel's need and the portable one's.
-std::unique_ptr<ForwardKernel> choose_forward(const Problem& p, const Outputs& outputs,
-                                              const DeviceProperties& device);
-std::unique_ptr<BackwardKernel> choose_backward(const Problem& p, const Gradients& gradients,
+std::unique_ptr<ForwardKernel> choose_forward(const Problem& p, const DeviceProperties& device);
+std::unique_ptr<BackwardKernel> choose_backward(const Problem& p, const Derivatives& derivatives,
                                                 const DeviceProperties& device);
 
 // These serve every problem, and their buffers do not depend on addresses.
-std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& outputs,
-                                                const DeviceProperties& device);
-std::unique_ptr<BackwardKernel> portable_backward(const Problem& p, const Gradients& gradients,
+std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const DeviceProperties& device);
+std::unique_ptr<BackwardKernel> portable_backward(const Problem& p, const Derivatives& derivatives,
                                                   const DeviceProperties& device);
+// Its arguments' outputs are the results.
+std::unique_ptr<ForwardKernel> portable_tangent(const Problem& p, const Outputs& saved,
+                                                std::span<const Tangents> directions,
+                                                const DeviceProperties& device);
 
 // Whether the portable forward kernel would split the keys, which beats any other for few queries.
 bool is_decoding(const Problem& p);

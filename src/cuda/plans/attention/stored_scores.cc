@@ -40,25 +40,31 @@ WorkOrder query_tile_order(const BackwardArguments& a, const DeviceProperties& d
 
 }  // namespace
 
-StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
+StoredScores::StoredScores(const Problem& p, const Derivatives& derivatives,
                            const BackwardKernel& kernel, const DeviceProperties& device,
                            i64 scratch_bytes, Workspace& workspace)
     : slabs_(p) {
+  const Gradients& gradients = *derivatives.gradients;
   if (!sums_d_logits(p, gradients) && (!gradients.d_q.present || kernel.makes_d_q())) return;
   const DType real = sum_type(p.q.type);
   const bool keeps_scores = p.functions.compiled.keeps_scores;
-  if (keeps_scores) scratch_bytes /= 1 + size_of(real) / size_of(p.q.type);
+  const bool keeps_weights = derivatives.order() > 0 && p.functions.compiled.has_shares;
+  scratch_bytes /= 1 + (keeps_scores ? size_of(real) / size_of(p.q.type) : 0) +
+                   (keeps_weights ? ShareWeight::kCount : 0);
   const Operand& d_bias = gradients.d_bias;
   const Slabs::Blocks blocks{kernel.heads_per_block(), kernel.tile().keys, device.multiprocessors};
 
   // The workspace's size cannot know of a misaligned address, so that case gets a small scratch.
-  const bool direct_layout = !keeps_scores && is_laid_out_as_scores(d_bias, p);
+  const bool direct_layout = !keeps_scores && !keeps_weights && is_laid_out_as_scores(d_bias, p);
   const Slabs through_scratch(p, d_bias, blocks,
                               direct_layout ? scratch_bytes / 64 : scratch_bytes);
   const Slab largest = through_scratch.at(0);
   const Extents of_slab{largest.batch, {largest.heads, p.q_len, largest.keys}};
   d_scores_ = take_array(workspace, p.q.type, of_slab, piece_elements(p.q.type));
   if (keeps_scores) scores_ = take_array(workspace, real, of_slab);
+  for (Operand& weights : share_weights_) {
+    if (keeps_weights) weights = take_array(workspace, p.q.type, of_slab, piece_elements(p.q.type));
+  }
   if (direct_layout && reads_by_vector(d_bias)) {
     d_scores_ = d_bias;
   } else {
@@ -84,15 +90,25 @@ StoredScores::StoredScores(const Problem& p, const Gradients& gradients,
 void StoredScores::consume(const Stream& stream, const BackwardArguments& arguments,
                            const Functions& functions) const {
   if (d_q_slices_ > 0) make_d_q(stream, arguments);
-  if ((arguments.gradients.d_bias.present || functions.sums_pairs()) &&
-      may_hide_tiles(arguments.problem))
-    zero_hidden(stream, arguments);
+  const bool keeps_weights = share_weights_[0].present;
+  const std::span<const Operand> weights =
+      keeps_weights ? std::span<const Operand>(share_weights_) : std::span(&d_scores_, 1);
+  if (may_hide_tiles(arguments.problem)) {
+    if (arguments.gradients.d_bias.present && (keeps_weights || !functions.sums_pairs()))
+      zero_hidden(stream, arguments, d_scores_);
+    for (const Operand& scores : weights) {
+      if (functions.sums_pairs()) zero_hidden(stream, arguments, scores);
+    }
+  }
   if (d_scores_.present && arguments.problem.has_functions())
-    functions.consume(stream, {arguments, query_tile_order(arguments, stream.device()), 1, {}});
+    functions.consume(stream, {arguments, query_tile_order(arguments, stream.device()), 1, {}},
+                      weights);
   if (sums_d_bias_) sum_d_bias(stream, arguments);
 }
 
-void StoredScores::zero_hidden(const Stream& stream, const BackwardArguments& arguments) const {
+void StoredScores::zero_hidden(const Stream& stream, BackwardArguments arguments,
+                               const Operand& scores) const {
+  arguments.d_scores = scores;
   Kernel kernel(kKernelFile, "zero_hidden_scores", kHelperThreads, 4);
   kernel.set({{"kType", arguments.problem.q.type}, {"kPacked", arguments.problem.packed}});
   const WorkOrder order = query_tile_order(arguments, stream.device());

@@ -11,7 +11,7 @@ namespace trueattn::cuda {
 class StoredScores {
  public:
   // The problem has queries and keys.
-  StoredScores(const Problem& p, const Gradients& gradients, const BackwardKernel& kernel,
+  StoredScores(const Problem& p, const Derivatives& derivatives, const BackwardKernel& kernel,
                const DeviceProperties& device, i64 scratch_bytes, Workspace& workspace);
 
   const Slabs& slabs() const { return slabs_; }
@@ -20,17 +20,20 @@ class StoredScores {
   const Operand& d_scores() const { return d_scores_; }
   const Operand& scores() const { return scores_; }
 
+  const std::array<Operand, ShareWeight::kCount>& share_weights() const { return share_weights_; }
+
   // After the main kernel's launch with these arguments.
   void consume(const Stream& stream, const BackwardArguments& arguments,
                const Functions& functions) const;
 
  private:
-  void zero_hidden(const Stream& stream, const BackwardArguments& arguments) const;
+  void zero_hidden(const Stream& stream, BackwardArguments arguments, const Operand& scores) const;
   void make_d_q(const Stream& stream, const BackwardArguments& arguments) const;
   void sum_d_bias(const Stream& stream, const BackwardArguments& arguments) const;
 
   Slabs slabs_;
   Operand d_scores_{}, scores_{};
+  std::array<Operand, ShareWeight::kCount> share_weights_{};
   bool sums_d_bias_ = false;
   Operand partial_d_bias_{};
   int d_q_slices_ = 0, d_q_slice_columns_ = 0;

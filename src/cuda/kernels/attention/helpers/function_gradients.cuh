@@ -6,12 +6,6 @@
 
 namespace trueattn::cuda {
 
-template <class Real>
-TRUEATTN_DEVICE void add_exactly(void* sums, i64 index, Real x) {
-  static_cast<ExactSum<Real>*>(sums)[index].add(
-      x, [](i64* digit, i64 term) { ptx::add_to(digit, term); });
-}
-
 // The place of a term among a share's sums, or -1.
 template <class Real>
 TRUEATTN_DEVICE i64 place_among(const ShareTarget& share, const FunctionPoint<Real>& at,

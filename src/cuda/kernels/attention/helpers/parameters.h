@@ -77,6 +77,12 @@ struct RowTermsParameters {
   TileGrid tiles;
 };
 
+struct RowTangentsParameters {
+  RowTermsParameters rows;
+  Tangents direction;
+  Operand t_row_terms;
+};
+
 // An array of up to seven axes, summed over some of them.
 struct StridedSumParameters {
   static constexpr int kMaxAxes = kMaxBatchAxes + 3;

@@ -3,11 +3,14 @@
 //
 // The walk starts at the last queries, which every key tile sees under a causal mask: going the
 // other way, a block would idle until its predecessor had caught up with its first tile.
+//
+// The pass's tangent has a second set of tiles, whose inputs are the tangents. Each set's weights
+// and d_logits are what multiplies its inputs: tangents in the first set, plain ones in the second.
 #pragma once
 
 #include "cuda/kernels/attention/d_q_accumulator.cuh"
 #include "cuda/kernels/attention/ordered_sums.cuh"
-#include "cuda/kernels/attention/portable/tiles.cuh"
+#include "cuda/kernels/attention/portable/tangents.cuh"
 
 namespace trueattn::cuda {
 
@@ -20,6 +23,8 @@ class PortableBackward {
   static constexpr int kQueries = Settings::kQueries, kKeys = Settings::kKeys;
   static constexpr int kSlices = Settings::kSlices;
   static constexpr bool kVectors = Settings::kVectors, kMakesDq = Settings::kMakesDq;
+  static constexpr bool kTangent = Settings::kDirections > 0;
+  static_assert(!kTangent || Settings::kStages == 1);
   using Stored = StoredOf<kType>;
   using StoredBias = StoredOf<Settings::kBiasType>;
   using ScoreGrid = WarpGrid<Real, kQueries, kKeys, kWarps>;
@@ -34,7 +39,7 @@ class PortableBackward {
     const Stored *q, *d_out;
     const StoredBias* bias;
     const char* info;
-    Stored* d_scores;  // Leads to the block's first key, not to key 0.
+    i64 first_score;  // In the stored dS, at the block's first key.
     MaskBits mask;
     PageTable pages;
     i64 flat_head;
@@ -52,8 +57,10 @@ class PortableBackward {
   TRUEATTN_DEVICE static int turn_of(Step step) { return step.extra() >> kHeadBits; }
 
  public:
-  TRUEATTN_DEVICE explicit PortableBackward(const PortableBackwardParameters& parameters)
+  TRUEATTN_DEVICE explicit PortableBackward(const PortableBackwardParameters& parameters,
+                                            const BackwardTangentArguments* tangents = nullptr)
       : parameters_(parameters),
+        tangents_(tangents),
         a_(parameters.arguments),
         p_(parameters.arguments.problem),
         scales_(parameters.arguments.scales.get<Real>()) {}
@@ -76,7 +83,11 @@ class PortableBackward {
       if constexpr (Settings::kStages == 2) prefetch_front({1 - tiles_.stage}, walk);
       // The semaphore is nearly always ready already, and other warps cover this early read of it.
       const bool waits = must_wait(step) && ptx::load_acquire(semaphore(step)) != turn_of(step);
-      differentiate_scores(step);
+      if constexpr (kTangent) {
+        differentiate_scores_twice(step);
+      } else {
+        differentiate_scores(step);
+      }
       if (waits) semaphore_wait(semaphore(step), turn_of(step));
       if constexpr (kSlices == 1) {
         ptx::sync_block();
@@ -95,6 +106,8 @@ class PortableBackward {
  private:
   TRUEATTN_DEVICE Job job() const { return tiles_.template shared_value<Job>().load(); }
   TRUEATTN_DEVICE Entry entry(const Job& job) const { return p_.entry(job.b, Settings::kPacked); }
+  TRUEATTN_DEVICE const Tangents& direction() const { return tangents_->direction; }
+  TRUEATTN_DEVICE static Tiles moved() { return Tiles::of_direction(0); }
 
   TRUEATTN_DEVICE Job find_job(int ticket) const {
     const WorkItem item = a_.order.at(ticket / kSlices);
@@ -112,7 +125,7 @@ class PortableBackward {
             element<Stored>(a_.gradients.d_out, b, 0, head),
             element<StoredBias>(p_.bias, b, head),
             element<char>(a_.query_info, b, head, first_query_slot(b, kQueries)),
-            element<Stored>(a_.d_scores, in_slab.b, head_in_slab) + in_slab.tile * kKeys,
+            a_.d_scores.offset(in_slab.b, head_in_slab) + in_slab.tile * kKeys,
             MaskBits(p_, a_.summaries, b),
             Settings::kPaged ? PageTable(p_, b) : PageTable{},
             flat_head_of(p_, b, head),
@@ -159,6 +172,12 @@ class PortableBackward {
     copy_key_tile<Settings>(tiles_.v(),
                             head_matrix<kType>(p_.v, keys.row<Stored>(p_.v), job.kv_len, p_.v_dim),
                             first_key, slice * Settings::kVDim, p_, job.pages, p_.pages.v_stride);
+    if constexpr (kTangent) {
+      copy_keys_of<Settings>(moved().k(), direction().t_k, p_, entry(job), job.head, job.kv_len,
+                             p_.dim, first_key, slice);
+      copy_keys_of<Settings>(moved().v(), direction().t_v, p_, entry(job), job.head, job.kv_len,
+                             p_.v_dim, first_key, slice);
+    }
   }
 
   TRUEATTN_DEVICE void copy_queries(Tiles to, Step step, int slice) const {
@@ -170,6 +189,13 @@ class PortableBackward {
     to.d_out().template copy<kThreads, kVectors>(
         head_matrix<kType>(d_out, job.d_out + head_of(step) * d_out.stride[1], job.q_len, p_.v_dim)
             .from(step.tile * kQueries, slice * Settings::kVDim));
+    if constexpr (kTangent) {
+      const int head = job.head + head_of(step);
+      copy_rows_of<Settings>(moved().q(), direction().t_q, entry(job), head, job.q_len, p_.dim,
+                             step.tile * kQueries, slice);
+      copy_rows_of<Settings>(moved().d_out(), direction().t_d_out, entry(job), head, job.q_len,
+                             p_.v_dim, step.tile * kQueries, slice);
+    }
   }
 
   // All that a step reads, but for the keys and values.
@@ -214,25 +240,28 @@ class PortableBackward {
     }
   }
 
-  TRUEATTN_DEVICE void add_dot_products(Scores& scores) const {
-    add_mma(scores, rows_of(tiles_.q(), ScoreGrid::first_row()),
-            rows_of(tiles_.k(), ScoreGrid::first_column()));
+  TRUEATTN_DEVICE static void add_dot_products(Scores& scores, Tiles of_queries, Tiles of_keys) {
+    add_mma(scores, rows_of(of_queries.q(), ScoreGrid::first_row()),
+            rows_of(of_keys.k(), ScoreGrid::first_column()));
   }
 
-  TRUEATTN_DEVICE void add_weight_gradients(Scores& d_weights) const {
-    add_mma(d_weights, rows_of(tiles_.d_out(), ScoreGrid::first_row()),
-            rows_of(tiles_.v(), ScoreGrid::first_column()));
+  TRUEATTN_DEVICE static void add_weight_gradients(Scores& d_weights, Tiles of_queries,
+                                                   Tiles of_keys) {
+    add_mma(d_weights, rows_of(of_queries.d_out(), ScoreGrid::first_row()),
+            rows_of(of_keys.v(), ScoreGrid::first_column()));
   }
 
-  // Goes through the slices in the forward pass's order, then starts to copy the block's own.
-  TRUEATTN_DEVICE void add_all_slices(Scores& scores, Scores& d_weights, Step step) const {
+  // Calls multiply() on the slices in the forward pass's order, then starts to copy the block's
+  // own.
+  template <class Multiply>
+  TRUEATTN_DEVICE void for_each_slice(Step step, Multiply multiply) const {
+    if constexpr (kSlices == 1) return multiply();
     copy_keys(0);
     prefetch(tiles_, step);
 #pragma unroll 1
     for (int done = 1; done <= kSlices; ++done) {
       finish_copies();
-      add_dot_products(scores);
-      add_weight_gradients(d_weights);
+      multiply();
       const int wanted = done < kSlices ? done : job().slice;
       if (wanted == done - 1) break;
       ptx::sync_block();
@@ -241,24 +270,37 @@ class PortableBackward {
     }
   }
 
-  TRUEATTN_DEVICE void make_weights(Scores& scores, Scores& slopes, Step step) const {
+  // Calls visit(FragmentPlace, its `keeper`) for the warp's scores.
+  template <class Visit>
+  TRUEATTN_DEVICE void with_place(Step step, Visit visit) const {
     const Job job = this->job();
-    const int row = ScoreGrid::first_row();
     const int first_key = job.key_tile * kKeys + ScoreGrid::first_column();
     const int head = job.head + head_of(step);
+    visit(fragment_place<true>(
+              tiles_.info(), ScoreGrid::first_row(), first_key, [&] { return entry(this->job()); },
+              [&](int n) {
+                return HeadAndQuery{head, step.tile * kQueries + n};
+              },
+              [&](int n, int word) {
+                return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + n,
+                                    first_key / 32 + word);
+              }),
+          slice(job) == 0 ? &a_ : nullptr);
+  }
+
+  // `by_alibi` gets the logits' derivatives by ALiBi's slope, if that is trained.
+  TRUEATTN_DEVICE void make_weights(Scores& scores, Scores& slopes, Scores& by_alibi,
+                                    Step step) const {
+    with_place(step, [&](const auto& place, const BackwardArguments* keeper) {
+      tiles_.make_logits(scores, slopes, ScoreGrid::first_column(), p_, scales_, place, keeper,
+                         [&](int q, int k, const PairScore<Real>& pair) {
+                           if constexpr (Settings::kTrainsAlibi)
+                             by_alibi.pair(q, k) = -pair.distance * function_slope<Settings>(pair);
+                         });
+      hide<Settings>(scores, -infinity<Real>(), step.tile_class(), p_, place);
+    });
+    const int row = ScoreGrid::first_row();
     const auto info = tiles_.info();
-    const auto place = fragment_place<true>(
-        info, row, first_key, [&] { return entry(this->job()); },
-        [&](int n) {
-          return HeadAndQuery{head, step.tile * kQueries + n};
-        },
-        [&](int n, int word) {
-          return job.mask.get(p_, a_.summaries, head, step.tile * kQueries + n,
-                              first_key / 32 + word);
-        });
-    tiles_.make_logits(scores, slopes, ScoreGrid::first_column(), p_, scales_, place,
-                       slice(job) == 0 ? &a_ : nullptr);
-    hide<Settings>(scores, -infinity<Real>(), step.tile_class(), p_, place);
     repeat<Scores::kQuerySlots>([&](int q) {
       const Real shift = info.shift(row + Scores::query(q));
       const Real log2_sum = info.log2_sum(row + Scores::query(q));
@@ -271,43 +313,120 @@ class PortableBackward {
   TRUEATTN_DEVICE void differentiate_scores(Step step) const {
     const int row = ScoreGrid::first_row();
     const int column = ScoreGrid::first_column();
-    Scores weights, gradients, slopes;
+    Scores weights, gradients, slopes, by_alibi;
     weights.clear();
     gradients.clear();
     if constexpr (kSlices == 1) {
-      add_dot_products(weights);
-      make_weights(weights, slopes, step);
-      add_weight_gradients(gradients);
+      add_dot_products(weights, tiles_, tiles_);
+      make_weights(weights, slopes, by_alibi, step);
+      add_weight_gradients(gradients, tiles_, tiles_);
     } else {
-      add_all_slices(weights, gradients, step);
-      make_weights(weights, slopes, step);
+      for_each_slice(step, [&] {
+        add_dot_products(weights, tiles_, tiles_);
+        add_weight_gradients(gradients, tiles_, tiles_);
+      });
+      make_weights(weights, slopes, by_alibi, step);
     }
     Real row_terms[Scores::kQuerySlots];
     repeat<Scores::kQuerySlots>(
         [&](int q) { row_terms[q] = tiles_.info().row_term(row + Scores::query(q)); });
+    Real d_alibi = 0;
     tiles_.template draw<Scores>(row, column, p_, [&](int q, int k, bool kept) {
       Real& weight = weights.pair(q, k);
       Real& gradient = gradients.pair(q, k);
       gradient = logit_gradient<Real>(weight, kept ? gradient : 0, row_terms[q], scales_);
       weight = kept ? weight : 0;
+      if constexpr (Settings::kTrainsAlibi) d_alibi += op::chain(gradient, by_alibi.pair(q, k));
     });
     tiles_.weights().store(weights, row, column);
-    if constexpr (Settings::kStoresScores) store_d_scores(gradients, step);
+    if constexpr (Settings::kTrainsAlibi) add_to_d_slope(d_alibi, step);
+    if constexpr (Settings::kStoresScores) store_scores(gradients, a_.d_scores, step);
     if constexpr (Settings::kHasSlope) apply_slopes<Settings>(gradients, slopes);
     tiles_.d_logits().store(gradients, row, column);
   }
 
-  TRUEATTN_DEVICE void store_d_scores(const Scores& d_scores, Step step) const {
+  // Leaves the same in the second set of tiles, and their tangents in the first.
+  TRUEATTN_DEVICE void differentiate_scores_twice(Step step) const {
+    const Tangents& t = direction();
+    Scores dots{}, t_dots{}, d_weights{}, t_d_weights{};
+    for_each_slice(step, [&] {
+      add_dot_products(dots, tiles_, tiles_);
+      if (t.t_q.present) add_dot_products(t_dots, moved(), tiles_);
+      if (t.t_k.present) add_dot_products(t_dots, tiles_, moved());
+      add_weight_gradients(d_weights, tiles_, tiles_);
+      if (t.t_d_out.present) add_weight_gradients(t_d_weights, moved(), tiles_);
+      if (t.t_v.present) add_weight_gradients(t_d_weights, tiles_, moved());
+    });
+    const int row = ScoreGrid::first_row();
+    const int column = ScoreGrid::first_column();
+    const Entry b = entry(job());
+    const int head = job().head + head_of(step);
+    const AddedTangent<Settings> added(p_, t, b, head);
+    const auto query_at = [&](int q) { return step.tile * kQueries + row + Scores::query(q); };
+    Real t_lse[Scores::kQuerySlots], t_row_terms[Scores::kQuerySlots];
+    repeat<Scores::kQuerySlots>([&](int q) {
+      const int query = lesser(query_at(q), b.queries.count - 1);
+      t_lse[q] = *element<Real>(t.t_lse, b, head, query);
+      t_row_terms[q] = *element<Real>(tangents_->t_row_terms, b, head, query);
+    });
+    Scores t_weights, t_d_scores, shares[ShareWeight::kCount], unused_slopes;
+    Real d_alibi = 0;
+    with_place(step, [&](const auto& place, const BackwardArguments* keeper) {
+      const PairMarks<Settings, Scores> marks(tiles_, column, step.tile_class(), p_, place);
+      tiles_.make_logits(
+          dots, unused_slopes, column, p_, scales_, place, keeper,
+          [&](int q, int k, const PairScore<Real>& pair) {
+            const int n = row + Scores::query(q);
+            const Real weight =
+                weight_of(marks.logit(q, k, pair), place.info.shift(n), place.info.log2_sum(n));
+            const BackwardTangent<DeviceMath<Real>> x(
+                weight, derivatives_at<Settings>(pair),
+                {t_dots.pair(q, k) * scales_.scale,
+                 added.at(query_at(q), place.first_key + Scores::key(k), pair)},
+                t_lse[q],
+                {marks.if_kept(q, k, d_weights.pair(q, k) * scales_.keep_scale),
+                 place.info.row_term(n)},
+                {marks.if_kept(q, k, t_d_weights.pair(q, k) * scales_.keep_scale), t_row_terms[q]});
+            t_weights.pair(q, k) = marks.if_kept(q, k, x.t_weight);
+            t_dots.pair(q, k) = marks.if_kept(q, k, weight);
+            d_weights.pair(q, k) = x.t_d_dot;
+            t_d_weights.pair(q, k) = x.d_dot;
+            t_d_scores.pair(q, k) = x.t_d_score;
+            repeat<ShareWeight::kCount>([&](int i) { shares[i].pair(q, k) = x.share_weights[i]; });
+            d_alibi -= x.t_d_score * pair.distance;
+          });
+    });
+    tiles_.weights().store(t_weights, row, column);
+    tiles_.d_logits().store(d_weights, row, column);
+    moved().weights().store(t_dots, row, column);
+    moved().d_logits().store(t_d_weights, row, column);
+    if constexpr (Settings::kTrainsAlibi) add_to_d_slope(d_alibi, step);
+    if constexpr (Settings::kStoresScores) store_scores(t_d_scores, a_.d_scores, step);
+    if constexpr (Settings::kStoresShares)
+      repeat<ShareWeight::kCount>(
+          [&](int i) { store_scores(shares[i], tangents_->share_weights[i], step); });
+  }
+
+  TRUEATTN_DEVICE void add_to_d_slope(Real term, Step step) const {
+    const Job job = this->job();
+    repeat<5>([&](int i) { term += ptx::shuffle_xor(term, 1 << i); });
+    if (slice(job) == 0 && ptx::lane_index() == 0)
+      add_exactly(a_.d_slope_sums.data,
+                  a_.d_slope_sums.offset(entry(job), job.head + head_of(step)), term);
+  }
+
+  // `to` is laid out like the stored dS.
+  TRUEATTN_DEVICE void store_scores(const Scores& scores, const Operand& to, Step step) const {
     const Job job = this->job();
     if (slice(job) != 0) return;
     const int first_query = step.tile * kQueries + ScoreGrid::first_row();
-    Stored* const corner =
-        job.d_scores + head_of(step) * a_.d_scores.stride[0] + ScoreGrid::first_column();
+    Stored* const corner = static_cast<Stored*>(to.data) + job.first_score +
+                           head_of(step) * to.stride[0] + ScoreGrid::first_column();
     const auto row_address = [&](int r) {
       const int query = first_query + Scores::row(r);
-      return query < p_.q_len ? corner + query * a_.d_scores.stride[1] : nullptr;
+      return query < p_.q_len ? corner + query * to.stride[1] : nullptr;
     };
-    store_fragment<kType, true>(d_scores, row_address,
+    store_fragment<kType, true>(scores, row_address,
                                 p_.kv_len - job.key_tile * kKeys - ScoreGrid::first_column());
   }
 
@@ -324,24 +443,39 @@ class PortableBackward {
   TRUEATTN_DEVICE void add_gradients(Step step, const TileWalk& walk) {
     typename DqGrid::Part d_q;
     if constexpr (kMakesDq) d_q = d_q_accumulator(step).load_if(turn_of(step) != 0);
-    add_mma(d_v_, columns_of(tiles_.weights(), DvGrid::first_row()),
-            columns_of(tiles_.d_out(), DvGrid::first_column()));
-    if constexpr (Settings::kStages == 1) add_d_k();
+    add_d_v(tiles_);
+    if constexpr (Settings::kStages == 1) add_d_k(tiles_);
+    if constexpr (kTangent) {
+      if (direction().t_d_out.present) add_d_v(moved());
+      if (direction().t_q.present) add_d_k(moved());
+    }
     if constexpr (Settings::kStages == 1 && kSlices == 1) {
       ptx::sync_block();
       prefetch_front(tiles_, walk);
     }
     if constexpr (kMakesDq) {
-      add_mma(d_q, rows_of(tiles_.d_logits(), DqGrid::first_row()),
-              columns_of(tiles_.k(), DqGrid::first_column()));
+      add_d_q(d_q, tiles_);
+      if constexpr (kTangent) {
+        if (direction().t_k.present) add_d_q(d_q, moved());
+      }
       d_q_accumulator(step).store(d_q);
     }
-    if constexpr (Settings::kStages == 2) add_d_k();
+    if constexpr (Settings::kStages == 2) add_d_k(tiles_);
   }
 
-  TRUEATTN_DEVICE void add_d_k() {
-    add_mma(d_k_, columns_of(tiles_.d_logits(), DkGrid::first_row()),
-            columns_of(tiles_.q(), DkGrid::first_column()));
+  TRUEATTN_DEVICE static void add_d_q(typename DqGrid::Part& d_q, Tiles tiles) {
+    add_mma(d_q, rows_of(tiles.d_logits(), DqGrid::first_row()),
+            columns_of(tiles.k(), DqGrid::first_column()));
+  }
+
+  TRUEATTN_DEVICE void add_d_k(Tiles tiles) {
+    add_mma(d_k_, columns_of(tiles.d_logits(), DkGrid::first_row()),
+            columns_of(tiles.q(), DkGrid::first_column()));
+  }
+
+  TRUEATTN_DEVICE void add_d_v(Tiles tiles) {
+    add_mma(d_v_, columns_of(tiles.weights(), DvGrid::first_row()),
+            columns_of(tiles.d_out(), DvGrid::first_column()));
   }
 
   TRUEATTN_DEVICE void store_key_gradients() {
@@ -360,6 +494,7 @@ class PortableBackward {
   }
 
   const PortableBackwardParameters& parameters_;
+  const BackwardTangentArguments* tangents_;
   const BackwardArguments& a_;
   const Problem& p_;
   const Scales<Real>& scales_;
@@ -371,6 +506,12 @@ class PortableBackward {
 template <class Settings>
 TRUEATTN_DEVICE void portable_backward(const PortableBackwardParameters& parameters) {
   PortableBackward<Settings>(parameters).run();
+}
+
+template <class Settings>
+TRUEATTN_DEVICE void portable_backward_tangent(
+    const PortableBackwardTangentParameters& parameters) {
+  PortableBackward<Settings>(parameters.backward, &parameters.tangents).run();
 }
 
 }  // namespace trueattn::cuda

@@ -12,6 +12,7 @@ struct SharedOptions {
   int bias_bytes;  // 0 without a bias.
   bool bias_by_query;
   bool dropout, positions, segments;
+  int directions;  // Each has its own copy of the tiles before the bias.
 };
 
 // A head that is too large for a block is cut into slices of `dim` or `v_dim` columns. Dot products
@@ -26,7 +27,7 @@ struct PortableShape {
 struct SharedLayout {
   int k, v, weights, d_logits;
   int q, d_out, bias, info, key_words, stage_bytes;
-  int job, bytes;
+  int job, tangents, tangent_bytes, bytes;
 };
 
 constexpr int kJobBytes = 192;
@@ -50,7 +51,10 @@ TRUEATTN_INLINE constexpr SharedLayout shared_layout(const PortableShape& shape,
   at.key_words = at.info + info.bytes;
   at.stage_bytes = at.key_words + (options.dropout ? shape.keys * 8 : 0) - at.q;
   at.job = at.q + shape.stages * at.stage_bytes;
-  at.bytes = at.job + kJobBytes;
+  at.tangents = static_cast<int>(round_up(at.job + kJobBytes, 128));
+  at.tangent_bytes = at.bias;
+  at.bytes = options.directions == 0 ? at.job + kJobBytes
+                                     : at.tangents + options.directions * at.tangent_bytes;
   return at;
 }
 
@@ -86,6 +90,20 @@ struct PortableBackwardParameters {
   BackwardArguments arguments;
   int heads_per_block;
   DqAccumulator d_q_accumulator;
+};
+
+struct PortableBackwardTangentParameters {
+  PortableBackwardParameters backward;
+  BackwardTangentArguments tangents;
+};
+
+struct PortableTangentParameters {
+  ForwardArguments arguments;  // Its outputs are the results.
+  Outputs saved;
+  Tangents directions[kMaxDirections];
+  TileGrid query_tiles;
+  WorkOrder order;  // Over `query_tiles`.
+  int v_slices;
 };
 
 }  // namespace trueattn::cuda

@@ -1,4 +1,4 @@
-// What the portable forward and backward kernels have in common: their tiles and their logits.
+// What the portable kernels have in common: their tiles and their logits.
 #pragma once
 
 #include "cuda/kernels/attention/portable/shapes.h"
@@ -21,11 +21,16 @@ struct PortableTiles {
         {kQueries, kKeys, Settings::kThreads / kWarpSize, Settings::kDim, Settings::kVDim,
          Settings::kStages},
         {size_of(kType), Settings::kBias ? size_of(Settings::kBiasType) : 0, Settings::kBiasByQuery,
-         Settings::kDropout, Settings::kNeedsPlace, Settings::kSegments},
+         Settings::kDropout, Settings::kNeedsPlace, Settings::kSegments, Settings::kDirections},
         Backward);
   }
 
   int stage = 0;
+  int offset = 0;  // Of the tiles before the bias.
+
+  TRUEATTN_DEVICE static PortableTiles of_direction(int n) {
+    return {0, layout().tangents + n * layout().tangent_bytes};
+  }
 
   TRUEATTN_DEVICE SharedTile<kType, kKeys, Settings::kDim> k() const { return {at(layout().k)}; }
   TRUEATTN_DEVICE SharedTile<kType, kKeys, Settings::kVDim> v() const { return {at(layout().v)}; }
@@ -63,15 +68,16 @@ struct PortableTiles {
 
   // From here on, a warp's fragment of scores has its corner at (row, column) in the tile.
 
-  template <class F, class Place>
+  template <class F, class Place, class Observe = IgnorePairs>
   TRUEATTN_DEVICE void make_logits(F& scores, F& slopes, int column, const Problem& p,
                                    const Scales<Real>& scales, const Place& place,
-                                   const BackwardArguments* keeper = nullptr) const {
+                                   const BackwardArguments* keeper = nullptr,
+                                   Observe observe = {}) const {
     const auto load_bias = [&](int first) {
       return bias().template load<typename F::template WithColumns<16>>(place.first_row,
                                                                         column + first);
     };
-    to_logits<Settings>(scores, slopes, p, scales, place, load_bias, keeper);
+    to_logits<Settings>(scores, slopes, p, scales, place, load_bias, keeper, observe);
   }
 
   // Calls body(q, k, kept) for every pair.
@@ -90,9 +96,11 @@ struct PortableTiles {
   }
 
  private:
-  TRUEATTN_DEVICE static u32 at(int offset) { return ptx::shared_base() + offset; }
-  TRUEATTN_DEVICE u32 staged(int offset) const {
-    return at(offset) + (Settings::kStages == 1 ? 0 : stage * layout().stage_bytes);
+  TRUEATTN_DEVICE u32 at(int place) const {
+    return ptx::shared_base() + (Settings::kDirections == 0 ? 0 : offset) + place;
+  }
+  TRUEATTN_DEVICE u32 staged(int place) const {
+    return at(place) + (Settings::kStages == 1 ? 0 : stage * layout().stage_bytes);
   }
 };
 

@@ -27,14 +27,15 @@ Operand entries_of(const Operand& gradient, const Problem& p, i64 length) {
 
 }  // namespace
 
-Functions::Functions(const Problem& p, const Gradients* gradients, Workspace& workspace) : p_(p) {
+Functions::Functions(const Problem& p, const Derivatives& derivatives, Workspace& workspace)
+    : p_(p) {
   if (!p.has_functions() || !has_pairs(p)) return;
-  if (gradients != nullptr) {
+  if (const Gradients* const gradients = derivatives.gradients) {
     d_tables_ = gradients->d_real_tables;
-    has_bias_gradient_ = gradients->d_bias.present;
+    owes_bias_its_slope_ = gradients->d_bias.present && derivatives.order() == 0;
   }
-  plan_ = functions::make_plan(p, gradients, functions::bounds_without_data(p));
-  source_ = write_source(p, plan_);
+  plan_ = functions::make_plan(p, derivatives, functions::bounds_without_data(p));
+  source_ = write_source(p, derivatives.directions, plan_);
   p_.window_left = plan_.window_left;
   p_.window_right = plan_.window_right;
   const functions::Score& score = plan_.score;
@@ -45,7 +46,7 @@ Functions::Functions(const Problem& p, const Gradients* gradients, Workspace& wo
   compiled.scores = score.result >= 0;
   compiled.has_slope = score.slope >= 0;
   compiled.has_shares = !score.shares.empty();
-  compiled.keeps_scores = has_bias_gradient_ && reads_score(score.program, score.slope);
+  compiled.keeps_scores = owes_bias_its_slope_ && reads_score(score.program, score.slope);
   for (const Share& share : score.shares) {
     for (const int node : {share.node, share.row, share.column})
       compiled.keeps_scores |= reads_score(score.program, node);
@@ -134,10 +135,13 @@ ShareTarget Functions::target_of(int number, const Share& share) const {
           {}};
 }
 
-void Functions::consume(const Stream& stream, const StoredScoresParameters& stored) const {
+void Functions::consume(const Stream& stream, const StoredScoresParameters& stored,
+                        std::span<const Operand> weights) const {
   const Slab& slab = stored.arguments.slab;
   int number = 0;
   for (const Share& share : plan_.score.shares) {
+    StoredScoresParameters own = stored;
+    own.arguments.d_scores = weights[share.weight];
     ShareTarget target = target_of(number++, share);
     if (share.array < 0) {
       target.sums = p_.functions.compiled.memory + of_scores_;
@@ -147,16 +151,16 @@ void Functions::consume(const Stream& stream, const StoredScoresParameters& stor
     }
     if (share.array < 0 || !functions::is_by_pair(target.axes)) {
       stream.launch(kernel(kGradientsFile, "sum_share"), {stored.order.count()}, 0,
-                    ShareParameters{stored, target});
+                    ShareParameters{own, target});
       continue;
     }
     const i64 owners = ((target.axes & functions::kEntry) != 0 ? slab.batch.count() : 1) *
                        ((target.axes & functions::kHead) != 0 ? slab.heads : 1) * p_.q_len *
                        slab.keys;
     stream.launch(kernel(kGradientsFile, "sum_pair_share"), {ceil_div(owners, kHelperThreads)}, 0,
-                  ShareParameters{stored, target});
+                  ShareParameters{own, target});
   }
-  if (has_bias_gradient_ && p_.functions.compiled.has_slope)
+  if (owes_bias_its_slope_ && p_.functions.compiled.has_slope)
     stream.launch(kernel(kGradientsFile, "apply_function_slope"), {stored.order.count()}, 0,
                   stored);
 }
@@ -183,12 +187,15 @@ void Functions::finish(const Stream& stream) const {
           launch_over(stream, kernel(kGradientsFile, "sum_stage_share"), stage, target);
       }
     }
-    Kernel rounding(kGradientsFile, "round_table_gradient", kHelperThreads, 2);
-    stream.launch(
-        rounding.set({{"kType", p_.q.type}}), {ceil_div(count, kHelperThreads)}, 0,
-        TableGradientParameters{d_tables_, batch, length, first, count, memory + of_stages_,
-                                memory + of_scores_, span_.low, span_.high + 1 - span_.low});
+    round_exact_sums(stream, p_.q.type,
+                     {d_tables_, batch, length, first, count, memory + of_stages_,
+                      memory + of_scores_, span_.low, span_.high + 1 - span_.low});
   }
+}
+
+void round_exact_sums(const Stream& stream, DType type, const TableGradientParameters& sums) {
+  Kernel kernel(kGradientsFile, "round_table_gradient", kHelperThreads, 2);
+  stream.launch(kernel.set({{"kType", type}}), {ceil_div(sums.count, kHelperThreads)}, 0, sums);
 }
 
 }  // namespace trueattn::cuda

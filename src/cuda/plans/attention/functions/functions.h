@@ -9,8 +9,8 @@ namespace trueattn::cuda {
 
 class Functions {
  public:
-  // `gradients` is null in the forward pass. Without functions, nothing here does anything.
-  Functions(const Problem& p, const Gradients* gradients, Workspace& workspace);
+  // Without functions, nothing here does anything.
+  Functions(const Problem& p, const Derivatives& derivatives, Workspace& workspace);
   Functions(const Functions&) = delete;
   Functions& operator=(const Functions&) = delete;
 
@@ -21,8 +21,10 @@ class Functions {
   bool sums_pairs() const;
 
   void begin(const Stream& stream) const;
-  // Sums the shares of a slab's stored dS, and leaves there the bias's gradient.
-  void consume(const Stream& stream, const StoredScoresParameters& stored) const;
+  // Sums a slab's shares, given its stored dS for each ShareWeight, and leaves the bias's gradient
+  // in `stored`'s.
+  void consume(const Stream& stream, const StoredScoresParameters& stored,
+               std::span<const Operand> weights) const;
   // After the last slab: writes the tables' gradient.
   void finish(const Stream& stream) const;
 
@@ -35,7 +37,7 @@ class Functions {
 
   Problem p_;
   Operand d_tables_{};
-  bool has_bias_gradient_ = false;
+  bool owes_bias_its_slope_ = false;  // A tangent pass's kernel applies that itself.
   functions::Plan plan_;
   FunctionSource source_;
   // Places in the memory. Gradients lie together from `first_sum_` on, so that one fill clears
@@ -45,5 +47,8 @@ class Functions {
   functions::Range span_{0, -1};  // Of the tables, for the score's loads.
   i64 window_ = 0;                // The tables' elements that the stages add to at a time.
 };
+
+// `type` is q's.
+void round_exact_sums(const Stream& stream, DType type, const TableGradientParameters& sums);
 
 }  // namespace trueattn::cuda

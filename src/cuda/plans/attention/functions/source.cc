@@ -89,7 +89,8 @@ void append(std::string& text, const Parts&... parts) {
 
 class Writer {
  public:
-  Writer(const Problem& p, const functions::Plan& plan) : p_(p), plan_(plan) {}
+  Writer(const Problem& p, std::span<const Tangents> directions, const functions::Plan& plan)
+      : p_(p), directions_(directions), plan_(plan) {}
 
   FunctionSource run() && {
     const functions::Score& score = plan_.score;
@@ -99,6 +100,7 @@ class Writer {
     write_mask_range(plan_.mask.program, plan_.mask.result);
     write_function("Real score", score.program, score.result, score.is_added ? "at.score + " : "");
     write_function("Real slope", score.program, score.slope, "");
+    if (!directions_.empty()) write_higher(score);
     std::string of_pairs = text_;
     write("  TRUEATTN_DEVICE static void stage(int number, const Point& at) {\n");
     for (size_t n = 0; n < plan_.stages.size(); ++n) write_stage(n, plan_.stages[n]);
@@ -128,6 +130,17 @@ class Writer {
     write_nodes(program, {result});
     result < 0 ? write("    return 1;\n  }\n")
                : write("    return ", prefix, "n", result, ";\n  }\n");
+  }
+
+  void write_higher(const functions::Score& score) {
+    write("  TRUEATTN_DEVICE static Real higher(int number, const Point& at) {\n");
+    for (int n = 0; n < HigherDerivative::kCount; ++n) {
+      if (score.higher[n] < 0) continue;
+      write("   if (number == ", n, ") {\n");
+      write_nodes(score.program, {score.higher[n]});
+      write("    return n", score.higher[n], ";\n   }\n");
+    }
+    write("    return 0;\n  }\n");
   }
 
   // The mask's program on intervals. Only the kernel that classifies tiles instantiates it.
@@ -205,11 +218,20 @@ class Writer {
     word(Meaning::kNumber, table.columns);
   }
 
+  void write_tangent(const Operand& tables) {
+    write("tangent(", word(Meaning::kNumber, bits_as<u64>(tables.data)), ")");
+    for (const i64 stride : tables.batch_stride) word(Meaning::kNumber, stride);
+    word(Meaning::kNumber, tables.stride[0]);
+  }
+
   // From the table's type on.
   void write_load(const Node& node) {
     const auto input =
         static_cast<Input>(static_cast<int>(Input::real_tables) + node.op - TRUEATTN_OP_LOAD_REAL);
-    write("DType{", static_cast<int>(p_[input].type), "}>(at.p.", spec_of(input).field, ", ");
+    write("DType{", static_cast<int>(p_[input].type), "}>(at.");
+    node.value == 0 ? write("p.", spec_of(input).field)
+                    : write_tangent(directions_[node.value - 1].t_real_tables);
+    write(", ");
     write_element(node.table, node.in[0], node.in[1]);
     write(")");
   }
@@ -243,6 +265,7 @@ class Writer {
   }
 
   const Problem& p_;
+  std::span<const Tangents> directions_;
   const functions::Plan& plan_;
   std::string text_;
   std::vector<FunctionSource::Word> words_;
@@ -251,8 +274,9 @@ class Writer {
 
 }  // namespace
 
-FunctionSource write_source(const Problem& p, const functions::Plan& plan) {
-  return Writer(p, plan).run();
+FunctionSource write_source(const Problem& p, std::span<const Tangents> directions,
+                            const functions::Plan& plan) {
+  return Writer(p, directions, plan).run();
 }
 
 }  // namespace trueattn::cuda

@@ -14,12 +14,13 @@ struct FunctionSource {
     u64 value;  // The number's bits, or the array.
   };
 
-  std::string of_pairs;  // mask, score and slope.
+  std::string of_pairs;  // mask, score and slope, and in a tangent pass higher.
   std::string
       of_helpers;  // Those, stage and share. The score's shares come first, then the stages'.
   std::vector<Word> words;
 };
 
-FunctionSource write_source(const Problem& p, const functions::Plan& plan);
+FunctionSource write_source(const Problem& p, std::span<const Tangents> directions,
+                            const functions::Plan& plan);
 
 }  // namespace trueattn::cuda

@@ -1,4 +1,6 @@
 // The launches of the portable kernels.
+#include <algorithm>
+
 #include "cuda/plans/attention/d_q_accumulator.h"
 #include "cuda/plans/attention/layouts.h"
 #include "cuda/plans/attention/main_kernel.h"
@@ -13,6 +15,14 @@ bool reads_inputs_by_vector(const Problem& p) {
   return reads_by_vector(p.q) && reads_by_vector(p.k) && reads_by_vector(p.v) &&
          (p.pages.k_stride | p.pages.v_stride) % piece_elements(p.k.type) == 0;
 }
+
+bool writes_outputs_by_vector(const ForwardArguments& arguments) {
+  const int columns = arguments.problem.v_dim;
+  return writes_by_vector(arguments.outputs.out, columns) &&
+         writes_by_vector(arguments.outputs.out_residue, columns);
+}
+
+i64 key_bytes(const Problem& p) { return i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.q.type); }
 
 // Either the splits are chunks, or they follow from S alone: the batch must not decide the bits.
 KeySplits split_keys(const Problem& p) {
@@ -61,10 +71,8 @@ class PortableForward : public ForwardKernel {
 
   void launch(const Stream& stream, const ForwardArguments& arguments) const override {
     const Problem& p = arguments.problem;
-    const Outputs& outputs = arguments.outputs;
     const bool vectors = reads_inputs_by_vector(p) && (decoding_ || reads_by_vector(p.bias)) &&
-                         writes_by_vector(outputs.out, p.v_dim) &&
-                         writes_by_vector(outputs.out_residue, p.v_dim);
+                         writes_outputs_by_vector(arguments);
     Kernel kernel = portable_kernel("cuda/kernels/attention/portable/forward.cuh",
                                     "portable_forward", p, choice_);
     kernel.set({{"kDimSlices", choice_.dim_slices},
@@ -81,9 +89,8 @@ class PortableForward : public ForwardKernel {
       work.batch.size[kMaxBatchAxes - 1] *= tiles.slots;
       work.slots = splits_.count;
     }
-    const i64 key_bytes = i64{p.kv_len} * (p.dim + p.v_dim) * size_of(p.q.type);
     const WorkOrder order =
-        work_order(p, work, p.heads / heads, key_bytes, stream.device().l2_bytes);
+        work_order(p, work, p.heads / heads, key_bytes(p), stream.device().l2_bytes);
     stream.launch(
         kernel, {order.count() * choice_.v_slices * row_tiles}, choice_.shared_bytes,
         PortableForwardParameters{arguments, tiles, order, choice_.v_slices, row_tiles, splits_});
@@ -110,13 +117,58 @@ class PortableForward : public ForwardKernel {
   PortableChoice choice_;
 };
 
+bool reads_tangents_by_vector(const Tangents& t) {
+  return reads_by_vector(t.t_q) && reads_by_vector(t.t_k) && reads_by_vector(t.t_v) &&
+         reads_by_vector(t.t_d_out);
+}
+
+class PortableTangent : public ForwardKernel {
+ public:
+  PortableTangent(const Problem& p, const Outputs& saved, std::span<const Tangents> directions,
+                  const DeviceProperties& device)
+      : saved_(saved),
+        directions_(directions),
+        choice_(choose_tangent_shape(p, static_cast<int>(directions.size()), device)) {}
+
+  KernelFamily family() const override { return KernelFamily::kCudaPortable; }
+  TileShape tile() const override { return {choice_.shape.queries, choice_.shape.keys}; }
+  bool copies_bias_tiles() const override { return true; }
+
+  void launch(const Stream& stream, const ForwardArguments& arguments) const override {
+    const Problem& p = arguments.problem;
+    const bool vectors = reads_inputs_by_vector(p) && reads_by_vector(p.bias) &&
+                         writes_outputs_by_vector(arguments) &&
+                         std::ranges::all_of(directions_, reads_tangents_by_vector);
+    Kernel kernel = portable_kernel("cuda/kernels/attention/portable/forward_tangent.cuh",
+                                    "portable_tangent", p, choice_);
+    kernel.set({{"kDimSlices", choice_.dim_slices}, {"kVectors", vectors}});
+    const TileGrid tiles = tile_grid(p, "T", tile().queries);
+    const i64 unit_bytes = key_bytes(p) * (1 + std::ssize(directions_));
+    PortableTangentParameters parameters{
+        arguments,
+        saved_,
+        {},
+        tiles,
+        work_order(p, tiles, p.heads, unit_bytes, stream.device().l2_bytes),
+        choice_.v_slices};
+    std::ranges::copy(directions_, parameters.directions);
+    stream.launch(kernel, {parameters.order.count() * choice_.v_slices}, choice_.shared_bytes,
+                  parameters);
+  }
+
+ private:
+  Outputs saved_;
+  std::span<const Tangents> directions_;
+  PortableChoice choice_;
+};
+
 class PortableBackward : public BackwardKernel {
  public:
-  PortableBackward(const Problem& p, const Gradients& gradients, const DeviceProperties& device)
+  PortableBackward(const Problem& p, const Derivatives& derivatives, const DeviceProperties& device)
       : p_(p),
-        makes_d_q_(gradients.d_q.present),
-        stores_scores_(sums_d_logits(p, gradients)),
-        choice_(choose_backward_shape(p, device)) {}
+        makes_d_q_(derivatives.gradients->d_q.present),
+        stores_scores_(sums_d_logits(p, *derivatives.gradients)),
+        choice_(choose_backward_shape(p, derivatives, device)) {}
 
   KernelFamily family() const override { return KernelFamily::kCudaPortable; }
   TileShape tile() const override { return {choice_.shape.queries, choice_.shape.keys}; }
@@ -142,20 +194,21 @@ class PortableBackward : public BackwardKernel {
   }
 
   void launch(const Stream& stream, const BackwardArguments& arguments) const override {
-    const Problem& p = arguments.problem;
-    const Gradients& gradients = arguments.gradients;
-    const bool vectors =
-        reads_inputs_by_vector(p) && reads_by_vector(p.bias) && reads_by_vector(gradients.d_out) &&
-        writes_by_vector(gradients.d_k, p.dim) && writes_by_vector(gradients.d_v, p.v_dim);
-    Kernel kernel = portable_kernel("cuda/kernels/attention/portable/backward.cuh",
-                                    "portable_backward", p, choice_);
-    kernel.set({{"kSlices", choice_.dim_slices},
-                {"kDecoding", false},
-                {"kVectors", vectors},
-                {"kMakesDq", makes_d_q_},
-                {"kStoresScores", stores_scores_}});
-    stream.launch(kernel, {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
-                  PortableBackwardParameters{arguments, heads_per_block(), d_q_accumulator_});
+    stream.launch(
+        kernel("portable_backward", arguments, true).set({{"kStoresScores", stores_scores_}}),
+        {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
+        PortableBackwardParameters{arguments, heads_per_block(), d_q_accumulator_});
+  }
+
+  void launch_tangent(const Stream& stream, const BackwardArguments& arguments,
+                      const BackwardTangentArguments& tangents) const override {
+    stream.launch(
+        kernel("portable_backward_tangent", arguments, reads_tangents_by_vector(tangents.direction))
+            .set({{"kStoresScores", arguments.gradients.d_bias.present},
+                  {"kStoresShares", tangents.share_weights[0].present}}),
+        {arguments.order.count() * choice_.dim_slices}, choice_.shared_bytes,
+        PortableBackwardTangentParameters{{arguments, heads_per_block(), d_q_accumulator_},
+                                          tangents});
   }
 
   void end(const Stream& stream, const BackwardArguments& arguments) const override {
@@ -163,6 +216,22 @@ class PortableBackward : public BackwardKernel {
   }
 
  private:
+  Kernel kernel(const char* entry, const BackwardArguments& arguments,
+                bool tangents_by_vector) const {
+    const Problem& p = arguments.problem;
+    const Gradients& gradients = arguments.gradients;
+    const bool vectors = tangents_by_vector && reads_inputs_by_vector(p) &&
+                         reads_by_vector(p.bias) && reads_by_vector(gradients.d_out) &&
+                         writes_by_vector(gradients.d_k, p.dim) &&
+                         writes_by_vector(gradients.d_v, p.v_dim);
+    return portable_kernel("cuda/kernels/attention/portable/backward.cuh", entry, p, choice_)
+        .set({{"kSlices", choice_.dim_slices},
+              {"kDecoding", false},
+              {"kVectors", vectors},
+              {"kMakesDq", makes_d_q_},
+              {"kTrainsAlibi", gradients.d_alibi_slopes.present}});
+  }
+
   const Problem& p_;
   bool makes_d_q_, stores_scores_;
   PortableChoice choice_;
@@ -182,14 +251,19 @@ bool is_decoding(const Problem& p) {
   return few && !p.has_dropout() && rows_fit_an_int;
 }
 
-std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const Outputs& /*outputs*/,
-                                                const DeviceProperties& device) {
+std::unique_ptr<ForwardKernel> portable_forward(const Problem& p, const DeviceProperties& device) {
   return std::make_unique<PortableForward>(p, device);
 }
 
-std::unique_ptr<BackwardKernel> portable_backward(const Problem& p, const Gradients& gradients,
+std::unique_ptr<BackwardKernel> portable_backward(const Problem& p, const Derivatives& derivatives,
                                                   const DeviceProperties& device) {
-  return std::make_unique<PortableBackward>(p, gradients, device);
+  return std::make_unique<PortableBackward>(p, derivatives, device);
+}
+
+std::unique_ptr<ForwardKernel> portable_tangent(const Problem& p, const Outputs& saved,
+                                                std::span<const Tangents> directions,
+                                                const DeviceProperties& device) {
+  return std::make_unique<PortableTangent>(p, saved, directions, device);
 }
 
 }  // namespace trueattn::cuda

@@ -30,6 +30,9 @@ constexpr Tile kForwardTiles[] = {
 constexpr Tile kBackwardTiles[] = {{128, 128, 8, 2}, {64, 128, 8, 2}, {64, 128, 8, 1},
                                    {64, 64, 8, 2},   {64, 64, 8, 1},  {32, 32, 4, 2},
                                    {32, 32, 4, 1}};
+// These passes hold two or three sets of tiles.
+constexpr Tile kTangentTiles[] = {{64, 64, 4}, {64, 32, 4}, {32, 32, 2}};
+constexpr Tile kBackwardTangentTiles[] = {{64, 64, 8}, {32, 32, 4}, {16, 32, 2}};
 
 bool admit(const TileOverrides& overrides, const Tile& tile) {
   return overrides.admit({{"queries", tile.queries},
@@ -44,13 +47,14 @@ int slice_columns(int columns, int slices) {
 
 bool is_narrow(const Problem& p) { return size_of(p.q.type) == 2; }
 
-SharedOptions shared_options(const Problem& p, bool decoding) {
+SharedOptions shared_options(const Problem& p, bool decoding, int directions = 0) {
   return {size_of(p.q.type),
           p.bias.present ? size_of(p.bias.type) : 0,
           p.bias.present && (decoding || p.bias.stride[1] != 0),
           p.has_dropout(),
           score_terms(p).need_place(),
-          p.q_segment_ids.present};
+          p.q_segment_ids.present,
+          directions};
 }
 
 bool fits_registers(const Problem& p, int accumulators, int warps) {
@@ -102,6 +106,13 @@ std::optional<PortableChoice> fit_forward(const Problem& p, std::span<const Tile
   return fallback;
 }
 
+// Slices are rounded up, so the last ones may be empty.
+PortableChoice with_needed_slices(const Problem& p, PortableChoice choice) {
+  choice.dim_slices = static_cast<int>(ceil_div(p.dim, choice.shape.dim));
+  choice.v_slices = static_cast<int>(ceil_div(p.v_dim, choice.shape.v_dim));
+  return choice;
+}
+
 [[noreturn]] void fail_to_fit(const DeviceProperties& device) {
   fail(TRUEATTN_UNAVAILABLE, device.name, " has ", device.shared_bytes_per_block,
        " bytes of shared memory for a block; expected at least 99 KiB");
@@ -131,15 +142,39 @@ PortableChoice choose_forward_shape(const Problem& p, bool decoding, bool folds_
   fail_to_fit(device);
 }
 
-PortableChoice choose_backward_shape(const Problem& p, const DeviceProperties& device) {
-  const TileOverrides overrides("portable_backward");
-  const int score_fragments = score_terms(p).have_slope() ? 3 : 2;
+PortableChoice choose_tangent_shape(const Problem& p, int directions,
+                                    const DeviceProperties& device) {
+  const int score_fragments = 1 + 2 * directions;
   for (int slices = 1; slices <= kMostSlices; ++slices) {
-    for (const Tile& tile : kBackwardTiles) {
+    for (const Tile& tile : kTangentTiles) {
+      const PortableChoice choice =
+          describe(p, tile, slices, slices, shared_options(p, false, directions), false);
+      const int accumulators = tile.queries * (score_fragments * tile.keys + choice.shape.v_dim);
+      // Nothing is smaller, so that one may spill.
+      const bool is_least = choice.shape.v_dim == kColumnMultiple && tile.keys == kColumnMultiple;
+      if ((is_least || fits_registers(p, accumulators, tile.warps)) &&
+          resident_blocks(choice, device) > 0)
+        return with_needed_slices(p, choice);
+    }
+  }
+  fail_to_fit(device);
+}
+
+PortableChoice choose_backward_shape(const Problem& p, const Derivatives& derivatives,
+                                     const DeviceProperties& device) {
+  const bool is_tangent = derivatives.order() > 0;
+  const TileOverrides overrides(is_tangent ? "portable_backward_tangent" : "portable_backward");
+  const int score_fragments = is_tangent
+                                  ? 5
+                                  : 2 + (score_terms(p).have_slope() ? 1 : 0) +
+                                        (derivatives.gradients->d_alibi_slopes.present ? 1 : 0);
+  const auto tiles = is_tangent ? std::span<const Tile>(kBackwardTangentTiles) : kBackwardTiles;
+  for (int slices = 1; slices <= kMostSlices; ++slices) {
+    for (const Tile& tile : tiles) {
       if (!admit(overrides, tile)) continue;
       if ((tile.stages > 1 && slices > 1) || (tile.keys > 64 && !is_narrow(p))) continue;
       const PortableChoice choice =
-          describe(p, tile, slices, slices, shared_options(p, false), true);
+          describe(p, tile, slices, slices, shared_options(p, false, derivatives.order()), true);
       const int columns = choice.shape.dim + choice.shape.v_dim;
       const int accumulators = tile.keys * (columns + score_fragments * tile.queries);
       if (fits_registers(p, accumulators, tile.warps) && resident_blocks(choice, device) > 0)
@@ -158,6 +193,7 @@ Kernel portable_kernel(const char* file, const char* entry, const Problem& p,
                               {"kKeys", shape.keys},
                               {"kDim", shape.dim},
                               {"kVDim", shape.v_dim},
+                              {"kDirections", choice.options.directions},
                               {"kStages", shape.stages},
                               {"kBiasByQuery", choice.options.bias_by_query}});
   return kernel;

@@ -1,0 +1,24 @@
+// What the forward pass kept of a row, as later passes use it.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/line.h"
+
+namespace trueattn::cpu {
+
+template <class Real>
+struct RowStatistics {
+  Real shift, log_sum;  // A weight is exp(logit - shift - log_sum).
+  bool has_logits;
+
+  static RowStatistics of(const Line& row_stats) {
+    const Real row_max = row_stats.get<Real>(0);
+    const bool has_logits = row_max != -INFINITY;
+    return {has_logits ? row_max : 0, row_stats.get<Real>(1), has_logits};
+  }
+
+  Real weight_of(Real logit) const { return std::exp((logit - shift) - log_sum); }
+};
+
+}  // namespace trueattn::cpu
