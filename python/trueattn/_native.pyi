@@ -7,6 +7,8 @@ from trueattn._operands import Scalars
 
 # Each item is None, a PyTorch tensor or a Layout.
 _Arrays: TypeAlias = tuple[object, ...]
+# With one, the backward pass is its tangent. With two, the forward tangent is of second order.
+_Directions: TypeAlias = tuple[_Arrays, ...]
 # The CUDA stream, the CPU's thread count (0 for the default), and the allocator of the workspace.
 # The context's flags may follow.
 _Allocate: TypeAlias = Callable[[int], object]
@@ -36,13 +38,43 @@ def attention_backward_shortcut(
     /,
 ) -> Any: ...
 def attention_backward(
-    inputs: _Arrays, scalars: Scalars, outputs: _Arrays, gradients: _Arrays, context: _Context, /
+    inputs: _Arrays,
+    scalars: Scalars,
+    outputs: _Arrays,
+    gradients: _Arrays,
+    directions: _Directions,
+    context: _Context,
+    /,
 ) -> None: ...
+def attention_tangent(
+    inputs: _Arrays,
+    scalars: Scalars,
+    outputs: _Arrays,
+    directions: _Directions,
+    results: _Arrays,
+    context: _Context,
+    /,
+) -> None: ...
+def attention_tangent_workspace(
+    inputs: _Arrays,
+    scalars: Scalars,
+    outputs: _Arrays,
+    directions: _Directions,
+    results: _Arrays,
+    threads: int,
+    /,
+) -> int: ...
 def attention_forward_workspace(
     inputs: _Arrays, scalars: Scalars, outputs: _Arrays, threads: int, /
 ) -> int: ...
 def attention_backward_workspace(
-    inputs: _Arrays, scalars: Scalars, outputs: _Arrays, gradients: _Arrays, threads: int, /
+    inputs: _Arrays,
+    scalars: Scalars,
+    outputs: _Arrays,
+    gradients: _Arrays,
+    directions: _Directions,
+    threads: int,
+    /,
 ) -> int: ...
 def dropout_words(
     arrays: _Arrays, seed: int, origin: tuple[int, ...], mapped_axes: int, context: _Context, /

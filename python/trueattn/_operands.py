@@ -1,6 +1,6 @@
 """What follows from the operand table. Arrays go by the C ABI's field names."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from trueattn._arrays import Arrays
@@ -11,6 +11,7 @@ from trueattn._operand_table import Inputs as Inputs
 from trueattn._operand_table import Op as Op
 from trueattn._operand_table import Outputs as Outputs
 from trueattn._operand_table import Scalars as Scalars
+from trueattn._operand_table import Tangents as Tangents
 
 Group = TypeVar("Group", bound=tuple[Any, ...])
 
@@ -29,14 +30,22 @@ TRAINED = inputs_where("derivative", "trained")
 REFUSED = inputs_where("derivative", "refused")
 COTANGENTS = tuple(f"d_{name}" for name, spec in OUTPUTS.items() if spec.derivative == "trained")
 GRADIENTS = tuple(f"d_{name}" for name in TRAINED)
+TANGENTS = tuple(f"t_{name}" for name in TRAINED)
+# A second derivative in forward mode has two directions. This stands before the second's names.
+SECOND = "second_"
 
 _AXES = {name: spec.axes for name, spec in INPUTS.items()}
 _AXES |= {name: spec.axes for name, spec in OUTPUTS.items()}
 
 
 def primal(name: str) -> str:
-    """The array of which this is the gradient, or else the array itself."""
-    return name.removeprefix("d_")
+    """The array of which this is a gradient or a tangent, or else the array itself."""
+    return name.removeprefix(SECOND).removeprefix("t_").removeprefix("d_")
+
+
+def directions_of(names: Collection[str]) -> list[str]:
+    """The prefix of each direction of which these names hold a tangent."""
+    return [x for x in ("", SECOND) if any(name.startswith(f"{x}t_") for name in names)]
 
 
 class Form(NamedTuple):
@@ -64,7 +73,7 @@ def form_of_inputs(inputs: Inputs[Any]) -> Form:
 def refuse_gradients(wanted: Iterable[str], form: Form, remedy: str = "detach it") -> None:
     for name in wanted:
         if name in REFUSED:
-            raise NotImplementedError(f"{name} has no gradient; {remedy}, or train a bias")
+            raise NotImplementedError(f"{name} has no gradient; {remedy}")
         if form.paged and name in ("k", "v"):
             raise NotImplementedError(f"{name} is paged, so it has no gradient; {remedy}")
 

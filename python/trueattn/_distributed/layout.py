@@ -81,7 +81,7 @@ class Ring:
     def _whole(self, name: str, shard: Layout) -> Layout:
         shape = list(shard.shape)
         for axis in _token_axes(name)[:1]:
-            if _has_tokens(name, axis, shape):
+            if has_tokens(name, axis, shape):
                 shape[axis_from_end(name, axis)] *= self.devices
         return Layout(shard.dtype, shape)
 
@@ -95,14 +95,14 @@ def is_split(name: str) -> bool:
     return bool(_token_axes(name))
 
 
-def _has_tokens(name: str, axis: str, shape: Sequence[int]) -> bool:
+def has_tokens(name: str, axis: str, shape: Sequence[int]) -> bool:
     """Whether the array has this axis, and does not broadcast along it."""
     at = axis_from_end(name, axis)
     return -at <= len(shape) and not (may_broadcast(name, axis) and shape[at] == 1)
 
 
 def has_columns(name: str, array: Array) -> bool:
-    return name in PAIRWISE and _has_tokens(name, "S", array.shape)
+    return name in PAIRWISE and has_tokens(name, "S", array.shape)
 
 
 def pad_for_ring(
@@ -118,7 +118,7 @@ def pad_for_ring(
             continue
         for name in [name for name in whole if axis in axes_of(name)]:
             array, at = padded[name], axis_from_end(name, axis)
-            if _has_tokens(name, axis, whole[name].shape) or _has_tokens(name, axis, array.shape):
+            if has_tokens(name, axis, whole[name].shape) or has_tokens(name, axis, array.shape):
                 parts = 1 if shards is not None and axis == _token_axes(name)[0] else devices
                 size = (length + devices - 1) // devices * parts
                 padded[name] = ops.pad(array, at, size - array.shape[at])

@@ -14,6 +14,10 @@ from trueattn._operands import INPUTS, Scalars, axis_from_end, inputs_where, pri
 
 State = TypeVar("State")
 
+NO_TANGENTS = (
+    "ring_attention has no forward mode and no second derivatives; attention has both, also on "
+    "sharded queries"
+)
 _TRAVELLING = inputs_where("ring", "travels")
 
 

@@ -105,7 +105,7 @@ class Problem:
         }
         d_out = device.put(random_array("d_out", dtype, shape))
         fields = pick(COTANGENTS + GRADIENTS, gradients | {"d_out": d_out})
-        _native.attention_backward(inputs, scalars, outputs, fields, device.context)
+        _native.attention_backward(inputs, scalars, outputs, fields, (), device.context)
         return {"out": out, "lse": lse} | gradients
 
     def _dropout_words(self, device: Device) -> dict[str, Layout]:

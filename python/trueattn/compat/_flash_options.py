@@ -33,10 +33,6 @@ class Options(NamedTuple):
         dropout = read_real("dropout_p", plain("dropout_p"))
         softcap = read_real("softcap", plain("softcap"))
         return_lse = read_truth("return_attn_probs", plain("return_attn_probs"))
-        if return_lse and dropout > 0:
-            raise NotImplementedError(
-                "return_attn_probs with dropout asks for the weights, which trueattn never stores"
-            )
         if self.alibi_slopes is not None:
             check_tensor("alibi_slopes", self.alibi_slopes, "(heads,) or (batch, heads)", 0, 2)
         return {

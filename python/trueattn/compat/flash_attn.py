@@ -2,10 +2,11 @@
 
 Causality, windows and ALiBi put the last query of a sequence at its last key. Results always
 repeat, whatever `deterministic` says, and `max_seqlen` is never read. With `return_attn_probs` a
-call returns the output, the LSE and an empty tensor, as the original does without dropout; with
-dropout that raises, because the third result would be the weights.
+call returns the output, the LSE and a third tensor. As in the original, that is empty without
+dropout, and else the softmax, (B, H, L, S), with a minus sign where a weight is dropped.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from trueattn.compat._boundaries import read_starts
 from trueattn.compat._flash_kvcache import flash_attn_with_kvcache
-from trueattn.compat._flash_options import Options, flash_lse
+from trueattn.compat._flash_options import Options
+from trueattn.compat._flash_results import flash_results, of_sequences, signed_weights
 from trueattn.compat._packing import lengths_of
 from trueattn.compat._pages import check_pools, read_block_table
 from trueattn.compat._tensors import check_tensor
@@ -32,13 +34,6 @@ __all__ = [
 ]
 
 _NAMES = ("cu_seqlens_q", "cu_seqlens_k")
-
-
-def _flash_results(results: Any, keywords: dict[str, Any]) -> Any:
-    if not keywords["return_lse"]:
-        return results
-    out, lse = results
-    return out, flash_lse(lse), out.new_empty(0)
 
 
 def _unstack(given: dict[str, Tensor], tokens: str) -> list[Tensor]:
@@ -62,8 +57,8 @@ def _batched(given: dict[str, Tensor], options: Options) -> Any:
     with errors_reach_all_ranks(*given.values()):
         q, k, v = _unstack(given, "batch, length")
         keywords = options.translate()
-    out = attention(q, k, v, q_offset=k.shape[1] - q.shape[1], **keywords)
-    return _flash_results(out, keywords)
+    keywords["q_offset"] = k.shape[1] - q.shape[1]
+    return flash_results(partial(attention, q, k, v), partial(signed_weights, q, k), q, keywords)
 
 
 def _origins_in_pack(q_starts: Tensor, kv_starts: Tensor) -> Tensor:
@@ -84,7 +79,12 @@ def _packed(given: dict[str, Tensor], starts: tuple[Tensor, Tensor], options: Op
         slopes = keywords["alibi_slopes"]
         if keywords["dropout"] > 0 and (slopes is None or slopes.ndim < 2):
             keywords["dropout_origin"] = _origins_in_pack(*starts)
-        return _flash_results(packed_attention(q, k, v, *starts, **keywords), keywords)
+        return flash_results(
+            partial(packed_attention, q, k, v, *starts),
+            partial(of_sequences, q, k, starts),
+            q,
+            keywords,
+        )
 
 
 def _paged(
@@ -98,7 +98,10 @@ def _paged(
         lengths = lengths_of(kv_starts)
         table = read_block_table(table, q, k, _NAMES[1], lengths)
         keywords |= {"page_table": table, "kv_lengths": lengths}
-        return _flash_results(packed_attention(q, k, v, q_starts, None, **keywords), keywords)
+        attend = partial(packed_attention, q, k, v, q_starts, None)
+        return flash_results(
+            attend, partial(of_sequences, q, k, (q_starts, kv_starts)), q, keywords
+        )
 
 
 def flash_attn_func(

@@ -3,6 +3,7 @@
 nn.MultiHeadDotProductAttention(num_heads=8, attention_fn=attention_fn)
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from trueattn._arguments import read_real
 from trueattn.compat._values import read_truth
 from trueattn.jax._attention import attend
 from trueattn.jax._conventions import as_bias
+from trueattn.jax._weights import weights_of
 
 __all__ = ["attention_fn"]
 
@@ -22,6 +24,14 @@ def _promote(arrays: tuple[Any, ...], dtype: Any) -> list[jax.Array]:
         dtype = jnp.result_type(*arrays)
         dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
     return [jnp.asarray(x, dtype) for x in arrays]
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    nnx = sys.modules.get("flax.nnx")
+    kind = (
+        nnx.Intermediate if nnx is not None and isinstance(module, nnx.Module) else "intermediates"
+    )
+    module.sow(kind, "attention_weights", weights)
 
 
 # linen passes only the keywords that this signature names, so **kwargs would lose the mask.
@@ -60,7 +70,7 @@ def attention_fn(
         deterministic: Turns dropout off.
         dtype: The type of the computation; by default the inputs' common one.
         precision: Any is met: products are always taken at the highest.
-        module: Asks for the weights to be sown, and so must be None.
+        module: Gets the weights before dropout, as "attention_weights" among its intermediates.
         force_fp32_for_softmax: Always met.
         einsum_dot_general: Must be None, like the next two: the products are fused.
         promote_dtype: nnx's hook that casts (query, key, value).
@@ -70,10 +80,6 @@ def attention_fn(
     Returns:
         (..., T, H, E), with zeros in rows that see no key.
     """
-    if module is not None:
-        raise NotImplementedError(
-            "module, which sow_weights=True passes, asks for weights that trueattn never stores"
-        )
     products = {
         "einsum_dot_general": einsum_dot_general,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -92,6 +98,8 @@ def attention_fn(
         arguments["mask"] = jnp.asarray(mask).astype(bool)
     if is_causal:
         arguments["q_offset"] = 0
+    if module is not None:
+        _sow(module, weights_of(arguments).astype(q.dtype))
     drops = not deterministic and read_real("dropout_rate", dropout_rate) != 0
     if drops:
         if dropout_rng is None:

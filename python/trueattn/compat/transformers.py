@@ -21,6 +21,7 @@ from trueattn.compat._transformers import (
     paged,
     routes,
     tables,
+    weights,
 )
 from trueattn.compat._transformers.invariance import make_row_invariant
 from trueattn.compat._transformers.layers import heeds_is_causal
@@ -29,6 +30,7 @@ from trueattn.compat._transformers.packing import explicit_packing
 from trueattn.compat._transformers.position_bias import as_diagonals, fuse_position_bias
 from trueattn.compat._transformers.watch import NAME, note_call
 from trueattn.torch._conventions import check_rank, mask_or_bias
+from trueattn.torch._operators.dropout_words import check_seed
 
 __all__ = ["fuse_position_bias", "make_row_invariant"]
 
@@ -38,8 +40,6 @@ _REFUSED = {"head_mask": "scales the weights", "block_table": "reads a paged cac
 
 def _refuse_the_impossible(keywords: dict[str, Any], mask: Tensor | None) -> None:
     advice = f"which trueattn cannot do; {_ADVICE}"
-    if keywords.get("output_attentions"):
-        raise NotImplementedError(f"output_attentions returns the weights, {advice}")
     is_paged = type(keywords.get("cache")).__name__.startswith("Paged") or "read_index" in keywords
     if is_paged and paged.STEP not in keywords:
         raise NotImplementedError(f"cache is paged, and the layer has not updated it, {advice}")
@@ -100,10 +100,12 @@ def _selected_keys(indices: Any, q_len: int, kv_len: int) -> Tensor:
     return selected.scatter(-1, slots, True)[..., :kv_len]
 
 
-def _with_sink_per_query(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+def _share_of_keys(lse: Tensor, sinks: Tensor) -> Tensor:
     """One more logit, of no value, leaves the keys this share of each row's weight."""
-    share = torch.sigmoid(lse - sinks.squeeze(-1))
-    return (out * share.mT[..., None]).to(out.dtype)
+    check_rank("sinks", sinks, "(batch, heads, queries, 1)", 4, 4)
+    if sinks.shape[-1] != 1:
+        raise ValueError(f"sinks has shape {tuple(sinks.shape)}; expected one for each query")
+    return torch.sigmoid(lse[..., None] - sinks)
 
 
 def _attention_forward(
@@ -122,7 +124,7 @@ def _attention_forward(
     sinks: Tensor | None = None,
     indices: Tensor | None = None,
     **keywords: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """transformers' attention interface: (B, H, L, D) in, (B, L, H, D) out.
 
     As in eager attention, a mask already holds causality and the window, so `is_causal` and
@@ -144,7 +146,10 @@ def _attention_forward(
     _, bias = mask_or_bias("position_bias", given, q)
     terms = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
 
+    gives_weights = weights.are_asked_for(module, keywords)
     if paged.STEP in keywords:
+        if gives_weights:
+            raise NotImplementedError(f"output_attentions is set for a paged cache; {_ADVICE}")
         if biases or any(x is not None for x in (attention_mask, bias, sinks, indices)):
             raise NotImplementedError(
                 f"{type(module).__name__} has a mask, a bias or a selection of keys of its own, "
@@ -171,13 +176,18 @@ def _attention_forward(
     if biases:
         options.update(tables.as_options(biases, q, kv_len, options))
 
-    if sinks is None:
-        return routes.attend(q, k, v, attention_mask, options, keywords), None
-    check_rank("sinks", sinks, "(batch, heads, queries, 1)", 4, 4)
-    if sinks.shape[-1] != 1:
-        raise ValueError(f"sinks has shape {tuple(sinks.shape)}; expected one for each query")
-    out, lse = routes.attend(q, k, v, attention_mask, options, keywords)
-    return _with_sink_per_query(out, lse, sinks), None
+    if gives_weights and dropout > 0:
+        options["seed"] = check_seed(None, q.device)
+    out = routes.attend(q, k, v, attention_mask, options, keywords)
+    found = weights.of_layer(q, k, options) if gives_weights else None
+    if sinks is not None:
+        out, lse = out
+        share = _share_of_keys(lse, sinks)
+        out, found = (
+            (out * share.transpose(1, 2)).to(out.dtype),
+            found if found is None else found * share,
+        )
+    return out, found if found is None else found.to(out.dtype)
 
 
 transformers.AttentionInterface.register(NAME, _attention_forward)

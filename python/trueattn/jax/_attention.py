@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from trueattn._arguments import read_flag
 from trueattn._arrays import Arrays
 from trueattn._operands import Inputs, form_of
+from trueattn.jax import _derivatives  # noqa: F401
 from trueattn.jax._backends.choice import chosen_name
 from trueattn.jax._call import Call, operand_axes, spec_of
 from trueattn.jax._functions.tracing import MaskMod, ScoreMod
@@ -37,7 +38,7 @@ class Options(TypedDict, total=False):
     kv_lengths: Integer | None
     q_segment_ids: Operand | None
     kv_segment_ids: Operand | None
-    scale: float | None
+    scale: float | Operand | None
     softcap: float | None
     alibi_slopes: Operand | None
     sinks: Operand | None
@@ -82,7 +83,7 @@ def attention(
     kv_lengths: Integer | None = None,
     q_segment_ids: Operand | None = None,
     kv_segment_ids: Operand | None = None,
-    scale: float | None = None,
+    scale: float | Operand | None = None,
     softcap: float | None = None,
     alibi_slopes: Operand | None = None,
     sinks: Operand | None = None,
@@ -97,9 +98,9 @@ def attention(
 ) -> Any:
     """Exact fused attention on any of JAX's platforms, with the same bits on every run.
 
-    It works under `jit`, `grad`, `vmap`, `remat`, `scan` and `shard_map`, and with batch, heads or
-    queries sharded. B stands for none to four batch axes of `q`, those that `vmap` adds included;
-    the batch axes of every other array broadcast to them.
+    It works under `jit`, `vmap`, `remat`, `scan`, `shard_map` and any two of `grad` and `jvp`, and
+    with batch, heads or queries sharded. B stands for none to four batch axes of `q`, those that
+    `vmap` adds included; the batch axes of every other array broadcast to them.
 
     Args:
         q: Queries, (B, T, H, D), of bfloat16, float16, float32 or float64.
@@ -116,9 +117,9 @@ def attention(
         kv_lengths: An int or (B): how many keys come before the padding.
         q_segment_ids: (B, T). A query sees the keys that have its id.
         kv_segment_ids: (B, S).
-        scale: The factor of q . k, by default 1 / sqrt(D). Static.
+        scale: The factor of q . k, by default 1 / sqrt(D). It may be traced, and is trainable.
         softcap: Bends a score x to softcap * tanh(x / softcap), before the bias. Static.
-        alibi_slopes: (B, H): each score loses slope * abs(p - j).
+        alibi_slopes: (B, H): each score loses slope * abs(p - j). Trainable.
         sinks: (B, H): a trainable logit that joins each row and has no value.
         dropout: The probability that a weight is dropped. Static.
         seed: Needed if dropout > 0: a PRNG key, an int in [0, 2**64) or a 0-d integer array.
@@ -139,7 +140,7 @@ def attention(
 
     Raises:
         TypeError, ValueError: While tracing, if an argument is wrong. The message names it.
-        NotImplementedError: For a forward-mode or second derivative, or one by `alibi_slopes`.
+        NotImplementedError: For a third derivative.
     """
     return attend(locals())
 

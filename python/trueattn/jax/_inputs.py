@@ -15,7 +15,9 @@ from jax import lax
 from trueattn._arguments import is_integer, origin_items, read_integer, read_scalars, read_seed
 from trueattn._arrays import Arrays
 from trueattn._operands import ARGUMENTS, COUNTS, REQUIRED, Scalars
+from trueattn._scale import check_scale, with_trained_scale
 from trueattn.jax._functions.tracing import with_functions
+from trueattn.jax._ops import OPS
 
 _INT32 = np.iinfo(np.int32)
 
@@ -28,6 +30,8 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         offset = np.asarray(offset, np.int32)
     if offset is not None and not is_integer(offset):
         offset, given["q_offsets"] = None, read_array("q_offset", offset)
+    if isinstance(given.get("scale"), jax.core.Tracer):
+        given["scales"] = given.pop("scale")
     for name in COUNTS:
         if is_integer(given.get(name)):
             given[name] = np.int32(min(max(int(given[name]), 0), _INT32.max))
@@ -42,6 +46,10 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
     )
     names = [name for name in ARGUMENTS if name in given or name in REQUIRED]
     arrays = {name: read_array(name, given.get(name)) for name in names}
+    if (scale := arrays.get("scales")) is not None:
+        check_scale(scale, jnp.issubdtype(scale.dtype, jnp.floating))
+        if jnp.issubdtype(arrays["q"].dtype, jnp.floating):
+            arrays["q"], arrays["scales"] = with_trained_scale(OPS, jnp.asarray(arrays["q"]), scale)
     seed = None if "seed" not in given else _read_seed(given["seed"])
     origin = _read_origin(given.get("dropout_origin"), arrays.get("q_starts"))
     if 0 < scalars.dropout < 1:

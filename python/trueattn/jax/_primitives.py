@@ -1,8 +1,8 @@
 """Attention as JAX primitives.
 
 `custom_vjp` would give a bias that `vmap` shares one gradient for each mapped element, and could
-not tell which gradients are wanted. So the derivative is a linear primitive, which can only be
-transposed, and its transpose is the backward pass.
+not tell which gradients are wanted. So each pass is a primitive, and `_derivatives` gives the
+rules that lead from one to another.
 """
 
 import functools
@@ -15,19 +15,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching, mlir, xla
 
 from trueattn._arguments import MAX_BATCH_AXES
 from trueattn._arrays import Arrays
-from trueattn._operands import OUTPUTS, REFUSED, TRAINED, primal, refuse_gradients, saved_outputs
+from trueattn._operands import (
+    OUTPUTS,
+    directions_of,
+    primal,
+)
 from trueattn.jax import _private
 from trueattn.jax._backends.choice import NATIVE_PLATFORMS, backend_for
 from trueattn.jax._call import Call, result_type
 from trueattn.jax._distributed import partitioning
 
 forward_p = Primitive("trueattn_forward")
-# From the tangents d_q, d_k and so on to d_out and d_lse. The backward pass goes the other way.
+# From t_q, t_k and so on to t_out and t_lse. With a second direction it gives second derivatives.
 tangent_p = Primitive("trueattn_tangent")
+# From d_out and d_lse to d_q, d_k and so on. With a direction it gives their tangents.
 backward_p = Primitive("trueattn_backward")
 
 
@@ -77,9 +82,12 @@ def _batch(
         raise ValueError(
             f"q has {batch_axes} batch axes, with those that vmap adds; expected at most {most}"
         )
-    whole = {"q", *OUTPUTS}
-    if primitive is tangent_p:
-        whole |= {x for x in TRAINED if (mapped.get(x), mapped.get(f"d_{x}")) != (None, None)}
+    whole, is_tangent = {"q", *OUTPUTS}, bool(directions_of(call.operands))
+    if is_tangent:
+        # An input keeps the shape of its tangents and of its gradient, which transposing swaps.
+        moving = {primal(name) for name in call.operands if name != primal(name)}
+        whole |= moving & {primal(name) for name, dim in mapped.items() if dim is not None}
+        whole |= set(map(primal, call.results))
     for name, array in arrays.items():
         if mapped[name] is not None:
             arrays[name] = jnp.moveaxis(array, mapped[name], 0)
@@ -87,60 +95,20 @@ def _batch(
             arrays[name] = batching.broadcast(array, axis.size, 0, axis.explicit_mesh_axis)
         else:
             arrays[name] = lax.expand_dims(array, (0,))
-    if primitive is backward_p:
+    if primitive is backward_p and not is_tangent:
         call = replace(call, separate_axes=call.separate_axes + 1)
     return list(bind(primitive, call, arrays, call.results).values()), [0] * len(call.results)
 
 
-def _jvp(operands: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[Any]]:
-    inputs = call.named(operands)
-    moving = {
-        f"d_{name}": tangent
-        for name, tangent in call.named(tangents).items()
-        if type(tangent) is not ad.Zero and jnp.issubdtype(inputs[name].dtype, jnp.floating)
-    }
-    for name in REFUSED:
-        if f"d_{name}" in moving:
-            raise NotImplementedError(
-                f"attention has no derivative by {name}; pass it through jax.lax.stop_gradient"
-            )
-    refuse_gradients(map(primal, moving), call.form, "pass it through jax.lax.stop_gradient")
-    saved = saved_outputs(inputs["q"])
-    outputs = bind(forward_p, call, inputs, [x for x in OUTPUTS if x in (*saved, *call.results)])
-    # The other outputs feed only the backward pass, whose own derivative raises.
-    names = [f"d_{name}" for name in ("out", "lse") if name in call.results]
-    arrays = inputs | {name: outputs[name] for name in saved} | moving
-    moved = bind(tangent_p, call, arrays, names) if moving else {}
-    return [outputs[name] for name in call.results], [
-        moved.get(f"d_{name}", ad.Zero(jax.typeof(outputs[name]).to_tangent_aval()))
-        for name in call.results
-    ]
-
-
-def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
-    named = call.named(operands)
-    wanted = [name for name, operand in named.items() if ad.is_undefined_primal(operand)]
-    arrays = {name: operand for name, operand in named.items() if name == primal(name)}
-    for name, cotangent in zip(call.results, cotangents, strict=True):
-        if type(cotangent) is not ad.Zero:
-            arrays[name] = cotangent
-    if "d_out" not in arrays:
-        if "d_lse" not in arrays:
-            return [None] * len(operands)
-        arrays["d_out"] = jnp.zeros_like(arrays["out"])
-    gradients = bind(backward_p, call, arrays, wanted)
-    return [gradients.get(name) for name in call.operands]
-
-
 def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
-    """Results that nothing reads are not computed. The forward kernel always writes `out`."""
+    """Results that nothing reads are not computed. A kernel always writes `out`, or its tangent."""
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
     kept = {
         name: variable
         for name, variable, is_used in zip(call.results, equation.outvars, used, strict=True)
-        if is_used or name == "out"
+        if is_used or primal(name) == "out"
     }
     params = {"call": replace(call, results=tuple(kept))}
     return [True] * len(equation.invars), equation.replace(
@@ -148,27 +116,12 @@ def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     )
 
 
-def _no_forward_mode(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError("attention has no forward-mode derivative; use jax.grad or jax.vjp")
-
-
-def _no_second_order(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError("attention has no second derivative")
-
-
 for _primitive in (forward_p, tangent_p, backward_p):
     _primitive.multiple_results = True
     _primitive.def_abstract_eval(_abstract_eval)
-    _private.set_batching_rule(_primitive, functools.partial(_batch, _primitive))
-    ad.primitive_jvps[_primitive] = _jvp if _primitive is forward_p else _no_second_order
-
-for _primitive in (forward_p, backward_p):
     _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+    _private.set_batching_rule(_primitive, functools.partial(_batch, _primitive))
     _private.set_dead_code_rule(_primitive, _drop_unused)
     _private.lower_with_devices(_primitive)
     for _platform in (*NATIVE_PLATFORMS, "tpu", None):
         mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
-
-tangent_p.def_impl(_no_forward_mode)
-mlir.register_lowering(tangent_p, _no_forward_mode)
-ad.primitive_transposes[tangent_p] = _transpose

@@ -13,7 +13,7 @@ from trueattn.torch._distributed import dtensor
 from trueattn.torch._functions.tracing import MaskMod, ScoreMod, with_functions
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally, record
-from trueattn.torch._operators.inputs import read_inputs, split_offset
+from trueattn.torch._operators.inputs import read_inputs, split_offset, with_scale
 from trueattn.torch._runtime import is_dtensor, is_on_tpu
 
 
@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
     kv_lengths: int | Tensor | None
     q_segment_ids: Tensor | None
     kv_segment_ids: Tensor | None
-    scale: float | None
+    scale: float | Tensor | None
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     mask_mod: MaskMod | None
 
 
-_KEYWORDS = tuple(Options.__annotations__)
+KEYWORDS = tuple(Options.__annotations__)
 
 
 @overload
@@ -78,7 +78,7 @@ def attention(
     kv_lengths: int | Tensor | None = None,
     q_segment_ids: Tensor | None = None,
     kv_segment_ids: Tensor | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -110,9 +110,10 @@ def attention(
         kv_lengths: An int or (B). Keys from that index on are padding.
         q_segment_ids: (B, T). A key is visible if its id equals the query's.
         kv_segment_ids: (B, S).
-        scale: Multiplies the products of q and k; 1 / sqrt(D) by default.
+        scale: Multiplies the products of q and k; 1 / sqrt(D) by default. A 0-d tensor may stand
+            for the number, and is trainable.
         softcap: Turns a score x into softcap * tanh(x / softcap), before the bias.
-        alibi_slopes: (B, H). Subtracts slope * abs(p - j).
+        alibi_slopes: (B, H). Subtracts slope * abs(p - j). Trainable.
         sinks: (B, H). One more logit for each row, with no value. Trainable.
         dropout: The probability of dropping a weight. There is no training switch.
         seed: An int in [0, 2**64) or a 0-d tensor. None draws from the device's generator.
@@ -142,9 +143,9 @@ def attention(
         page_table=page_table,
     )  # fmt: skip
     numbers: tuple[Any, ...] = (causal, window, offset, scale, softcap, dropout, row_invariant)
-    if score_mod is not None or mask_mod is not None:
+    if score_mod is not None or mask_mod is not None or isinstance(scale, Tensor):
         try:
-            given, numbers = with_functions(given, numbers, score_mod, mask_mod)
+            given, numbers = with_functions(*with_scale(given, numbers), score_mod, mask_mod)
         except Exception as error:
             return _as_returned(_fail(error, q, k, v), return_lse)
     return _call(given, numbers, seed, dropout_origin, return_lse)
@@ -215,7 +216,7 @@ def packed_attention(
     try:
         if q_starts is None:
             raise TypeError("q_starts is None; expected a tensor of N + 1 cumulative counts")
-        given, numbers = split_options("packed_attention", _KEYWORDS, q, k, v, dict(options))
+        given, numbers = split_options("packed_attention", KEYWORDS, q, k, v, dict(options))
     except Exception as error:
         return _as_returned(_fail(error, q, k, v), return_lse)
     given = replaced(given, q_starts=q_starts, kv_starts=kv_starts)
@@ -230,7 +231,7 @@ def split_options(
         if name not in keywords:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
     offset, q_offsets = split_offset(options.get("q_offset"))
-    given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets}
+    given = {**options, "q": q, "k": k, "v": v, "q_offset": q_offsets, "scale": None}
     inputs = Inputs(*[given.get(spec.keyword) for spec in INPUTS.values()])
     numbers = (
         options.get("causal", False),
@@ -241,7 +242,9 @@ def split_options(
         options.get("dropout", 0.0),
         options.get("row_invariant", False),
     )
-    return with_functions(inputs, numbers, options.get("score_mod"), options.get("mask_mod"))
+    return with_functions(
+        *with_scale(inputs, numbers), options.get("score_mod"), options.get("mask_mod")
+    )
 
 
 def _as_returned(results: Sequence[Tensor], return_lse: Any) -> Tensor | tuple[Tensor, Tensor]:
@@ -284,8 +287,4 @@ def _attend(
         from trueattn.torch._tpu.attention import attend  # It imports JAX.
 
         return attend(inputs, scalars, seed, origin, lse)  # type: ignore[no-any-return]
-    if scalars.dropout > 0:
-        origin = dropout_words.check_origin(origin, q.device, inputs.q_starts)
-        seed = dropout_words.check_seed(seed, q.device)
-        inputs = replaced(inputs, **dropout_words.words_of(inputs, seed, origin))
-    return attend_locally(inputs, scalars, lse)
+    return attend_locally(dropout_words.with_words(inputs, scalars, seed, origin), scalars, lse)

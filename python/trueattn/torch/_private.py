@@ -7,7 +7,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -152,6 +152,14 @@ def is_in_dual_level() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def has_tangent(tensor: Tensor | None) -> bool:
+    return (
+        tensor is not None
+        and is_in_dual_level()
+        and forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
 def is_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 
@@ -169,6 +177,28 @@ is_legacy_batched: Callable[[Tensor], bool] = _find(
     "_C._functorch.is_legacy_batchedtensor", lambda tensor: False
 )
 _interpreters = _find("_C._functorch.get_interpreter_stack", list)
+
+
+def map_legacy_batch(rule: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
+    """Applies rule(size, dims, *arguments), a vmap rule, to the innermost level of such tensors."""
+    level = torch._C._vmapmode_increment_nesting() - 1  # type: ignore[attr-defined]
+    torch._C._vmapmode_decrement_nesting()  # type: ignore[attr-defined]
+    for level in range(level, -1, -1):  # noqa: B020
+        # A tensor without that level would get an axis of the size that is passed.
+        plain = {
+            at: own
+            for at, x in enumerate(arguments)
+            if isinstance(x, Tensor)
+            and is_legacy_batched(x)
+            and len(own := torch._remove_batch_dim(x, level, 0, 0))
+        }
+        if plain:
+            dims = [0 if at in plain else None for at in range(len(arguments))]
+            results = rule(
+                len(plain[min(plain)]), dims, *[plain.get(at, x) for at, x in enumerate(arguments)]
+            )
+            return [torch._add_batch_dim(x, 0, level) for x in results]
+    raise NotImplementedError("the batch of gradients is empty; expected at least one")
 
 
 def active_transforms() -> list[str]:

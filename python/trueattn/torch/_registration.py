@@ -1,13 +1,13 @@
 """Defines operators that autograd, `torch.func`, `torch.compile` and `torch.export` all handle.
 
 `torch.library.custom_op` fails under `torch.func.grad` and gives zeros in forward mode, and an
-`autograd.Function` around it cannot be compiled if it refuses forward mode. So these operators have
-an Autograd kernel of their own which, like a built-in operator's, serves one level of nested
-transforms and hands the call down to the next.
+`autograd.Function` around it cannot be compiled if it has a rule for forward mode. So these
+operators have an Autograd kernel of their own which, like a built-in operator's, serves one level
+of nested transforms and hands the call down to the next.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,38 +18,44 @@ from trueattn.torch._runtime import exports_to_onnx, readable
 Operator = Callable[..., Sequence[Tensor]]
 
 _LIBRARY = torch.library.Library("trueattn", "FRAGMENT")
-_WAY_OUT = (
-    "Use PyTorch's own function for the forward call: for attention, outside "
-    "trueattn.torch.patch() and under sdpa_kernel(SDPBackend.MATH)"
-)
 
 
-class FirstOrder(_private.SingleLevelFunction):
-    """Calls `run(*arguments)`. Every derivative raises, until a subclass gives `backward`."""
+class OneLevel(_private.SingleLevelFunction):
+    """An autograd.Function for an operator's Autograd kernel."""
 
     apply: Callable[..., Any]
 
     @staticmethod
-    def forward(ctx: Any, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return _private.compiled_autograd_key(ctx)  # type: ignore[no-any-return]
+
+
+class _Refused(OneLevel):
+    @staticmethod
+    def forward(ctx: Any, message: str, run: Operator, *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.message = message
         return tuple(run(*arguments))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError(
-            "trueattn has no second derivatives, and a gradient that it computed is being "
-            f"differentiated. {_WAY_OUT}"
-        )
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        raise NotImplementedError(ctx.message)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError(
-            "trueattn has no forward-mode derivatives, and an input or a cotangent has a tangent. "
-            f"{_WAY_OUT}"
-        )
+    jvp = backward
 
-    @staticmethod
-    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
-        return _private.compiled_autograd_key(ctx)  # type: ignore[no-any-return]
+
+def refusing(message: str) -> Operator:
+    """The `autograd` of an operator whose every derivative raises."""
+
+    def record(run: Operator, *groups: Any) -> Sequence[Tensor]:
+        tensors = [
+            x
+            for group in groups
+            for x in (group if isinstance(group, tuple) else [group])
+            if isinstance(x, Tensor)
+        ]
+        return _Refused.apply(message, lambda *_: run(*groups), *tensors)  # type: ignore[no-any-return]
+
+    return record
 
 
 def needs_gradient(*arguments: object) -> bool:
@@ -125,15 +131,14 @@ def define(
     kernel: Operator,
     fake: Operator,
     vmap: Callable[..., Sequence[Tensor]],
-    autograd: Operator | Literal["refuse", "none"],
+    autograd: Operator | None,
     formula: Operator | None = None,
 ) -> Operator:
     """Defines `torch.ops.trueattn.<name>`, which returns a list of tensors.
 
     The result, and each function given here, takes the schema's groups. `vmap(size, dims, *groups)`
     gets the mapped axes in groups too, and returns tensors mapped along axis 0.
-    `autograd(run, *groups)` records `run(*groups)`. With "refuse" every derivative raises, and
-    "none" is for operators that have no float input.
+    `autograd(run, *groups)` records `run(*groups)`. It is None if no input is a float.
     `formula` computes the same with PyTorch's operators, for export to ONNX.
     """
     _LIBRARY.define(f"{name}({schema.text}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
@@ -146,21 +151,24 @@ def define(
         if formula is not None and exports_to_onnx():
             return formula(*schema.unflatten(flat))
         with _private.allow_single_level_functions():
-            if isinstance(autograd, str):
-                return FirstOrder.apply(_below_autograd(flat_operator), *flat)  # type: ignore[no-any-return]
+            assert autograd is not None
             return autograd(_below_autograd(operator), *schema.unflatten(flat))
 
-    def vmap_rule(info: Any, in_dims: Any, *flat: Any) -> tuple[list[Tensor], list[int]]:
+    def mapped(size: int, in_dims: Any, *flat: Any) -> list[Tensor]:
         for parameter, argument in zip(schema.names, flat, strict=False):
             if isinstance(argument, Tensor):
                 readable(parameter, argument)
         dims = schema.unflatten(in_dims, are_dims=True)
-        results = list(vmap(info.batch_size, dims, *schema.unflatten(flat)))
+        return list(vmap(size, dims, *schema.unflatten(flat)))
+
+    def vmap_rule(info: Any, in_dims: Any, *flat: Any) -> tuple[list[Tensor], list[int]]:
+        results = mapped(info.batch_size, in_dims, *flat)
         return results, [0] * len(results)
 
     device_kernel = _private.disable_compiler(lambda *flat: kernel(*schema.unflatten(flat)))
     _LIBRARY.impl(name, device_kernel, "CompositeExplicitAutograd")
-    if autograd != "none":
+    _LIBRARY.impl(name, lambda *flat: _private.map_legacy_batch(mapped, flat), "Batched")
+    if autograd is not None:
         _LIBRARY.impl(name, _private.disable_compiler(autograd_kernel), "Autograd")
     torch.library.register_fake(
         f"trueattn::{name}", lambda *flat: fake(*schema.unflatten(flat)), lib=_LIBRARY

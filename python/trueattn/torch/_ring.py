@@ -13,9 +13,9 @@ from trueattn._distributed.layout import Order, Ring
 from trueattn._operands import Inputs, Scalars
 from trueattn.torch._attention import Options, split_options
 from trueattn.torch._distributed import comparison, ring_operators
-from trueattn.torch._distributed.ring_operators import ARRAY_OPS
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.inputs import read_inputs, refuse_dtensors
+from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import check_devices, is_dtensor, readable
 
 _KEYWORDS = tuple(Options.__annotations__)

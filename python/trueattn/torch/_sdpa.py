@@ -12,21 +12,17 @@ from trueattn._arguments import MAX_BATCH_AXES, read_flag, read_real
 from trueattn._operands import Inputs
 from trueattn.torch import _jagged, _private, _shortcut
 from trueattn.torch._attention import attention, packed_attention
-from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias, without_autocast
+from trueattn.torch._conventions import check_rank, heads_first, mask_or_bias
 from trueattn.torch._distributed import dtensor
-from trueattn.torch._operators.attention import allow_fallback_gradients
-from trueattn.torch._operators.fallback_gradients import Notify
 from trueattn.torch._operators.inputs import autocast
 from trueattn.torch._registration import needs_gradient
 from trueattn.torch._ring import ring_attention
 from trueattn.torch._runtime import (
-    cast,
     check_devices,
     is_dtensor,
     is_known,
     readable,
     snapshot,
-    to_device,
 )
 
 
@@ -108,23 +104,23 @@ class _AfterSubclasses(TorchFunctionMode):
         return attend(Call(*args, **(kwargs or {})))
 
 
-def attend(call: Call, *, ends_align: bool = False, notify: Notify | None = None) -> Tensor:
+def attend(call: Call, *, ends_align: bool = False) -> Tensor:
     """Computes a call in which no subclass wants a say.
 
     With `ends_align`, `is_causal` lets the last query see the last key, and not the first the
-    first. With `notify`, the backward pass may turn to `fallback_gradients`.
+    first.
     """
     query, key, value = call[:3]
     if type(query) is type(key) is type(value) is Tensor:
         out = None if ends_align or torch.compiler.is_compiling() else _by_shortcut(call)
-        return _attend_or_explain(call, ends_align, notify) if out is None else out
+        return _attend_or_explain(call, ends_align) if out is None else out
     if any(_jagged.is_jagged(x) for x in (query, key, value)):
         layout = _jagged.read_layout(query, key, value, call.attn_mask)
         values = Call(query.values(), key.values(), value.values(), *call[3:])
-        return _jagged.nest_like(query, _attend(values, ends_align, notify, layout))
+        return _jagged.nest_like(query, _attend(values, ends_align, layout))
     try:
         with dtensor.errors_reach_all_ranks(query, key, value):
-            return _attend_or_explain(call, ends_align, notify)
+            return _attend_or_explain(call, ends_align)
     except Exception as error:
         if not torch.compiler.is_compiling():
             raise
@@ -155,9 +151,9 @@ def _by_shortcut(call: Call) -> Tensor | None:
     return out
 
 
-def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> Tensor:
+def _attend_or_explain(call: Call, ends_align: bool) -> Tensor:
     try:
-        return _attend(call, ends_align, notify)
+        return _attend(call, ends_align)
     except RuntimeError:
         # PyTorch makes no view of a freed tensor. To ask beforehand would slow every call.
         for name, tensor in zip(Call._fields[:4], call[:4], strict=True):
@@ -166,15 +162,9 @@ def _attend_or_explain(call: Call, ends_align: bool, notify: Notify | None) -> T
         raise
 
 
-def _attend(
-    call: Call, ends_align: bool, notify: Notify | None, pack: dict[str, Any] | None = None
-) -> Tensor:
+def _attend(call: Call, ends_align: bool, pack: dict[str, Any] | None = None) -> Tensor:
     """`pack` holds the keywords of `packed_attention`, if the tokens are packed sequences."""
     _check_tensors(call)
-    if isinstance(call.scale, Tensor) and (
-        torch.compiler.is_compiling() or _private.is_subclass_like(call.scale)
-    ):
-        return _attend_with_scaled_query(call, ends_align, notify, pack)
     query, attn_mask = call.query, call.attn_mask
     causal = read_flag("is_causal", call.is_causal)
     # Known by its attribute, because importing CausalBias loads the whole compiler.
@@ -185,7 +175,7 @@ def _attend(
     dropout = read_real("dropout_p", _number("dropout_p", call.dropout_p))
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout_p is {dropout}; expected a probability in [0, 1]")
-    scale, enable_gqa = _number("scale", call.scale), read_flag("enable_gqa", call.enable_gqa)
+    scale, enable_gqa = _read_scale(call.scale), read_flag("enable_gqa", call.enable_gqa)
 
     q, k, v = (x if x.ndim > 2 else x[None] for x in (query, call.key, call.value))
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
@@ -228,8 +218,6 @@ def _attend(
         scale=scale,
         dropout=dropout if dropout < 1 else 0.0,
     )
-    if notify is not None:
-        allow_fallback_gradients(out, notify)
     out = out if dropout < 1 else out * 0
     if len(batch) > MAX_BATCH_AXES:
         out = out.reshape(*batch, *out.shape[-3:])
@@ -237,23 +225,14 @@ def _attend(
     return out if max(query.ndim, call.key.ndim, call.value.ndim) > 2 else out[0]
 
 
-def _attend_with_scaled_query(
-    call: Call, ends_align: bool, notify: Notify | None, pack: dict[str, Any] | None
-) -> Tensor:
-    """The kernels take a constant, so a scale whose value is not known yet goes into the query."""
-    _check_constant("scale", call.scale)
-    scale = to_device("scale", call.scale, call.query.device)
-    q, k, v = _read_types(call)
-    dtype = q.dtype
-    if dtype in (torch.bfloat16, torch.float16):  # In 16 bits the product would round or overflow.
-        q, k, v = (
-            cast(name, x, torch.float32) for name, x in (("query", q), ("key", k), ("value", v))
-        )
-    if q.is_floating_point():
-        q = readable("query", q) * scale
-    with without_autocast(q):
-        scaled = Call(q, k, v, call.attn_mask, call.dropout_p, call.is_causal, 1.0, call.enable_gqa)
-        return _attend(scaled, ends_align, notify, pack).to(dtype)
+def _read_scale(scale: Any) -> Any:
+    """One whose value is not known yet stays a tensor."""
+    if isinstance(scale, Tensor) and (
+        torch.compiler.is_compiling() or _private.is_subclass_like(scale)
+    ):
+        _check_constant("scale", scale)
+        return scale if scale.is_floating_point() else scale.float()
+    return _number("scale", scale)
 
 
 def _attend_dtensors(q: Any, k: Tensor, v: Tensor, **options: Any) -> Tensor:

@@ -18,19 +18,27 @@ from trueattn._operands import (
     INPUTS,
     OUTPUTS,
     PADDED,
+    SECOND,
+    TANGENTS,
     Scalars,
+    Tangents,
+    directions_of,
     form_of,
+    named,
     pick,
+    primal,
 )
-from trueattn.jax._call import layout_of, reshaped
+from trueattn.jax._call import layout_of, reshaped, result_type
 
 _REALS = ("scale", "softcap", "dropout", "constants")
+# Before the names of the forward tangent's results, in its custom call.
+_RESULT = "result_"
 _HOW_TO_EXPORT = "To export, trace inside trueattn.jax.use_backend('xla')"
 
 
 def _register_handlers() -> None:
     library = ctypes.CDLL(_native.__file__)
-    for kernel in ("forward", "backward", "dropout_words"):
+    for kernel in ("forward", "backward", "tangent", "backward_tangent", "dropout_words"):
         cpu, cuda, load = (
             jax.ffi.pycapsule(library[f"trueattn_xla_{kernel}_{handler}"])
             for handler in ("cpu", "cuda", "load")
@@ -53,6 +61,29 @@ class NativeBackend:
 
     def backward(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
         return self._run("backward", arrays, scalars, results)
+
+    def tangent(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        point = {name: x for name, x in arrays.items() if name == primal(name)}
+
+        def of_outputs(directions: Arrays) -> Arrays:
+            """Always all of them, so that XLA can merge equal calls."""
+            avals = {name: jax.typeof(point[name]) for name in ("q", "v")}
+            names = ["out", "lse", *{"out_residue"} & point.keys()]
+            types = {_RESULT + name: result_type(name, avals, 0) for name in names}
+            made = self._run("tangent", point | directions, scalars, types)
+            return {f"t_{name}": made[_RESULT + name] for name in names}
+
+        def along(prefix: str) -> Arrays:
+            return of_outputs(named(TANGENTS, pick([prefix + x for x in TANGENTS], arrays)))
+
+        made = along("")
+        if "d_out" in arrays:
+            return self._run("backward_tangent", arrays | made, scalars, results)
+        if SECOND in directions_of(arrays):
+            made = of_outputs(
+                arrays | {"t_lse": made["t_lse"], f"{SECOND}t_lse": along(SECOND)["t_lse"]}
+            )
+        return {name: made[name] for name in results}
 
     def dropout_words(
         self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int, starts: Arrays
@@ -112,9 +143,17 @@ class NativeBackend:
     ) -> int:
         layouts = {name: layout_of(x, device) for name, x in avals.items()}
         inputs, outputs = pick(INPUTS, layouts), pick(OUTPUTS, layouts)
+        along = tuple(
+            pick([prefix + x for x in Tangents._fields], layouts) for prefix in directions_of(avals)
+        )
         if "d_out" in avals:
             gradients = pick(COTANGENTS + GRADIENTS, layouts)
-            return _native.attention_backward_workspace(inputs, scalars, outputs, gradients, 0)
+            return _native.attention_backward_workspace(
+                inputs, scalars, outputs, gradients, along, 0
+            )
+        if along:
+            results = pick([_RESULT + name for name in OUTPUTS], layouts)
+            return _native.attention_tangent_workspace(inputs, scalars, outputs, along, results, 0)
         return _native.attention_forward_workspace(inputs, scalars, outputs, 0)
 
 

@@ -19,6 +19,12 @@ class Backend(Protocol):
     def backward(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
         """`arrays` holds the inputs, the saved outputs, `d_out` and perhaps `d_lse`."""
 
+    def tangent(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        """That of the backward pass if `arrays` holds `d_out`, else that of the forward pass.
+
+        It also holds the inputs, the saved outputs, and tangents with their inputs' shapes.
+        """
+
     def dropout_words(
         self, seeds: Any, origins: Any, heads: int, q_len: int, kv_len: int, starts: Arrays
     ) -> Arrays:

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from trueattn._arrays import Array, Arrays
-from trueattn.jax._backends.tiled import softmax
+from trueattn._operands import Scalars
+from trueattn.jax._backends.tiled import softmax, tangents
 from trueattn.jax._backends.tiled.backend import Problem, TiledBackend
 from trueattn.jax._backends.tiled.operands import TOKENS, ByAxis, Stack
 from trueattn.jax._backends.tiled.tile import Tile, unfused
@@ -25,6 +26,9 @@ _TILE_SIZE = 512
 
 
 class XlaBackend(TiledBackend):
+    def tangent(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        return tangents.run(self, arrays, scalars, results)
+
     def forward_kernel(self, problem: Problem, results: Mapping[str, Stack]) -> Arrays:
         walk = _Walk(problem)
 

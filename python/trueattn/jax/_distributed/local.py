@@ -13,7 +13,7 @@ from jax import lax
 from trueattn._arrays import Arrays
 from trueattn._distributed import ring
 from trueattn._distributed.layout import Chunk, Ring, join_dropout_words, place_queries
-from trueattn._operands import Scalars, axis_from_end, key_count, saved_outputs
+from trueattn._operands import Scalars, axis_from_end, directions_of, key_count, saved_outputs
 from trueattn.jax._backends.protocol import Backend
 from trueattn.jax._call import Call, operand_axes, reshaped, result_type
 from trueattn.jax._ops import OPS
@@ -67,11 +67,12 @@ def _has_key_heads(name: str) -> bool:
 def _run(
     call: Call, backend: Backend, arrays: Arrays, scalars: Scalars, wanted: Collection[str]
 ) -> Arrays:
-    """The backward pass if `arrays` holds `d_out`, else the forward pass."""
+    """The backward pass if `arrays` holds `d_out`, else the forward pass, or its tangent."""
     avals = {name: jax.typeof(array) for name, array in arrays.items()}
     results = {name: result_type(name, avals, call.separate_axes) for name in wanted}
+    is_tangent = bool(directions_of(arrays))
     if "d_out" not in arrays:
-        return backend.forward(arrays, scalars, results)
+        return (backend.tangent if is_tangent else backend.forward)(arrays, scalars, results)
     # Back ends give each pack its own gradient of the keys and values.
     batch = avals["q"].shape[:-3]
     each = {
@@ -79,7 +80,9 @@ def _run(
         for name, x in results.items()
         if name in ("d_k", "d_v") and call.form.packed and x.shape[:-3] != batch
     }
-    gradients = backend.backward(arrays, scalars, results | each)
+    gradients = (backend.tangent if is_tangent else backend.backward)(
+        arrays, scalars, results | each
+    )
     for name in each:
         shared = [axis for axis, size in enumerate(batch) if results[name].shape[axis] != size]
         total = OPS.widen(gradients[name]).sum(shared, keepdims=True)
@@ -102,6 +105,8 @@ def _attend(call: Call, backend: Backend, split: Split, arrays: Arrays) -> Array
         first_head = _index(split.heads) * arrays["q"].shape[-2]
         arrays["head_origin"] = first_head.reshape([1] * arrays["entry_numbers"].ndim)
     if call.ring is not None:
+        if directions_of(arrays):
+            raise NotImplementedError(ring.NO_TANGENTS)
         device = _RingDevice(functools.partial(_run, call, backend), call.ring, call.ring_axis)
         chunks = (call.ring.chunks(device.rank, length) for length in (q_len, kv_len))
         arrays = _with_dropout_words(call, backend, split, arrays, *chunks)

@@ -15,7 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from trueattn._distributed.layout import PAIRWISE
-from trueattn._operands import primal
+from trueattn._operands import TRAINED, primal
 from trueattn.jax import _private
 from trueattn.jax._backends.protocol import Backend
 from trueattn.jax._call import Call, operand_axes, spec_of
@@ -101,7 +101,7 @@ class _Factors:
         for name, factors in zip(self.names, self.of_arrays, strict=True):
             splits = [chosen.get(factor or "", ()) for factor in factors]
             specs.append(PartitionSpec(*(axes or None for axes in splits)))
-            if name in self.call.results and name != primal(name):
+            if name in self.call.results and primal(name) in TRAINED:
                 lacking = set().union(*chosen.values()).difference(*splits)
                 sums[name] = tuple(axis for axis in mesh.axis_names if axis in lacking)
         return specs, Split(heads, chosen.get("T", ()), picks_key_head, sums)

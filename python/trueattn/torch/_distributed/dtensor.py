@@ -19,11 +19,11 @@ from trueattn._distributed.layout import Chunk, Order, Ring, pad_for_ring, place
 from trueattn._operands import INPUTS, TABLES, Inputs, Scalars, axes_of, form_of_inputs, named
 from trueattn.torch._distributed import agreement, comparison, ring_operators
 from trueattn.torch._distributed.comparison import Dropout
-from trueattn.torch._distributed.ring_operators import ARRAY_OPS
 from trueattn.torch._functions.tracing import entry_numbers
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
 from trueattn.torch._operators.inputs import refuse_dtensors
+from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import is_dtensor
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trueattn._arrays import ArrayOps, Arrays
+from trueattn._arrays import Arrays
 from trueattn._distributed import ring
 from trueattn._distributed.layout import Chunk, Order, Ring, is_split, join_dropout_words
 from trueattn._operands import (
@@ -28,20 +28,10 @@ from trueattn.torch._distributed.agreement import check_ranks_agree, describe_ca
 from trueattn.torch._operators import dropout_words, kernels
 from trueattn.torch._operators.attention import Operators
 from trueattn.torch._operators.kernels import Rows
+from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import readable
 
 State = TypeVar("State")
-
-ARRAY_OPS = ArrayOps(
-    xp=torch,
-    cast=lambda tensor, dtype: tensor.to(dtype),
-    round=lambda tensor, dtype: tensor.to(dtype).to(tensor.dtype),
-    detach=lambda tensor: tensor.detach(),
-    arange=lambda count, like: torch.arange(count, device=like.device),
-    pad=lambda tensor, axis, count: torch.nn.functional.pad(
-        tensor, (0, 0) * (-1 - axis) + (0, count)
-    ),
-)
 
 # These speak of the whole sequence, so all ranks must hold the same values. Tables may be
 # too large to compare.
@@ -176,6 +166,7 @@ _OPERATORS = Operators(
     _check,
     _forward,
     _backward,
+    refusal=ring.NO_TANGENTS,
 )
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import Layout
-from trueattn.torch._conventions import score_dtype
-from trueattn.torch._private import example_value
-from trueattn.torch._registration import FirstOrder, Operator, Schema, define, needs_gradient
+from trueattn.torch._conventions import score_dtype, without_autocast
+from trueattn.torch._private import example_value, has_tangent, is_in_dual_level
+from trueattn.torch._registration import OneLevel, Operator, Schema, define, needs_gradient
 from trueattn.torch._runtime import (
     check_devices,
     context,
@@ -90,7 +90,7 @@ class Layer(Generic[Arguments]):
             kernel=self._backward_kernel,
             fake=self._backward_fake,
             vmap=self._backward_vmap,
-            autograd="refuse",
+            autograd=self._backward_autograd,
         )
 
     def new_outputs(self, call: Arguments) -> list[Tensor]:
@@ -100,7 +100,10 @@ class Layer(Generic[Arguments]):
         raise NotImplementedError
 
     def formula(self, call: Arguments) -> list[Tensor]:
-        """The outputs by PyTorch's operators, for export to ONNX. A note may hold anything."""
+        """The outputs by PyTorch's operators, for ONNX and for all derivatives but the first.
+
+        A note may hold anything.
+        """
         raise NotImplementedError
 
     def sharding(self, call: Arguments) -> Sharding:
@@ -115,6 +118,10 @@ class Layer(Generic[Arguments]):
     def saves_result(self, call: Arguments) -> bool:
         """Whether the backward pass gets the result in place of the input."""
         return False
+
+    def constants(self, call: Arguments) -> Sequence[Tensor | None]:
+        """What the backward pass keeps for the formula, of the tensors that are not trainable."""
+        return [None] * (len(self.tensors) - self.trainable)
 
     def with_leading_axis(self, call: Arguments) -> Arguments | None:
         """The call for tensors with one more axis in front; None if vmap has to loop."""
@@ -149,10 +156,36 @@ class Layer(Generic[Arguments]):
         if is_plain(*tensors) and not torch.is_grad_enabled():
             kernel = profiled(f"{self.name}_backward", self._backward_kernel, tensors)
             return kernel(call, cotangent)  # type: ignore[no-any-return]
+        if is_in_dual_level():
+            return self.gradients_by_formula(call, cotangent.d_result, cotangent.wanted)
         return self._backward_operator(call, cotangent)
 
+    def gradients_by_formula(
+        self, call: Any, d_result: Tensor, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        leaves = {name: x for name, x, on in zip(self.tensors, call, wanted, strict=False) if on}
+        with without_autocast(d_result):
+            _, pull_back, *_ = torch.func.vjp(lambda x: self.formula(call._replace(**x))[0], leaves)
+            return list(pull_back(d_result)[0].values())
+
     def _forward_autograd(self, run: Operator, call: Arguments) -> Sequence[Tensor]:
-        return _Recorded.apply((run, self, call), *call[: len(self.tensors)])  # type: ignore[no-any-return]
+        tensors = call[: len(self.tensors)]
+        if not any(map(has_tangent, tensors)):
+            return _Recorded.apply((run, self, call), *tensors)  # type: ignore[no-any-return]
+        # The kernel checks the call, and gives the other outputs.
+        _, *others = run(
+            self.arguments(
+                *[x if x is None else x.detach() for x in tensors], *call[len(tensors) :]
+            )
+        )
+        with without_autocast(tensors[0]):
+            return [self.formula(call)[0], *others]
+
+    def _backward_autograd(
+        self, run: Operator, call: Arguments, cotangent: Cotangent
+    ) -> Sequence[Tensor]:
+        tensors = (cotangent.d_result, *call[: len(self.tensors)])
+        return _RecordedBackward.apply((run, self, call, cotangent), *tensors)  # type: ignore[no-any-return]
 
     def _forward_kernel(self, call: Arguments) -> list[Tensor]:
         outputs = self.new_outputs(call)
@@ -266,14 +299,16 @@ def _loop(operator: Operator, size: int, groups: Sequence[Any]) -> list[Tensor]:
     return [torch.stack(results) for results in zip(*calls, strict=True)]
 
 
-class _Recorded(FirstOrder):
+class _Recorded(OneLevel):
     @staticmethod
     def forward(ctx: Any, job: Any, *tensors: Any) -> tuple[Tensor, ...]:
         run, layer, call = job
         result, *others = run(call)
         input, *parameters = tensors[: layer.trainable]
         note = others[0] if others else None
-        ctx.save_for_backward(result if layer.saves_result(call) else input, *parameters, note)
+        ctx.save_for_backward(
+            result if layer.saves_result(call) else input, *parameters, *layer.constants(call), note
+        )
         ctx.layer, ctx.options = layer, call[len(tensors) :]
         ctx.mark_non_differentiable(*others)
         ctx.set_materialize_grads(False)
@@ -289,6 +324,31 @@ class _Recorded(FirstOrder):
             name = layer.tensors[layer.trainable + refused.index(True)]
             raise NotImplementedError(f"{name} has no gradient; detach it")
         *tensors, note = ctx.saved_tensors
-        call = layer.arguments(*tensors, *[None] * len(refused), *ctx.options)
+        call = layer.arguments(*tensors, *ctx.options)
         given = iter(layer.gradients(call, Cotangent(d_result, note, wanted)))
         return None, *[next(given) if on else None for on in needed]
+
+
+class _RecordedBackward(OneLevel):
+    """The first derivatives by the kernel, and theirs by the formula."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        run, ctx.layer, call, cotangent = job
+        ctx.options, ctx.wanted = call[len(tensors) - 1 :], cotangent.wanted
+        ctx.save_for_backward(*tensors)
+        return tuple(run(call, cotangent))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        tensors, (_, *needed) = ctx.saved_tensors, ctx.needs_input_grad
+
+        def gradients(moving: dict[int, Tensor]) -> tuple[Tensor, ...]:
+            d_result, *own = [moving.get(at, x) for at, x in enumerate(tensors)]
+            call = ctx.layer.arguments(*own, *ctx.options)
+            return tuple(ctx.layer.gradients_by_formula(call, d_result, ctx.wanted))
+
+        _, pull_back, *_ = torch.func.vjp(
+            gradients, {at: x for at, x in enumerate(tensors) if needed[at]}
+        )
+        return None, *map(pull_back(cotangents)[0].get, range(len(tensors)))

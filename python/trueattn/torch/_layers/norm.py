@@ -18,7 +18,7 @@ from trueattn.torch._layers.base import (
     row_axes,
     selected_axes,
 )
-from trueattn.torch._runtime import readable
+from trueattn.torch._runtime import exports_to_onnx, readable
 
 # The constants of trueattn/layers.h.
 LAYER, RMS, BATCH = 1, 2, 3
@@ -80,6 +80,11 @@ class _Norm(Layer[Call]):
         fields = dict(zip(("d_x", "d_weight", "d_bias"), gradients, strict=True))
         return fields | {"d_y": cotangent.d_result, "row_stats": cotangent.note}
 
+    def constants(self, call: Call) -> Sequence[Tensor | None]:
+        """Copies, since a training step may move the statistics before this backward pass."""
+        running = (call.running_mean, call.running_var)
+        return [x.detach().clone() if call.use_running and x is not None else None for x in running]
+
     def sharding(self, call: Call) -> Sharding:
         axes, rows = list(range(call.input.ndim)), row_axes(call.input, call.axes)
         parameters = _parameter_axes(call)
@@ -109,7 +114,8 @@ class _Norm(Layer[Call]):
                 moved.append(old.to(x.dtype).lerp(new.flatten(), call.momentum).to(old.dtype))
         if call.use_running:
             mean, variance = spread(call.running_mean), spread(call.running_var)
-        if call.kind == LAYER:  # ONNX has an operator for it.
+        # ONNX has an operator for it, but PyTorch's has no true second derivative in forward mode.
+        if call.kind == LAYER and exports_to_onnx():
             weight, bias = [p if p is None else p.to(x.dtype) for p in (call.weight, call.bias)]
             y = torch.nn.functional.layer_norm(x, x.shape[-len(axes) :], weight, bias, call.eps)
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trueattn import _native
 from trueattn._arguments import origin_items, read_integer, read_seed
-from trueattn._operands import Inputs, key_count
+from trueattn._operands import Inputs, Scalars, key_count, replaced
 from trueattn.torch._registration import Schema, define, mapped_first
 from trueattn.torch._runtime import cast, context, is_plain, readable, to_device
 
@@ -82,6 +82,14 @@ class _Request(NamedTuple):
     device: torch.device
     q_starts: Tensor | None
     kv_starts: Tensor | None
+
+
+def with_words(inputs: Inputs[Any], scalars: Scalars, seed: object, origin: object) -> Inputs[Any]:
+    """Given the caller's seed and origin."""
+    if not scalars.dropout > 0:
+        return inputs
+    first = check_origin(origin, inputs.q.device, inputs.q_starts)
+    return replaced(inputs, **words_of(inputs, check_seed(seed, inputs.q.device), first))
 
 
 def words_of(
@@ -159,5 +167,5 @@ _operator = define(
     kernel=_kernel,
     fake=_new_words,
     vmap=_vmap,
-    autograd="none",
+    autograd=None,
 )

@@ -1,6 +1,6 @@
 """Attention in PyTorch's own operators, with all the scores in memory.
 
-ONNX gets this in place of the kernels, and so do the derivatives that the kernels lack.
+ONNX gets this in place of the kernels, and so do third derivatives under `patch`.
 """
 
 import functools
@@ -19,7 +19,7 @@ from trueattn.torch._operators.unpacking import unpack
 _KNOWN = {
     "q", "k", "v", "bias", "mask", "q_offsets", "q_positions", "q_lengths", "kv_lengths",
     "q_segment_ids", "kv_segment_ids", "alibi_slopes", "sinks", "q_dropout_words",
-    "kv_dropout_words",
+    "kv_dropout_words", "scales",
 }  # fmt: skip
 
 
@@ -39,6 +39,8 @@ def attention(inputs: Inputs[Any], scalars: Scalars, *, fuse: bool) -> tuple[Ten
     k = _heads_first(inputs.k, inputs.kv_lengths, inputs.q)
     v = _heads_first(inputs.v, inputs.kv_lengths, inputs.q)
     scale = scalars.scale if scalars.flags & HAS_SCALE else q.shape[-1] ** -0.5
+    if inputs.scales is not None:
+        q, scale = q * inputs.scales.to(q.dtype)[..., None, None, None], 1.0
     distance = _distance(inputs, scalars)
     terms = _added_terms(inputs, scalars, distance)
 
@@ -129,7 +131,7 @@ def _without_empty_rows(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_only_causal(inputs: Inputs[Any], scalars: Scalars) -> bool:
     """Whether PyTorch's `is_causal` says all that is added to the scores."""
-    has_operands = len(named(INPUTS, inputs)) > len(REQUIRED)
+    has_operands = named(INPUTS, inputs).keys() - {*REQUIRED, "scales"}
     has_window = scalars.flags & (HAS_WINDOW_LEFT | HAS_WINDOW_RIGHT)
     starts_align = type(scalars.q_offset) is int and scalars.q_offset == 0
     return starts_align and not (has_operands or has_window)

@@ -6,8 +6,19 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import MAX_BATCH_AXES, is_integer, is_symbolic, plain_number, read_integer
-from trueattn._operands import COUNTS, INPUTS, LAYOUT, REQUIRED, Inputs, inputs_where, named
-from trueattn.torch._runtime import cast, is_dtensor, is_on_tpu, to_device
+from trueattn._operands import (
+    COUNTS,
+    INPUTS,
+    LAYOUT,
+    REQUIRED,
+    Inputs,
+    inputs_where,
+    named,
+    replaced,
+)
+from trueattn._scale import check_scale, with_trained_scale
+from trueattn.torch._ops import ARRAY_OPS
+from trueattn.torch._runtime import cast, is_dtensor, is_on_tpu, is_plain, readable, to_device
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _LOWERED = ("q", *inputs_where("types", "like_q"))
@@ -18,6 +29,17 @@ _REQUIRED_COUNT = len(REQUIRED)
 def split_offset(q_offset: Any) -> tuple[Any, Any]:
     """The scalar `q_offset` and the input `q_offsets`, of which one at most is not None."""
     return (q_offset, None) if q_offset is None or is_integer(q_offset) else (None, q_offset)
+
+
+def with_scale(given: Inputs[Any], numbers: tuple[Any, ...]) -> tuple[Inputs[Any], tuple[Any, ...]]:
+    """Moves a scale that is a tensor from the arguments of `read_scalars` to the inputs."""
+    q, scale = given.q, numbers[3]
+    if not (isinstance(scale, Tensor) and isinstance(q, Tensor) and q.is_floating_point()):
+        return given, numbers
+    check_scale(scale, scale.is_floating_point())
+    if scale.requires_grad or not is_plain(scale):
+        q, scale = with_trained_scale(ARRAY_OPS, readable("q", q), readable("scale", scale))
+    return replaced(given, q=q, scales=scale), (*numbers[:3], None, *numbers[4:])
 
 
 def read_inputs(given: Inputs[Any]) -> Inputs[Any]:

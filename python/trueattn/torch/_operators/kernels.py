@@ -1,13 +1,14 @@
 """Allocates the results of the attention calls, and runs them on plain tensors."""
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trueattn import _native
-from trueattn._operands import GRADIENTS, INPUTS, Inputs, Outputs, Scalars, primal
+from trueattn._operands import GRADIENTS, INPUTS, Inputs, Outputs, Scalars, Tangents, primal
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._private import example_value
 from trueattn.torch._runtime import check_devices, context, layout_of, readable
@@ -18,6 +19,14 @@ class Rows(NamedTuple):
 
     d_out: Tensor
     d_lse: Tensor | None
+    out: Tensor
+    row_stats: Tensor
+    out_residue: Tensor | None
+
+
+class Saved(NamedTuple):
+    """What the forward pass's tangent reads of that pass."""
+
     out: Tensor
     row_stats: Tensor
     out_residue: Tensor | None
@@ -72,15 +81,40 @@ def forward(inputs: Inputs[Any], scalars: Scalars, lse: bool, saved: bool) -> Ou
     return outputs
 
 
+def gradient_names(wanted: Iterable[bool]) -> list[str]:
+    return list(itertools.compress(GRADIENTS, wanted))
+
+
 def new_gradients(inputs: Inputs[Any], wanted: Collection[str]) -> dict[str, Tensor]:
     """Each has its input's order of axes in memory."""
     return {name: torch.empty_like(getattr(inputs, primal(name))) for name in wanted}
 
 
+def new_tangents(q: Tensor, v: Tensor) -> Outputs[Any]:
+    return new_outputs(q, v, True, True)._replace(row_stats=None)
+
+
+def tangent(inputs: Inputs[Any], scalars: Scalars, saved: Saved, *directions: Any) -> Outputs[Any]:
+    """The derivative of the outputs along one direction, or their second along two."""
+    results = new_tangents(inputs.q, inputs.v)
+    _native.attention_tangent(
+        inputs, scalars, _as_outputs(saved), directions, results, context(results.out)
+    )
+    return results
+
+
+def _as_outputs(saved: Rows | Saved) -> Outputs[Any]:
+    return Outputs(saved.out, out_residue=saved.out_residue, row_stats=saved.row_stats)
+
+
 def backward(
-    inputs: Inputs[Any], scalars: Scalars, rows: Rows, wanted: Collection[str]
+    inputs: Inputs[Any],
+    scalars: Scalars,
+    rows: Rows,
+    wanted: Collection[str],
+    *directions: Tangents[Any],
 ) -> dict[str, Tensor]:
-    """`wanted` names the gradients: "d_q" and so on."""
+    """`wanted` names the gradients: "d_q" and so on. With a direction it gives their tangents."""
     d_out = rows.d_out
     if d_out.is_cuda and (d_out.stride(-1) != 1 or d_out.stride(-3) == 0):
         # As after `out.sum().backward()`. The GPU's fast loads need real, dense rows.
@@ -88,20 +122,25 @@ def backward(
     if inputs.kv_starts is not None and inputs.q.ndim > 3:
         batch = inputs.q.shape[:-3]
         if inputs.k.shape[:-3] != batch or inputs.v.shape[:-3] != batch:
-            return _backward_of_shared_packs(inputs, scalars, rows, wanted)
+            return _backward_of_shared_packs(inputs, scalars, rows, wanted, *directions)
     gradients = new_gradients(inputs, wanted)
-    saved = Outputs(rows.out, out_residue=rows.out_residue, row_stats=rows.row_stats)
     slots = (d_out, rows.d_lse, *map(gradients.get, GRADIENTS))
-    _native.attention_backward(inputs, scalars, saved, slots, context(rows.out))
+    _native.attention_backward(
+        inputs, scalars, _as_outputs(rows), slots, directions, context(rows.out)
+    )
     return gradients
 
 
 def _backward_of_shared_packs(
-    inputs: Inputs[Any], scalars: Scalars, rows: Rows, wanted: Collection[str]
+    inputs: Inputs[Any],
+    scalars: Scalars,
+    rows: Rows,
+    wanted: Collection[str],
+    *directions: Tangents[Any],
 ) -> dict[str, Tensor]:
     """The core gives each pack its own gradient of the keys and values."""
     k, v = (x.expand(*inputs.q.shape[:-3], *x.shape[-3:]) for x in (inputs.k, inputs.v))
-    each = backward(inputs._replace(k=k, v=v), scalars, rows, wanted)
+    each = backward(inputs._replace(k=k, v=v), scalars, rows, wanted, *directions)
     return {
         name: gradient.copy_(each[name].sum_to_size(gradient.shape))
         for name, gradient in new_gradients(inputs, wanted).items()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trueattn.torch import _private
-from trueattn.torch._registration import Schema, define, needs_gradient
+from trueattn.torch._registration import Schema, define, needs_gradient, refusing
 
 
 def _raise(gradient: Tensor, message: str) -> NoReturn:
@@ -14,13 +14,13 @@ def _raise(gradient: Tensor, message: str) -> NoReturn:
 
 
 # A compiler traces the backward pass even if none will run, so only this operator's kernel raises.
-_refuse = define(
+refuse_gradient = define(
     "refuse_gradient",
     Schema(["gradient", "message"], {"gradient": "Tensor", "message": "str"}),
     kernel=_raise,
     fake=lambda gradient, _: [gradient.new_empty(())],
     vmap=lambda size, dims, gradient, message: _raise(gradient, message),
-    autograd="refuse",
+    autograd=refusing("a gradient that is refused has no derivative"),
 )
 
 
@@ -37,7 +37,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, _refuse(gradient, ctx.message)[0].float()
+        return None, None, refuse_gradient(gradient, ctx.message)[0].float()
 
 
 def without_backward(message: str, results: list[Tensor], sources: list[Any]) -> list[Tensor]:

@@ -1,10 +1,11 @@
 """The attention operators' parameters. Exported programs hold them, so the released ones stay."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
-from trueattn._operands import FIELDS, INPUTS, Inputs, Scalars
-from trueattn.torch._operators.kernels import Rows
+from trueattn._operands import FIELDS, INPUTS, SECOND, Inputs, Scalars, Tangents
+from trueattn.torch._operators.kernels import Rows, Saved
 from trueattn.torch._registration import Schema
 
 _OPTIONAL = (
@@ -17,13 +18,12 @@ SCALARS = {
     **dict.fromkeys(("q_offset", "window_left", "window_right"), "SymInt"),
     **dict.fromkeys(("scale", "softcap", "dropout"), "float"),
 }
-_ROWS = {
-    "d_out": "Tensor",
-    "d_lse": "Tensor?",
-    "out": "Tensor",
-    "row_stats": "Tensor",
-    "out_residue": "Tensor?",
-}
+_SAVED = {"out": "Tensor", "row_stats": "Tensor", "out_residue": "Tensor?"}
+_ROWS = {"d_out": "Tensor", "d_lse": "Tensor?", **_SAVED}
+
+SecondTangents: Any = collections.namedtuple(
+    "SecondTangents", [SECOND + x for x in Tangents._fields]
+)  # type: ignore[misc]
 
 
 def _added(name: str) -> tuple[str, Any]:
@@ -46,3 +46,18 @@ def backward(settings: Any, settings_types: Mapping[str, str]) -> Schema:
     """`wanted` follows the order of GRADIENTS, and is shorter in a program that knows fewer."""
     released = {**_INPUTS, **SCALARS, **settings_types, **_ROWS, "wanted": "bool[]"}
     return Schema((Inputs, Scalars, settings, Rows, "wanted"), released, _ADDED)
+
+
+def _optional(*groups: Any) -> dict[str, str]:
+    return {name: "Tensor?" for group in groups for name in group._fields}
+
+
+def tangent(*directions: Any) -> Schema:
+    """`directions` are `Tangents`, and for a second derivative `SecondTangents`."""
+    released = {**_INPUTS, **SCALARS, **_SAVED, **_optional(*directions)}
+    return Schema((Inputs, Scalars, Saved, *directions), released, _ADDED)
+
+
+def backward_tangent() -> Schema:
+    released = {**_INPUTS, **SCALARS, **_ROWS, **_optional(Tangents), "wanted": "bool[]"}
+    return Schema((Inputs, Scalars, Rows, Tangents, "wanted"), released, _ADDED)

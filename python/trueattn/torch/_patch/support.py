@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from trueattn import _native
 from trueattn._arguments import CUDA, MAX_BATCH_AXES
 from trueattn.torch import _jagged, _private
 from trueattn.torch._conventions import score_dtype
-from trueattn.torch._operators.fallback_gradients import SECOND_DERIVATIVE
+from trueattn.torch._operators import third_order
 from trueattn.torch._sdpa import Call
 
 MAX_HEAD_SIZE = 8192
@@ -52,10 +51,6 @@ def why_not(call: Call) -> Reason | None:
         return Reason("the scale", f"scale is {call.scale}")
     if _private.transforms_are_active():
         return _why_not_transformed(rank=max(query.ndim, call.key.ndim, value.ndim))
-    if _private.is_in_dual_level():
-        for name, tensor in tensors.items():
-            if forward_ad.unpack_dual(tensor).tangent is not None:
-                return Reason("forward mode", f"{name} has a forward-mode derivative")
     return None
 
 
@@ -86,10 +81,8 @@ def _why_not_on(device: torch.device) -> str | None:
 
 def _why_not_transformed(rank: int) -> Reason | None:
     transforms = _private.active_transforms()
-    if "Jvp" in transforms:
-        return Reason("forward mode", "a forward-mode derivative is asked for")
-    if transforms.count("Grad") > 1:
-        return Reason(SECOND_DERIVATIVE, SECOND_DERIVATIVE)
+    if transforms.count("Grad") + transforms.count("Jvp") > 2:
+        return Reason(third_order.REASON, third_order.REASON)
     batch_axes = min(max(rank - 3, 0), MAX_BATCH_AXES) + transforms.count("Vmap")
     if batch_axes > MAX_BATCH_AXES:
         return Reason("vmap", f"vmap makes {batch_axes} batch axes, beyond {MAX_BATCH_AXES}")

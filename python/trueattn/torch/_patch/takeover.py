@@ -21,9 +21,8 @@ from torch import Tensor
 from trueattn.torch import _private, _sdpa
 from trueattn.torch._distributed import dtensor
 from trueattn.torch._imports import when_imported
-from trueattn.torch._operators.fallback_gradients import Notify as Notify
+from trueattn.torch._operators.third_order import Notify, notifying
 from trueattn.torch._patch.support import Reason, why_not
-from trueattn.torch._registration import needs_gradient
 from trueattn.torch._runtime import exports_to_onnx, is_dtensor
 from trueattn.torch._sdpa import Call
 
@@ -103,15 +102,13 @@ def _serve_operator(pytorchs: Callable[..., Tensor], *args: Any, **kwargs: Any) 
 
 
 def _serve(call: Call, by_pytorch: Callable[[], Tensor], ends_align: bool = False) -> Tensor:
-    def by_trueattn(notify: Notify | None) -> Tensor:
-        return _sdpa.attend(call, ends_align=ends_align, notify=notify)
+    def by_trueattn() -> Tensor:
+        return _sdpa.attend(call, ends_align=ends_align)
 
     return route(call, by_trueattn, by_pytorch)  # type: ignore[no-any-return]
 
 
-def route(
-    call: Call, by_trueattn: Callable[[Notify | None], Any], by_pytorch: Callable[[], Any]
-) -> Any:
+def route(call: Call, by_trueattn: Callable[[], Any], by_pytorch: Callable[[], Any]) -> Any:
     """Chooses who computes a call, and tells the observer."""
     assert _observer is not None
     if _thread.is_in_pytorch:
@@ -126,11 +123,10 @@ def route(
         _observer.note_fallback(reason)
     else:
         _observer.note_call(call.query)
-        trains_eagerly = needs_gradient(call.query, call.key, call.value, call.attn_mask) and not (
-            torch.compiler.is_compiling() or _private.transforms_are_active()
-        )
-        notify = _observer.fallback_notifier() if trains_eagerly else None
-        return by_trueattn(notify)
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return by_trueattn()
+        with notifying(_observer.fallback_notifier()):
+            return by_trueattn()
     _thread.is_in_pytorch = True
     try:
         out = by_pytorch()

@@ -30,7 +30,7 @@ def _serve(operator: Any, pytorchs: Callable[..., Any], *args: Any, **kwargs: An
     given |= {"enable_gqa": True, "return_aux": torch_varlen.AuxRequest(lse=True)}
     query = given["query"]
 
-    def by_trueattn(_: object) -> Any:
+    def by_trueattn() -> Any:
         # A compiler expects the types and strides of PyTorch's results.
         if "out" in given:
             return torch_varlen.varlen_attn_out(**given)[1].float()

@@ -98,7 +98,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise NotImplementedError("trueattn has no second derivatives on a TPU's tensors")
+            raise NotImplementedError(
+                "trueattn has no second derivatives on a TPU's tensors; its JAX front end has"
+            )
         needed = ctx.needs_input_grad[2:]
         wanted = list(itertools.compress(ctx.names, needed))
         refuse_gradients(wanted, form_of(ctx.names))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from trueattn._arrays import Arrays
+from trueattn._operands import Scalars
 from trueattn.jax._backends.pallas.grid import LANES, SUBLANES, Grid, Step, steps_of, widest_row
 from trueattn.jax._backends.pallas.tile_classes import tables_fit
 from trueattn.jax._backends.tiled import softmax
@@ -31,6 +32,9 @@ class PallasBackend(TiledBackend):
     interpret: Any
     # What Mosaic cannot express goes to the XLA back end, and does not raise.
     falls_back: bool = False
+
+    def tangent(self, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
+        return XlaBackend().tangent(arrays, scalars, results)
 
     def forward_kernel(self, problem: Problem, results: Mapping[str, Stack]) -> Arrays:
         if self._declines(problem):

@@ -102,6 +102,9 @@ class TiledBackend(ABC):
         problem.arrays.update(rows, d_out=arrays["d_out"])
 
         types = {name: (x.shape, x.dtype) for name, x in results.items() if name != "d_sinks"}
+        if "d_alibi_slopes" in types:
+            shape, dtype = types["d_alibi_slopes"]
+            types["d_alibi_slopes"] = (_as_pair_shape(shape, problem.arrays["row_term"]), dtype)
         if "d_real_tables" in types:
             shape, dtype = types["d_real_tables"]
             types["d_real_tables"] = ((*shape[:-1], 1, 1, shape[-1]), dtype)
@@ -112,7 +115,7 @@ class TiledBackend(ABC):
 
 
 def _read_problem(arrays: Arrays, scalars: Scalars) -> Problem:
-    settings, sizes = read_settings(arrays["q"], scalars), sizes_of(arrays["q"], arrays["k"])
+    settings, sizes = read_settings(arrays, scalars), sizes_of(arrays["q"], arrays["k"])
     options = {
         name: x
         for name, x in arrays.items()
@@ -150,12 +153,13 @@ def _sum_by_halves(x: Array) -> Array:
     return x
 
 
+def _as_pair_shape(by_head: tuple[Any, ...], term: Array) -> tuple[Any, ...]:
+    """A packed call's has those axes already."""
+    return by_head if len(by_head) == term.ndim else pair_shape(by_head, "H")
+
+
 def _sink_gradient(terms: Arrays, result: Any) -> Array:
     shares = -jnp.exp((terms["sinks"] - terms["row_base"]) - terms["log_sum"]) * terms["row_term"]
-    shape = (
-        result.shape
-        if len(result.shape) == shares.ndim
-        else pair_shape(result.shape, axes_of("sinks"))
-    )
+    shape = _as_pair_shape(result.shape, shares)
     summed = shares.sum([axis for axis, size in enumerate(shape) if size == 1])
     return summed.reshape(result.shape).astype(result.dtype)

@@ -108,7 +108,9 @@ class Evaluation:
                 ]
                 shares = jax.vjp(value.function, *given)[1](gradient)
                 for x, share in zip(value.operands, shares, strict=True):
-                    gradients[x] = gradients.get(x, 0) + jnp.where(gradient == 0, 0, share)
+                    # A gradient of 0 may still have a tangent, so nothing else is selected away.
+                    is_void = (gradient == 0) & jnp.isnan(share)
+                    gradients[x] = gradients.get(x, 0) + jnp.where(is_void, 0, share)
         return of_score, of_tables
 
     def _evaluate(self, operation: int, a: int, b: int, c: int) -> _Value:

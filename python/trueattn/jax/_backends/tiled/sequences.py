@@ -22,7 +22,7 @@ from trueattn.jax._ops import OPS
 Pass: TypeAlias = Callable[[Arrays, Scalars, Mapping[str, Any]], Arrays]
 
 _PACKED = Form(packed=True)
-_BY_SEQUENCE = (*PAIRWISE, "alibi_slopes", "sinks")
+_BY_SEQUENCE = (*PAIRWISE, "alibi_slopes", "sinks", "scales")
 
 
 def run(plain: Pass, arrays: Arrays, scalars: Scalars, results: Mapping[str, Any]) -> Arrays:
@@ -216,7 +216,7 @@ class _Pack:
     def _by_token(self, name: str, array: Array) -> Array:
         """An option of each sequence as (B, H, tokens, 1), or as (B, H, 1, key tokens)."""
         if name not in PAIRWISE:
-            array = array[..., None, None]
+            array = array[(..., *[None] * (3 - len(axes_of(name))))]
         by_key = array.shape[-1] != 1
         rows = (array[..., 0, :] if by_key else array[..., 0]).swapaxes(-1, -2)
         picked = self._sides["S" if by_key else "T"].tokens.pick(rows).swapaxes(-1, -2)

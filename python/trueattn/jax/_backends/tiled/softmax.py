@@ -77,6 +77,8 @@ def gradient_shares(tile: Tile, wanted: Collection[str]) -> Arrays:
         shares["d_real_tables"] = jnp.zeros_like(tile.load("real_tables"), d_logits.dtype)
     if "d_bias" in wanted:
         shares["d_bias"] = tile.summed_like("bias", d_logits)
+    if "d_alibi_slopes" in wanted:
+        shares["d_alibi_slopes"] = tile.summed_like("alibi_slopes", -d_logits * tile.distances())
     d_dots = d_logits if slope is None else tile.hide(d_logits * slope, 0)
     for name, other in (("d_k", "q"), ("d_q", "k")):
         if name in wanted:

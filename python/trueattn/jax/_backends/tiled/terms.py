@@ -35,10 +35,12 @@ class Settings(NamedTuple):
     constants: tuple[float, ...]
 
 
-def read_settings(q: Array, scalars: Scalars) -> Settings:
+def read_settings(inputs: Arrays, scalars: Scalars) -> Settings:
+    q = inputs["q"]
+    default_scale = 1.0 if "scales" in inputs else q.shape[-1] ** -0.5
     return Settings(
         sum_type=jnp.promote_types(q.dtype, jnp.float32),
-        scale=scalars.scale if scalars.flags & _arguments.HAS_SCALE else q.shape[-1] ** -0.5,
+        scale=scalars.scale if scalars.flags & _arguments.HAS_SCALE else default_scale,
         softcap=scalars.softcap if scalars.flags & _arguments.HAS_SOFTCAP else None,
         keep_threshold=int(scalars.dropout * 2**32),
         keep_scale=1 / (1 - scalars.dropout),
@@ -92,7 +94,7 @@ def read_terms(options: Arrays, scalars: Scalars, sizes: ByAxis, sum_type: Any) 
         # In two parts, the distance is exact wherever the type of the sums can hold it.
         near = jnp.clip(positions, 0, _MAX_LENGTH)
         terms |= {"near": near.astype(jnp.int32), "far": (positions - near).astype(sum_type)}
-    for name in ("alibi_slopes", "sinks"):
+    for name in ("alibi_slopes", "sinks", "scales"):
         if name in given:
             terms[name] = given.pop(name).astype(sum_type)
     if scalars.expressions:

@@ -100,23 +100,31 @@ class Tile:
         """The logits; the score's derivative by scale * dot, unless it is 1; the score function."""
         dots, slope = self.products(self.load("q"), self.load("k")), None
         scale, softcap = self.settings.scale, self.settings.softcap
+        if "scales" in self.stacks:
+            dots, slope = dots * self.term("scales"), self.term("scales")
         if softcap is None:
             logits = dots * scale
         else:
             squashed = jnp.tanh(dots * (scale / softcap))
-            logits, slope = squashed * softcap, 1 - squashed * squashed
+            logits, of_cap = squashed * softcap, 1 - squashed * squashed
+            slope = of_cap if slope is None else slope * of_cap
         if "bias" in self.stacks:
             logits = logits + self.term("bias")
         if "alibi_slopes" in self.stacks:
-            distance = (self.term("near") - self._indices("S")).astype(logits.dtype)
-            logits = logits - self.term("alibi_slopes") * jnp.abs(distance + self.term("far"))
+            logits = logits - self.term("alibi_slopes") * self.distances()
         function = self._evaluate(Op.RETURN_SCORE, logits)
         if function is not None:
             result = jnp.where(function.fault, np.nan, function.result.astype(logits.dtype))
-            logits = jnp.where(logits == -np.inf, logits, result)
+            # In forward mode a constant -inf also drops the pair's tangent, which may be NaN.
+            logits = jnp.where((logits == -np.inf) | (result == -np.inf), -np.inf, result)
         if self._mask_function is not None:
             logits = jnp.where(self._mask_function.fault & (logits != -np.inf), np.nan, logits)
         return self.hide(logits, -np.inf), slope, function
+
+    def distances(self) -> Array:
+        """What ALiBi's slope multiplies."""
+        near = (self.term("near") - self._indices("S")).astype(self.settings.sum_type)
+        return jnp.abs(near + self.term("far"))
 
     def _evaluate(self, returned_by: int, scores: Array = None) -> Evaluation | None:
         expressions, constants = self.settings.expressions, self.settings.constants

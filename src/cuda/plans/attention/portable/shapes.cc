@@ -62,6 +62,11 @@ bool fits_registers(const Problem& p, int accumulators, int warps) {
   return registers <= (is_narrow(p) ? kMostAccumulatorRegisters : kMostScalarAccumulatorRegisters);
 }
 
+// Of the tangent passes' shapes. Nothing is smaller, so it may spill.
+bool is_least(const PortableShape& shape) {
+  return shape.warps == 2 && shape.dim + shape.v_dim == 2 * kColumnMultiple;
+}
+
 PortableChoice describe(const Problem& p, Tile tile, int dim_slices, int v_slices,
                         const SharedOptions& options, bool backward) {
   const PortableShape shape{tile.queries,
@@ -150,9 +155,7 @@ PortableChoice choose_tangent_shape(const Problem& p, int directions,
       const PortableChoice choice =
           describe(p, tile, slices, slices, shared_options(p, false, directions), false);
       const int accumulators = tile.queries * (score_fragments * tile.keys + choice.shape.v_dim);
-      // Nothing is smaller, so that one may spill.
-      const bool is_least = choice.shape.v_dim == kColumnMultiple && tile.keys == kColumnMultiple;
-      if ((is_least || fits_registers(p, accumulators, tile.warps)) &&
+      if ((fits_registers(p, accumulators, tile.warps) || is_least(choice.shape)) &&
           resident_blocks(choice, device) > 0)
         return with_needed_slices(p, choice);
     }
@@ -177,7 +180,8 @@ PortableChoice choose_backward_shape(const Problem& p, const Derivatives& deriva
           describe(p, tile, slices, slices, shared_options(p, false, derivatives.order()), true);
       const int columns = choice.shape.dim + choice.shape.v_dim;
       const int accumulators = tile.keys * (columns + score_fragments * tile.queries);
-      if (fits_registers(p, accumulators, tile.warps) && resident_blocks(choice, device) > 0)
+      if ((fits_registers(p, accumulators, tile.warps) || is_least(choice.shape)) &&
+          resident_blocks(choice, device) > 0)
         return choice;
     }
   }

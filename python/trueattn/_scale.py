@@ -1,0 +1,24 @@
+"""A scale that is an array."""
+
+from typing import Any
+
+from trueattn._arrays import Array, ArrayOps
+
+
+def check_scale(scale: Array, is_float: bool) -> None:
+    if scale.ndim:
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; expected one number")
+    if not is_float:
+        raise TypeError(f"scale has type {scale.dtype}; expected a float type")
+
+
+def with_trained_scale(ops: ArrayOps, q: Array, scale: Array) -> tuple[Array, Array]:
+    """A q that carries the scale's derivatives, and a constant scale for the kernels.
+
+    Their product is q times the scale. Unlike that product, the new q is not rounded: it is q.
+    """
+    xp, wide = ops.xp, ops.widen(q)
+    constant = xp.where(scale == 0, 1, ops.detach(scale))
+    change: Any = ops.cast(ops.widen(scale) / ops.widen(constant) - 1, wide.dtype)
+    # Padding may hold anything, and must not reach the scale's gradient.
+    return ops.cast(wide + change * xp.where(xp.isfinite(wide), wide, 0), q.dtype), constant

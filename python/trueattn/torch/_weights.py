@@ -1,0 +1,62 @@
+"""The public call for the attention weights."""
+
+from typing import Any, Unpack
+
+from torch import Tensor
+
+from trueattn._arguments import read_flag, read_scalars
+from trueattn._arrays import Arrays
+from trueattn._operands import GRADIENTS, INPUTS, Inputs, Scalars, named
+from trueattn._weights import weights
+from trueattn.torch._attention import KEYWORDS, Options, split_options
+from trueattn.torch._operators import dropout_words, kernels
+from trueattn.torch._operators.attention import ONE_DEVICE
+from trueattn.torch._operators.inputs import read_inputs
+from trueattn.torch._ops import ARRAY_OPS
+from trueattn.torch._runtime import is_checked_without_data, is_dtensor, is_on_tpu, readable
+
+_ONLY_VALUES = [name == "d_v" for name in GRADIENTS]
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, *, sum_queries: bool = False, **options: Unpack[Options]
+) -> Tensor:
+    """The weights by which `attention` multiplies v, dropout included. They are differentiable.
+
+    Args:
+        q: Queries, (B, T, H, D).
+        k: Keys, (B, S, G, D).
+        sum_queries: Sum over the queries, in linear memory: how much attention each key gets.
+        **options: Those of `attention`. Pass the same `seed` for the same dropout.
+
+    Returns:
+        (B, H, T, S), or (B, H, S) with `sum_queries`, in float32, or in float64 if q is.
+    """
+    given, numbers = split_options("attention_weights", KEYWORDS, q, k, k, dict(options))
+    inputs, scalars = read_inputs(given), read_scalars(*numbers)
+    for name, tensor in named(INPUTS, inputs).items():
+        if is_dtensor(tensor) or is_on_tpu(tensor):
+            raise NotImplementedError(
+                f"{INPUTS[name].keyword} is a DTensor or on a TPU; expected a plain tensor on the "
+                "CPU or CUDA in attention_weights"
+            )
+        readable(name, tensor)
+    if is_checked_without_data(()):
+        kernels.check(inputs, scalars)
+    inputs = dropout_words.with_words(
+        inputs, scalars, options.get("seed"), options.get("dropout_origin")
+    )
+    return weights(
+        ARRAY_OPS,
+        named(INPUTS, inputs),
+        scalars,
+        read_flag("sum_queries", sum_queries),
+        _value_gradient,
+    )  # type: ignore[no-any-return]
+
+
+def _value_gradient(arrays: Arrays, scalars: Scalars, d_out: Tensor, first: int) -> Tensor:
+    inputs: Inputs[Any] = Inputs(**arrays)
+    out, _, row_stats = ONE_DEVICE.forward(inputs, scalars, (), True)
+    rows = kernels.Rows(d_out, None, out.detach(), row_stats, None)
+    return ONE_DEVICE.backward(inputs, scalars, (), rows, _ONLY_VALUES)[0]
