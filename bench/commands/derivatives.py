@@ -1,8 +1,10 @@
 """A JVP and a gradient penalty's step beside PyTorch's math attention, and their memory."""
 
 import argparse
+import ctypes
 import functools
-from collections.abc import Callable, Iterator
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from trueattn.torch import attention, attention_weights
 HEADS, DIM = 8, 64
 JVP_SPEEDUP, MOST_FORWARDS, PENALTY_SPEEDUP, SCRATCH_MIB = 3, 3.5, 2.5, 100
 WARM_UP_LENGTH = 256
+M_MMAP_THRESHOLD = -3  # Of glibc's mallopt.
 COLUMNS = {"ms": ">9.1f", "other ms": ">9.1f", **targets.VERDICT_COLUMNS}
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -26,26 +29,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="float32 on the CPU and bfloat16 on a GPU, by default")
 
 
+def _draw(dtype: torch.dtype, device: str, *shape: int) -> list[Tensor]:
+    """q, k, v and their tangents."""
+    return [torch.randn(shape, dtype=dtype, device=device) for _ in range(6)]
+
+
 def _math(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v)
 
 
-def _jvp(function: Attention, tensors: Tensor) -> tuple[Tensor, ...]:
+def _jvp(function: Attention, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The output and its tangent, as q, k and v all move."""
     return torch.func.jvp(function, tuple(tensors[:3]), tuple(tensors[3:]))  # type: ignore[no-any-return]
 
 
-def _penalty_step(function: Attention, tensors: Tensor) -> tuple[Tensor, ...]:
+def _penalty_step(function: Attention, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The gradients of a loss's squared gradients, all by q, k and v."""
     leaves = [x.detach().requires_grad_() for x in tensors[:3]]
     first = torch.autograd.grad(function(*leaves).square().sum(), leaves, create_graph=True)
     return torch.autograd.grad(torch.stack([x.square().sum() for x in first]).sum(), leaves)
 
 
-def _times(draw: Callable[..., Tensor], args: argparse.Namespace) -> Iterator[Row]:
-    ours = draw(6, 1, args.length, HEADS, DIM)
-    theirs = ours.transpose(-2, -3).contiguous()
+def _times(dtype: torch.dtype, args: argparse.Namespace) -> Iterator[Row]:
+    ours = _draw(dtype, args.device, 1, args.length, HEADS, DIM)
+    theirs = [x.transpose(-2, -3).contiguous() for x in ours]
     calls: dict[str, measure.Call] = {"forward": lambda: attention(*ours[:3])}
     for name, step in (("JVP", _jvp), ("penalty", _penalty_step)):
         calls[name] = functools.partial(step, attention, ours)
@@ -67,27 +75,37 @@ def _times(draw: Callable[..., Tensor], args: argparse.Namespace) -> Iterator[Ro
     yield row("weights, speed over a softmax", "weights", "math weights", None)
 
 
-def _memory(draw: Callable[..., Tensor], args: argparse.Namespace) -> Iterator[Row]:
-    tensors = draw(6, 1, args.long_length, 1, DIM)
-    # Beside the inputs, a JVP has two results. A step keeps the output and the first gradients,
-    # and needs a gradient for each of those and for each input.
-    for name, step, count in (("JVP", _jvp, 2), ("penalty", _penalty_step, 11)):
-        step(attention, draw(6, 1, WARM_UP_LENGTH, 1, DIM))
-        peak = measure.peak_memory(functools.partial(step, attention, tensors), args.device)
-        if peak is not None:
-            beyond = max(peak - count * tensors[0].nbytes, 0) / measure.MIB
-            yield targets.verdict(
-                f"{name}, MiB beyond its tensors", beyond, SCRATCH_MIB, at_most=True
+def _mebibytes_beyond(
+    step: Callable[..., object], results: int, length: int, dtype: torch.dtype, device: str
+) -> float | None:
+    """In a process of its own, whose malloc keeps no freed tensor: those would count too."""
+    if device == "cpu":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, measure.MIB)
+    step(attention, _draw(dtype, device, 1, WARM_UP_LENGTH, 1, DIM))
+    tensors = _draw(dtype, device, 1, length, 1, DIM)
+    peak = measure.peak_memory(functools.partial(step, attention, tensors), device)
+    return None if peak is None else max(peak - results * tensors[0].nbytes, 0) / measure.MIB
+
+
+def _memory(dtype: torch.dtype, args: argparse.Namespace) -> Iterator[Row]:
+    # A step's tensors are the output and two sets of gradients. Autograd's others count against us.
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        for name, step, results in (("JVP", _jvp, 2), ("penalty", _penalty_step, 7)):
+            size = process.apply(
+                _mebibytes_beyond, (step, results, args.long_length, dtype, args.device)
             )
+            if size is not None:
+                yield targets.verdict(
+                    f"{name}, MiB beyond its tensors", size, SCRATCH_MIB, at_most=True
+                )
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
     dtype = getattr(torch, args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
-    draw = functools.partial(torch.randn, dtype=dtype, device=args.device)
     title = f"Derivatives at length {args.length}, with {HEADS} heads of {DIM}"
-    yield Table(title, COLUMNS, _times(draw, args))
+    yield Table(title, COLUMNS, _times(dtype, args))
     yield Table(
         f"Their memory at length {args.long_length}, with one head",
         targets.VERDICT_COLUMNS,
-        _memory(draw, args),
+        _memory(dtype, args),
     )

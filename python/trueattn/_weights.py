@@ -1,58 +1,101 @@
 """The weights that multiply v, for both Python front ends.
 
-They are v's gradient, given a cotangent that picks one query in each column, or all in one. So they
-come from the kernels' own logits and mask, whatever the options, and have their derivatives.
+They are gradients of attention, given the right cotangents. So they come from the kernels' own
+logits and mask, whatever the options, and have their derivatives.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 from trueattn._arguments import HAS_Q_OFFSET
 from trueattn._arrays import Array, ArrayOps, Arrays, narrow
 from trueattn._distributed.layout import FARTHEST, Chunk, has_tokens
-from trueattn._operands import INPUTS, Scalars, axes_of, axis_from_end, replaced
+from trueattn._operands import INPUTS, Op, Scalars, axes_of, axis_from_end, replaced
 
-# Of (the inputs, the scalars, the output's cotangent, the index of the first of these queries).
-ValueGradient: TypeAlias = Callable[[Arrays, Scalars, Array, int], Array]
+
+class PullBack(Protocol):
+    def __call__(
+        self,
+        inputs: Arrays,
+        scalars: Scalars,
+        name: str,
+        cotangents: Callable[[Array], tuple[Array, Array | None]],
+        first_query: int,
+    ) -> Array:
+        """That input's gradient, given d_out and d_lse as a function of the output."""
+
 
 # A pair costs more with each query of its chunk, and each chunk is a call.
 _FEWEST_QUERIES, _MOST_QUERIES, _USUAL_CHUNKS = 64, 1024, 16
 
 
 def weights(
-    ops: ArrayOps,
-    inputs: Arrays,
-    scalars: Scalars,
-    sum_queries: bool,
-    value_gradient: ValueGradient,
+    ops: ArrayOps, inputs: Arrays, scalars: Scalars, sum_queries: bool, pull_back: PullBack
 ) -> Array:
     """`inputs` are valid, with any v."""
-    xp, inputs = ops.xp, _with_own_keys(ops, inputs)
-    q, k = inputs["q"], inputs["k"]
-    *batch, q_len, heads, _ = q.shape
+    inputs = dict(inputs)
+    if "page_table" in inputs:
+        inputs["k"] = _gathered(ops, inputs["k"], inputs.pop("page_table"), inputs["q"])
+    inputs |= {name: ops.widen(inputs[name]) for name in ("q", "k", "bias") if name in inputs}
+    if sum_queries:
+        every_query = ops.arange(inputs["q"].shape[-3], inputs["q"])[:, None] >= 0
+        return _summed(ops, _with_own_keys(ops, inputs), scalars, every_query, 0, pull_back)[
+            ..., 0, :
+        ]
+    # A score function's slope would get into the bias's gradient.
+    has_slope = Op.RETURN_SCORE in scalars.expressions[::4] and inputs["q"].shape[-3] > 0
+    return (_by_chunks if has_slope else _by_bias)(ops, inputs, scalars, pull_back)
 
-    def columns(arrays: Arrays, scalars: Scalars, picks: Array, first: int) -> Array:
-        """(B, H, columns, S), given the queries' `picks`: (queries, columns)."""
-        picks, (rows, count) = ops.cast(picks, q.dtype), picks.shape
-        # Made from q, so that it is split over devices as q is.
-        zeros = xp.zeros_like(q[..., :0, :, :1].sum(-3))[..., None, :, :]
-        v = xp.broadcast_to(zeros, (*batch, k.shape[-3], heads, count))
-        d_out = xp.broadcast_to(picks[:, None], (*batch, rows, heads, count))
-        return xp.moveaxis(value_gradient(arrays | {"v": v}, scalars, d_out, first), -3, -1)
 
-    if sum_queries or q_len == 0:
-        sums = columns(inputs, scalars, ops.arange(q_len, q)[:, None] >= 0, 0)
-        return sums[..., 0, :] if sum_queries else sums[..., :0, :]
+def _zeros_by_head(ops: ArrayOps, q: Array) -> Array:
+    """(B, H, 1). Made from q, they are split over devices as it is."""
+    return ops.xp.zeros_like(q[..., :0, :, :1].sum(-3))
+
+
+def _by_bias(ops: ArrayOps, inputs: Arrays, scalars: Scalars, pull_back: PullBack) -> Array:
+    """With values and d_out of 1, and the output as d_lse, the weights are the bias's gradient."""
+    xp, q, k = ops.xp, inputs["q"], inputs["k"]
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+    bias = inputs["bias"] if "bias" in inputs else _zeros_by_head(ops, q)[..., None]
+    inputs = inputs | {"v": xp.ones_like(k[..., :1]), "bias": xp.broadcast_to(bias, shape)}
+    return pull_back(
+        inputs, scalars, "bias", lambda out: (xp.ones_like(out), out[..., 0].swapaxes(-1, -2)), 0
+    )
+
+
+def _summed(
+    ops: ArrayOps, inputs: Arrays, scalars: Scalars, picks: Array, first: int, pull_back: PullBack
+) -> Array:
+    """(B, H, N, S): v's gradient sums the weights of the queries in each column of `picks`."""
+    xp, q = ops.xp, inputs["q"]
+    shape = (*q.shape[:-3], inputs["k"].shape[-3], q.shape[-2], picks.shape[1])
+    inputs = inputs | {"v": xp.broadcast_to(_zeros_by_head(ops, q)[..., None, :, :], shape)}
+    d_out = ops.cast(picks, q.dtype)[:, None]
+    return xp.moveaxis(
+        pull_back(inputs, scalars, "v", lambda out: (xp.zeros_like(out) + d_out, None), first),
+        -3,
+        -1,
+    )
+
+
+def _by_chunks(ops: ArrayOps, inputs: Arrays, scalars: Scalars, pull_back: PullBack) -> Array:
+    inputs, q_len = _with_own_keys(ops, inputs), inputs["q"].shape[-3]
     size = min(max(-(-q_len // _USUAL_CHUNKS), _FEWEST_QUERIES), _MOST_QUERIES)
     parts = []
     for first in range(0, q_len, size):
         chunk = Chunk(first, 0, min(size, q_len - first))
         own = {name: _rows(name, array, chunk) for name, array in inputs.items()}
-        index = ops.arange(chunk.size, q)
+        index = ops.arange(chunk.size, inputs["q"])
         parts.append(
-            columns(*_from_query(ops, own, scalars, first), index[:, None] == index, first)
+            _summed(
+                ops,
+                *_from_query(ops, own, scalars, first),
+                index[:, None] == index,
+                first,
+                pull_back,
+            )
         )
-    return xp.concatenate(parts, -2)
+    return ops.xp.concatenate(parts, -2)
 
 
 def _rows(name: str, array: Array, chunk: Chunk) -> Array:
@@ -79,17 +122,12 @@ def _from_query(
 
 
 def _with_own_keys(ops: ArrayOps, inputs: Arrays) -> Arrays:
-    """In the type of the sums, with keys for each head and outside any pages."""
-    inputs = dict(inputs)
-    q, k = ops.widen(inputs["q"]), inputs["k"]
-    if "page_table" in inputs:
-        k = _gathered(ops, k, inputs.pop("page_table"), q)
-    if (group := q.shape[-2] // k.shape[-2]) > 1:
-        k = ops.xp.broadcast_to(k[..., None, :], (*k.shape[:-1], group, k.shape[-1]))
-        k = k.reshape(*k.shape[:-3], *q.shape[-2:])
-    if "bias" in inputs:
-        inputs["bias"] = ops.widen(inputs["bias"])
-    return inputs | {"q": q, "k": ops.widen(k)}
+    """Heads that share keys would share v's gradient too."""
+    q, k = inputs["q"], inputs["k"]
+    if (group := q.shape[-2] // k.shape[-2]) == 1:
+        return inputs
+    k = ops.xp.broadcast_to(k[..., None, :], (*k.shape[:-1], group, k.shape[-1]))
+    return inputs | {"k": k.reshape(*k.shape[:-3], *q.shape[-2:])}
 
 
 def _gathered(ops: ArrayOps, pools: Array, table: Array, q: Array) -> Array:

@@ -18,7 +18,7 @@ def flash_results(
     q: Tensor,
     keywords: dict[str, Any],
 ) -> Any:
-    """Both functions take the keywords. Without dropout the original, too, gives no probabilities."""
+    """Both functions take the keywords. As in the original, only dropout gives probabilities."""
     if not keywords["return_lse"]:
         return attend(**keywords)
     if keywords["dropout"] == 0:
@@ -39,7 +39,7 @@ def signed_weights(q: Tensor, k: Tensor, **keywords: Any) -> Tensor:
 
 
 def of_sequences(q: Tensor, k: Tensor, starts: tuple[Tensor, Tensor], **keywords: Any) -> Tensor:
-    """`signed_weights`, padded to (N, H, longest queries, longest keys). It waits for the starts."""
+    """`signed_weights`, padded to (N, H, most queries, most keys). It waits for the starts."""
     q_starts, kv_starts = (x.tolist() for x in starts)
     sizes = [max(x.diff().tolist(), default=0) for x in starts]
     padded = q.new_zeros(len(q_starts) - 1, q.shape[1], *sizes)

@@ -44,19 +44,25 @@ def weights_of(arguments: Mapping[str, Any], sum_queries: bool = False) -> Array
     """The arguments are those of `attend`, with any v."""
     arrays, scalars = read_arguments({**arguments, "v": arguments["k"]})
     check_indices(arrays, scalars)
-    call = Call(scalars, (), ("out",), chosen_name())
+    call = Call(scalars, (), ("out", "lse"), chosen_name())
     return _run(arrays, call, sum_queries)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _run(arrays: Arrays, call: Call, sum_queries: bool) -> Any:
-    def value_gradient(inputs: Arrays, scalars: Scalars, d_out: Array, first: int) -> Any:
+    def pull_back(
+        inputs: Arrays, scalars: Scalars, name: str, cotangents: Any, first_query: int
+    ) -> Any:
         if "origin" in inputs:
-            inputs["origin"] = jnp.asarray(inputs["origin"]) + np.array([0, 0, first, 0], np.uint32)
+            shift = np.array([0, 0, first_query, 0], np.uint32)
+            inputs = inputs | {"origin": jnp.asarray(inputs["origin"]) + shift}
         own = replace(call, scalars=scalars)
-        out, pull_back = jax.vjp(lambda v: run_checked(inputs | {"v": v}, own)["out"], inputs["v"])
-        return pull_back(jnp.zeros_like(out) + d_out)[0]
+        outputs, gradient = jax.vjp(lambda x: run_checked(inputs | {name: x}, own), inputs[name])
+        d_out, d_lse = cotangents(outputs["out"])
+        return gradient(
+            {"out": d_out, "lse": jnp.zeros_like(outputs["lse"]) if d_lse is None else d_lse}
+        )[0]
 
     validate(arrays, call.scalars)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return weights(OPS, arrays, call.scalars, sum_queries, value_gradient)
+        return weights(OPS, arrays, call.scalars, sum_queries, pull_back)

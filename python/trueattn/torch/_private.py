@@ -152,11 +152,14 @@ def is_in_dual_level() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def has_tangent(tensor: Tensor | None) -> bool:
-    return (
-        tensor is not None
-        and is_in_dual_level()
-        and forward_ad.unpack_dual(tensor).tangent is not None
+def may_have_tangents() -> bool:
+    """A compiled program enters its dual level without telling Python."""
+    return is_in_dual_level() or transforms_are_active() or torch.compiler.is_compiling()
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    return may_have_tangents() and any(
+        x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors
     )
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trueattn._arguments import read_flag, read_scalars
 from trueattn._arrays import Arrays
-from trueattn._operands import GRADIENTS, INPUTS, Inputs, Scalars, named
+from trueattn._operands import INPUTS, TRAINED, Inputs, Scalars, named
 from trueattn._weights import weights
 from trueattn.torch._attention import KEYWORDS, Options, split_options
 from trueattn.torch._operators import dropout_words, kernels
@@ -14,8 +14,6 @@ from trueattn.torch._operators.attention import ONE_DEVICE
 from trueattn.torch._operators.inputs import read_inputs
 from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import is_checked_without_data, is_dtensor, is_on_tpu, readable
-
-_ONLY_VALUES = [name == "d_v" for name in GRADIENTS]
 
 
 def attention_weights(
@@ -51,12 +49,15 @@ def attention_weights(
         named(INPUTS, inputs),
         scalars,
         read_flag("sum_queries", sum_queries),
-        _value_gradient,
+        _pull_back,
     )  # type: ignore[no-any-return]
 
 
-def _value_gradient(arrays: Arrays, scalars: Scalars, d_out: Tensor, first: int) -> Tensor:
-    inputs: Inputs[Any] = Inputs(**arrays)
-    out, _, row_stats = ONE_DEVICE.forward(inputs, scalars, (), True)
-    rows = kernels.Rows(d_out, None, out.detach(), row_stats, None)
-    return ONE_DEVICE.backward(inputs, scalars, (), rows, _ONLY_VALUES)[0]
+def _pull_back(
+    inputs: Arrays, scalars: Scalars, name: str, cotangents: Any, first_query: int
+) -> Tensor:
+    given: Inputs[Any] = Inputs(**inputs)
+    out, _, row_stats = ONE_DEVICE.forward(given, scalars, (), True)
+    d_out, d_lse = cotangents(out)
+    rows = kernels.Rows(d_out, d_lse, out.detach(), row_stats, None)
+    return ONE_DEVICE.backward(given, scalars, (), rows, [x == name for x in TRAINED])[0]

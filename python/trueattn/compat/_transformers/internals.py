@@ -14,10 +14,9 @@ IMPLEMENTATION = "_attn_implementation"  # The attribute of a config.
 
 def collected_outputs() -> dict[str, Any] | None:
     """What the hooks of the model that is running record, by the name of each output."""
-    found = (
-        _active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()
-    )
-    return found  # type: ignore[no-any-return]
+    if torch.compiler.is_compiling():
+        return _active_collector.global_var  # type: ignore[no-any-return, unused-ignore]
+    return _active_collector.get()  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
 
 
 def has_fused_attention(model: Any) -> bool:

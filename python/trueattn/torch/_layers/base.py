@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trueattn._arguments import Layout
 from trueattn.torch._conventions import score_dtype, without_autocast
-from trueattn.torch._private import example_value, has_tangent, is_in_dual_level
+from trueattn.torch._private import active_transforms, example_value, has_tangent, is_in_dual_level
 from trueattn.torch._registration import OneLevel, Operator, Schema, define, needs_gradient
 from trueattn.torch._runtime import (
     check_devices,
@@ -156,7 +156,7 @@ class Layer(Generic[Arguments]):
         if is_plain(*tensors) and not torch.is_grad_enabled():
             kernel = profiled(f"{self.name}_backward", self._backward_kernel, tensors)
             return kernel(call, cotangent)  # type: ignore[no-any-return]
-        if is_in_dual_level():
+        if is_in_dual_level() or "Jvp" in active_transforms():
             return self.gradients_by_formula(call, cotangent.d_result, cotangent.wanted)
         return self._backward_operator(call, cotangent)
 
@@ -170,7 +170,7 @@ class Layer(Generic[Arguments]):
 
     def _forward_autograd(self, run: Operator, call: Arguments) -> Sequence[Tensor]:
         tensors = call[: len(self.tensors)]
-        if not any(map(has_tangent, tensors)):
+        if not has_tangent(*tensors):
             return _Recorded.apply((run, self, call), *tensors)  # type: ignore[no-any-return]
         # The kernel checks the call, and gives the other outputs.
         _, *others = run(

@@ -83,12 +83,12 @@ class _Pool(Layer[Call]):
     def formula(self, call: Call) -> list[Tensor]:
         x, rank = call.input, len(call.window)
         is_batched = x.ndim == rank + 2
-        planes = x if is_batched else x.flatten(0, -rank - 1)[None]
+        planes = x if is_batched else x.reshape(1, math.prod(x.shape[:-rank]), *x.shape[-rank:])
         planes = planes.to(score_dtype(x))
         y, *indices = _maxima(planes, call) if call.kind == MAX else [_means(planes, call)]
         outputs = [y.to(x.dtype), *indices]
         if not is_batched:
-            outputs = [output[0].unflatten(0, x.shape[:-rank]) for output in outputs]
+            outputs = [output.reshape(*x.shape[:-rank], *output.shape[2:]) for output in outputs]
         return [output.contiguous(memory_format=_memory_format(x)) for output in outputs]
 
 

@@ -83,7 +83,7 @@ class Operators:
     ) -> Sequence[Tensor]:
         floats = pick_floats(inputs)
         # Only here is it known whether a backward pass may follow: vmap hides `requires_grad`.
-        saved = asked or needs_gradient(*floats) or any(map(_private.has_tangent, floats))
+        saved = asked or needs_gradient(*floats) or _private.has_tangent(*floats)
         only_saved: list[Tensor] = []
 
         def compute() -> Outputs[Any]:

@@ -128,7 +128,7 @@ def _save(
             break
     ctx.scalars, ctx.notify = scalars, third_order.NOTIFY.get()
     ctx.save_for_backward(*inputs, *saved, *others)
-    if _private.is_in_dual_level():
+    if _private.may_have_tangents():
         ctx.save_for_forward(*inputs, *saved, *others)
     ctx.set_materialize_grads(False)
 
@@ -156,7 +156,8 @@ def _in_forward_mode(ctx: Any) -> Iterator[tuple[_Point, Sequence[Any]]]:
     """A Function's `jvp` runs with forward mode off, so an outer `jvp` would silently get zeros."""
     with _private.set_forward_grad_enabled(True):
         primals = [
-            None if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
+            None if x is None else forward_ad.unpack_dual(x, level=0).primal
+            for x in ctx.saved_tensors
         ]
         with _restored(ctx, primals) as restored:
             yield restored

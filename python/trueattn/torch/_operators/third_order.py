@@ -41,7 +41,7 @@ def links(
     Autograd runs that only if those gradients are asked for. `hvp` differentiates three times, but
     the last time by a cotangent.
     """
-    if not (needs_gradient(*sources) or any(map(_private.has_tangent, sources))):
+    if not (needs_gradient(*sources) or _private.has_tangent(*sources)):
         return ()
     return _Links.apply((results, pull_back), *sources)  # type: ignore[no-any-return]
 
