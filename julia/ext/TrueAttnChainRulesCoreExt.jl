@@ -10,7 +10,8 @@ const Layer = Union{map(typeof, LAYERS)...}
 plain(dy) = dy
 plain(::AbstractZero) = nothing
 plain(dy::ChainRulesCore.AbstractThunk) = plain(unthunk(dy))
-plain(dy::Union{Tuple,Tangent}) = map(plain, Tuple(dy))
+plain(dy::Union{Tuple,NamedTuple}) = map(plain, dy)
+plain(dy::Tangent) = plain(ChainRulesCore.backing(dy))
 
 tangent(x, gradient) = ProjectTo(x)(gradient)
 tangent(x, ::Nothing) = NoTangent()
@@ -50,6 +51,25 @@ end
 
 @opt_out ChainRulesCore.rrule(::RuleConfig, ::Layer, ::Any...)
 
+const Attention = Union{typeof(TrueAttn.attention),typeof(TrueAttn.packed_attention)}
+
+function ChainRulesCore.frule(
+    (_, _, of_args, of_options), ::typeof(evaluate), f::Attention, args::Tuple, options::NamedTuple
+)
+    q, k, v = something(plain(of_args), (nothing, nothing, nothing))
+    moving = (; q, k, v, something(plain(of_options), (;))...)
+    y, t_y = TrueAttn.jvp(f, moving, args...; options...)
+    return y, y isa Tuple ? Tangent{typeof(y)}(t_y...) : t_y
+end
+
+# Like the second `rrule`, this holds keyword arguments constant.
+function ChainRulesCore.frule((_, of_args...), f::Attention, args...; options...)
+    moved = (NoTangent(), NoTangent(), Tuple(of_args), NoTangent())
+    return ChainRulesCore.frule(moved, evaluate, f, args, values(options))
+end
+
+@opt_out ChainRulesCore.frule(::RuleConfig, ::Any, ::Attention, ::Any...)
+
 # Reached only when AD is applied to one of the rules above.
 function ChainRulesCore.rrule(::typeof(vjp), f, args...; options...)
     throw(ArgumentError("TrueAttn has no second derivative of $f"))
@@ -59,6 +79,7 @@ for Projected in (Number, Real, AbstractFloat)
     @eval (::ProjectTo{<:$Projected})(x::NoDerivative) = x
 end
 
+@non_differentiable TrueAttn.fixed_seed(::Any)
 @non_differentiable TrueAttn.block_mask(::Any...)
 @non_differentiable TrueAttn.is_strided(::Any)
 @non_differentiable TrueAttn.draw_seed(::Any, ::Any)

@@ -12,10 +12,10 @@ using Libdl: Libdl
 using LinearAlgebra: Adjoint, Transpose
 using Random: rand!
 
-export attention, packed_attention, block_mask
+export attention, packed_attention, attention_weights, block_mask
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
 public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
-public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
+public MultiHeadAttention, vjp, jvp, override_nnlib, set_num_threads, library_path, LibraryError
 
 include("library.jl")
 include("arrays.jl")
@@ -33,7 +33,10 @@ include("functions/captures.jl")
 include("functions/arguments.jl")
 include("functions/block_mask.jl")
 
+include("scale.jl")
 include("attention.jl")
+include("tangents.jl")
+include("weights.jl")
 include("softmax.jl")
 include("crossentropy.jl")
 include("activations.jl")
@@ -43,11 +46,12 @@ include("linear.jl")
 
 include("multihead.jl")
 include("overrides.jl")
+include("overrides/widening.jl")
 
 "The functions that have a method of `forward`."
 const LAYERS = (
     attention, packed_attention, softmax, logsoftmax, logitcrossentropy, ACTIVATIONS..., maxpool,
-    meanpool, layernorm, rmsnorm, batchnorm, linear,
+    meanpool, layernorm, rmsnorm, batchnorm, linear, attention_weights,
 )
 
 end

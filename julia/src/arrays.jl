@@ -83,6 +83,18 @@ integers(::AbstractArray, ::Nothing) = nothing
 cotangent(y::AbstractArray, dy::AbstractArray) = strided(y, dy, eltype(y))
 cotangent(y::AbstractArray, ::Nothing) = fill!(allocate(y), zero_of(eltype(y)))
 
+"`f` of the elements of `x` and `others`, with BFloat16s widened, as an array of `T` like `x`."
+function elementwise(f, ::Type{T}, x::AbstractArray, others...) where {T}
+    result = allocate(x, T, size(x))
+    return broadcast!((xs...) -> narrowed(T, f(map(widened, xs)...)), result, x, others...)
+end
+
+copied(::Type{T}, x::AbstractArray) where {T} = elementwise(identity, T, x)
+copied(::Type, ::Nothing) = nothing
+
+narrowed(::Type{T}, x::Real) where {T} = T(x)
+narrowed(::Type{BFloat16}, x::Real) = rounded(x)
+
 zero_of(::Type{T}) where {T} = zero(T)
 # Without BFloat16s.jl the type has no methods at all.
 zero_of(::Type{BFloat16}) = reinterpret(BFloat16, 0x0000)

@@ -19,9 +19,10 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 | `q_positions` | `(T, B...)` | `p` itself, in place of `q_offset`. |
 | `q_lengths`, `kv_lengths` | integer or `(B...)` | Later queries and keys are padding. |
 | `q_segment_ids`, `kv_segment_ids` | `(T, B...)`, `(S, B...)` | Visible if the ids are equal. |
-| `scale` | `1 / √D` | Multiplies the dot products. |
+| `scale` | `1 / √D` | Multiplies the dot products. To train it, pass an array of one element. |
 | `softcap` | above 0 | A score `x` becomes `softcap * tanh(x / softcap)`, before the bias. |
 | `alibi_slopes` | `(H, B...)` | Subtracts `slope * abs(p - j)`. |
+| `slopes_gradient` | `true` | `false` spares the work of constant slopes' gradient. |
 | `sinks` | `(H, B...)` | One more logit for each row, with no value. |
 | `dropout` | in `[0, 1)` | The share of the weights that is dropped. |
 | `seed` | integer or 0-d array | Fixes the dropout mask. Drawn with `rand` by default. |
@@ -33,8 +34,8 @@ Query `i` stands at the key position `p = i + q_offset`. Positions count from 1,
 
 The two functions are traced: they do arithmetic and index arrays, and branch only with `ifelse`.
 
-`q`, `k`, `v`, `bias`, `sinks` and the float arrays that `score_mod` captures are differentiable,
-through `out` and `lse`. Paged `k` and `v` are not.
+Every float array, and those that `score_mod` captures, is differentiable through `out` and `lse`.
+Paged `k` and `v` are not.
 """
 attention(q, k, v; options...) = evaluate(attention, (q, k, v), values(options))
 
@@ -57,35 +58,28 @@ const OPTIONAL = inputs_where(:presence, :optional)
 const READERS = map(spec -> spec.types == :index ? integers : strided, INPUTS[OPTIONAL])
 # The tables of functions are no option of their own.
 const TRAINED = filter(!in(inputs_where(:presence, :function)), inputs_where(:derivative, :trained))
-const GRADIENTS = map(name -> Symbol(:d_, name), TRAINED)
+
+"What the passes after a forward pass need. Calling it is the backward pass."
+struct Pass
+    inputs::NamedTuple
+    functions::Optional{Functions}
+    outputs::NamedTuple
+    scale::Optional{TrainedScale}
+    trained::NamedTuple
+end
 
 # With `nothing` for the default of `return_lse`, the compiler can tell that the result is an array.
 function forward(
     ::typeof(attention), keep::Bool, q::AbstractArray, k::AbstractArray, v::AbstractArray;
-    bias_gradient::Bool=true, dropout::Real=0, seed=nothing, dropout_origin=nothing,
-    return_lse::Optional{Bool}=nothing, score_mod=nothing, mask_mod=nothing, options...,
+    bias_gradient::Bool=true, slopes_gradient::Bool=true, return_lse::Optional{Bool}=nothing,
+    options...,
 )
-    query = primary(:q, q)
-    fields = attention_fields(query, primary(:k, k), primary(:v, v); options...)
-    functions = trace(query, keep, score_mod, mask_mod)
-    inputs = (; fields..., dropout, dropout_words(fields, dropout, seed, dropout_origin)...)
-
-    T = eltype(query)
-    rows = (size(q, 3), size(q, 2), size(q)[4:end]...)
-    out = allocate(query, T, (size(v, 1), size(q)[2:end]...))
-    lse = return_lse === true ? allocate(query, sum_type(T), rows) : nothing
-    outputs = (;
-        out,
-        lse,
-        out_residue=keep && sizeof(T) == 2 ? allocate(out) : nothing,
-        row_stats=keep ? allocate(query, sum_type(T), (2, rows...)) : nothing,
-    )
-    launch(
-        :trueattn_attention_forward, query,
-        pack_inputs(inputs, functions), pack(AttentionOutputs, outputs),
-    )
-    pullback(dy) = attention_backward(inputs, functions, outputs, dy, bias_gradient)
-    return (isnothing(lse) ? out : (out, lse)), pullback
+    given, functions = attention_inputs(keep, q, k, v; options...)
+    inputs, scale = with_trained_scale(given, get(options, :scale, nothing))
+    outputs = attention_forward(inputs, functions, keep, return_lse)
+    y = isnothing(outputs.lse) ? outputs.out : (outputs.out, outputs.lse)
+    trained = trained_inputs(inputs, bias_gradient, slopes_gradient)
+    return y, Pass(inputs, functions, outputs, scale, trained)
 end
 
 function forward(
@@ -97,30 +91,77 @@ function forward(
     return y, dy -> merge(in_order, pullback(dy))
 end
 
+function (pass::Pass)(dy)
+    (; inputs, functions, outputs) = pass
+    d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
+    trained = (; pass.trained..., real_tables=trained_tables(functions))
+    gradients = attention_backward(inputs, functions, outputs, d_out, d_lse, trained)
+    paged = isnothing(inputs.page_table) ? (;) : map(no_derivative, (; inputs.k, inputs.v))
+    return merge(by_argument(gradients, functions, pass.scale), paged)
+end
+
+"The gradients of the inputs, as those of the arguments."
+function by_argument(gradients::NamedTuple, functions, scale)
+    of_functions = function_gradients(functions, gradients.real_tables)
+    return merge(gradients[TRAINED], of_functions, scale_gradients(scale, gradients.q))
+end
+
+function attention_inputs(
+    keep::Bool, q, k, v; dropout::Real=0, seed=nothing, dropout_origin=nothing, score_mod=nothing,
+    mask_mod=nothing, options...,
+)
+    query = primary(:q, q)
+    fields = attention_fields(query, primary(:k, k), primary(:v, v); options...)
+    functions = trace(query, keep, score_mod, mask_mod)
+    words = dropout_words(fields, dropout, seed, dropout_origin)
+    return (; fields..., dropout, words...), functions
+end
+
+"The inputs that get a gradient, with `nothing` for the others."
+function trained_inputs(inputs::NamedTuple, bias_gradient::Bool, slopes_gradient::Bool)
+    bias = bias_gradient ? inputs.bias : nothing
+    alibi_slopes = slopes_gradient ? inputs.alibi_slopes : nothing
+    paged = isnothing(inputs.page_table) ? (;) : (; k=nothing, v=nothing)
+    return (; inputs[TRAINED]..., bias, alibi_slopes, paged...)
+end
+
 function pack_inputs(inputs::NamedTuple, functions::Optional{Functions})
     return pack(AttentionInputs, isnothing(functions) ? inputs : merge(inputs, functions.fields))
 end
 
-function attention_backward(
-    inputs::NamedTuple, functions::Optional{Functions}, outputs::NamedTuple, dy, bias_gradient::Bool
-)
-    d_out, d_lse = isnothing(outputs.lse) ? (dy, nothing) : dy
-    trained = merge(NamedTuple{TRAINED}(inputs), (; bias=bias_gradient ? inputs.bias : nothing))
-    paged = isnothing(inputs.page_table) ? (;) : (; inputs.k, inputs.v)
-    results = map(allocate, merge(trained, map(Returns(nothing), paged)))
+function attention_forward(inputs::NamedTuple, functions, keep::Bool, return_lse)
+    (; q, v) = inputs
+    T, rows = eltype(q), (size(q, 3), size(q, 2), size(q)[4:end]...)
+    out = allocate(q, T, (size(v, 1), size(q)[2:end]...))
+    outputs = (;
+        out,
+        lse=return_lse === true ? allocate(q, sum_type(T), rows) : nothing,
+        out_residue=keep && sizeof(T) == 2 ? allocate(out) : nothing,
+        row_stats=keep ? allocate(q, sum_type(T), (2, rows...)) : nothing,
+    )
+    launch(
+        :trueattn_attention_forward, q, pack_inputs(inputs, functions),
+        pack(AttentionOutputs, outputs),
+    )
+    return outputs
+end
+
+"The gradient of each array in `trained`."
+function attention_backward(inputs::NamedTuple, functions, outputs, d_out, d_lse, trained)
+    results = map(allocate, trained)
     gradients = (;
         d_out=cotangent(outputs.out, d_out),
         d_lse=isnothing(d_lse) ? nothing : cotangent(outputs.lse, d_lse),
-        NamedTuple{GRADIENTS}(Tuple(results))...,
-        d_real_tables=allocate_table_gradients(functions),
+        prefixed(:d_, results)...,
     )
     launch(
         :trueattn_attention_backward, inputs.q, pack_inputs(inputs, functions),
         pack(AttentionOutputs, outputs), pack(AttentionGradients, gradients),
     )
-    of_functions = function_gradients(functions, gradients.d_real_tables)
-    return merge(results, map(no_derivative, paged), of_functions)
+    return results
 end
+
+prefixed(prefix::Symbol, x::NamedTuple) = NamedTuple{Symbol.(prefix, keys(x))}(Tuple(x))
 
 "The fields of `AttentionInputs`, but for those of dropout."
 function attention_fields(
@@ -135,7 +176,7 @@ function attention_fields(
     kv_lengths::Optional{Union{Integer,AbstractArray}}=nothing,
     q_segment_ids::Optional{AbstractArray}=nothing,
     kv_segment_ids::Optional{AbstractArray}=nothing,
-    scale::Optional{Real}=nothing,
+    scale::Optional{Union{Real,AbstractArray}}=nothing,
     softcap::Optional{Real}=nothing,
     alibi_slopes::Optional{AbstractArray}=nothing,
     sinks::Optional{AbstractArray}=nothing,
@@ -148,13 +189,14 @@ function attention_fields(
         "window is $(repr(window)); expected (left, right), each an integer or nothing"))
     window_left, window_right = something(window, (nothing, nothing))
     q_offsets, offset = q_offset isa AbstractArray ? (q_offset, nothing) : (nothing, q_offset)
+    scales, scale = scale isa AbstractArray ? (one_scale(scale), nothing) : (nothing, scale)
     flags = CAUSAL * causal | HAS_SCALE * !isnothing(scale) | HAS_SOFTCAP * !isnothing(softcap) |
             HAS_WINDOW_LEFT * !isnothing(window_left) |
             HAS_WINDOW_RIGHT * !isnothing(window_right) | HAS_Q_OFFSET * !isnothing(offset) |
             ROW_INVARIANT * row_invariant
     given = (;
         bias, mask, q_offsets, q_positions, q_lengths, kv_lengths, q_segment_ids, kv_segment_ids,
-        alibi_slopes, sinks, q_starts, kv_starts, page_table,
+        alibi_slopes, sinks, q_starts, kv_starts, page_table, scales,
     )
     arrays = map((read, x) -> read(q, x), READERS, NamedTuple{OPTIONAL}(given))
     return (;

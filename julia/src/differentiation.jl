@@ -37,10 +37,9 @@ vjp(f, args...; options...) = forward(f, true, args...; options...)
 inputs_where(column::Symbol, value::Symbol) = filter(x -> INPUTS[x][column] == value, keys(INPUTS))
 
 "The options that change a layer's result smoothly, yet have no derivative here."
-const UNDERIVED = (
-    inputs_where(:derivative, :refused)..., :scale, :softcap, :class_weights, :label_smoothing,
-    :alpha, :eps,
-)
+const UNDERIVED = (:softcap, :class_weights, :label_smoothing, :alpha, :eps)
+
+is_underived(name::Symbol, value) = name in UNDERIVED || name == :scale && value isa Real
 
 """
 Stands for a derivative that is not implemented. An AD package cannot tell a rule whether an option
@@ -61,8 +60,8 @@ end
 function refuse_derivative()
     names = join(UNDERIVED, ", ", " or ")
     throw(ArgumentError("TrueAttn has no derivative with respect to $names, " *
-                        "to paged keys and values, or to what score_mod uses as a plain number; " *
-                        "keep them constant, or let score_mod index an array"))
+                        "to paged keys and values, to a scale that is a number, or to what " *
+                        "score_mod uses as one; keep them constant, or make the last two arrays"))
 end
 
 (::Type{<:AbstractFloat})(::NoDerivative) = refuse_derivative()
@@ -77,7 +76,7 @@ no_derivative(x::AbstractArray) = fill(NoDerivative(), size(x))
 "Sorts a pullback's `gradients` into a tuple like `args` and a named tuple like `options`."
 function tangents(gradients::NamedTuple, args::Tuple, options::NamedTuple)
     of_options = map(keys(options), values(options)) do name, value
-        return name in UNDERIVED ? no_derivative(value) : get(gradients, name, nothing)
+        return is_underived(name, value) ? no_derivative(value) : get(gradients, name, nothing)
     end
     return ntuple(i -> gradients[i], length(args)), NamedTuple{keys(options)}(of_options)
 end

@@ -11,10 +11,10 @@ using TrueAttn: NoDerivative
     @test keys(of_options) == keys(options)
     @test of_options.bias === gradients.bias && of_options.sinks === gradients.sinks
     @test isnothing(of_options.causal)
-    @test of_options.scale isa NoDerivative && of_options.alibi_slopes isa Vector{NoDerivative}
+    @test of_options.scale isa NoDerivative && of_options.alibi_slopes isa Vector{Float64}
 
-    without_bias = vjp(attention, x, x, x; options..., bias_gradient=false)[2](x)
-    @test isnothing(without_bias.bias) && without_bias.q == gradients.q
+    fewer = vjp(attention, x, x, x; options..., bias_gradient=false, slopes_gradient=false)[2](x)
+    @test isnothing(fewer.bias) && isnothing(fewer.alibi_slopes) && fewer.q == gradients.q
 end
 
 @testset "a missing derivative survives the chain rule, and cannot be applied" begin
@@ -22,7 +22,7 @@ end
     @test -(gradient .* [2, 3] .+ 1.0f0) ./ 0.5 isa Vector{NoDerivative}
     parameter = ones(Float32, 2)
     @test contains(refusal(() -> parameter .-= 0.1 .* gradient), "no derivative")
-    @test contains(refusal(() -> sum(abs2, gradient)), "alibi_slopes")
+    @test contains(refusal(() -> sum(abs2, gradient)), "softcap")
 end
 
 @testset "cotangents may be absent, lazy or of another type" begin

@@ -7,7 +7,7 @@ include("reference.jl")
 # The core goes first, before any package has given `Core.BFloat16` its methods.
 const CORE = [
     "library", "arrays", "attention", "layers", "crossentropy", "differentiation", "operations",
-    "functions", "overrides", "corpus",
+    "functions", "derivatives", "overrides", "corpus",
 ]
 
 const EXTENSIONS = [

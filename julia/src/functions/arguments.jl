@@ -27,10 +27,19 @@ function store!(
     return nothing
 end
 
-allocate_table_gradients(::Nothing) = nothing
+trained_tables(::Nothing) = nothing
 
-function allocate_table_gradients(functions::Functions)
-    return needs_tables(functions.plan) ? allocate(functions.fields.real_tables) : nothing
+function trained_tables(functions::Functions)
+    return needs_tables(functions.plan) ? functions.fields.real_tables : nothing
+end
+
+"The tangent of all tables, given that of `score_mod`."
+function table_tangents(functions::Optional{Functions}, tangent)
+    isnothing(tangent) && return nothing
+    tables = trained_tables(functions)
+    t_tables = isnothing(tables) ? nothing : cotangent(tables, nothing)
+    place_tangents!(t_tables, functions.plan, tangent, "score_mod")
+    return t_tables
 end
 
 function_gradients(::Nothing, d_tables) = (;)

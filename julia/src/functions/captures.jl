@@ -110,4 +110,22 @@ function captured_gradients(plan, d_tables)
     return plan isa Tuple ? Tuple(gradients) : NamedTuple{keys(plan)}(gradients)
 end
 
+"The reverse of `captured_gradients`: copies the function's `tangent` into that of all tables."
+function place_tangents!(t_tables, plan, tangent, name::String)
+    (isnothing(plan) || isnothing(tangent)) && return
+    if plan isa TableGradient
+        check_tangent(name, plan.array, tangent)
+        part = flat(eltype(t_tables), tangent)
+        copyto!(t_tables, plan.start + 1, part, 1, length(part))
+    elseif plan isa Union{Tuple,NamedTuple}
+        tangent isa Union{Tuple,NamedTuple} && keys(tangent) ⊆ keys(plan) || throw(ArgumentError(
+            "the tangent of $name is a $(typeof(tangent)); expected the fields $(keys(plan))"))
+        for (key, part) in pairs(tangent)
+            place_tangents!(t_tables, plan[key], part, "$name.$key")
+        end
+    else
+        refuse_derivative()
+    end
+end
+
 @specialize

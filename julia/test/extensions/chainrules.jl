@@ -1,4 +1,4 @@
-using ChainRulesCore: NoTangent, Tangent, ZeroTangent, @thunk, rrule
+using ChainRulesCore: NoTangent, Tangent, ZeroTangent, @thunk, frule, rrule
 
 @testset "the rule of $f" for (f, args) in [
     TrueAttn.softmax => (random(5, 3),),
@@ -21,4 +21,15 @@ end
     y, pullback = rrule(attention, x, x, x; return_lse=true)
     expected = vjp(attention, x, x, x; return_lse=true)[2]((nothing, y[2]))
     @test pullback(Tangent{typeof(y)}(ZeroTangent(), y[2]))[2] == expected.q
+end
+
+@testset "forward mode" begin
+    x, t, bias = random(4, 2, 3), random(4, 2, 3), random(3, 3)
+    @test frule((NoTangent(), t, ZeroTangent(), @thunk(t)), attention, x, x, x; bias) ==
+          TrueAttn.jvp(attention, (; q=t, v=t), x, x, x; bias)
+
+    options = (; bias, return_lse=true)
+    moved = (NoTangent(), NoTangent(), ZeroTangent(), Tangent{typeof(options)}(; bias))
+    _, t_y = frule(moved, TrueAttn.evaluate, attention, (x, x, x), options)
+    @test Tuple(t_y) == TrueAttn.jvp(attention, (; bias), x, x, x; options...)[2]
 end

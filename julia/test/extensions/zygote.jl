@@ -13,7 +13,7 @@ using Zygote: Zygote
           pullback((nothing, reshape(1:length(lse) .== 1, size(lse)))).q
 end
 
-@testset "options without a derivative" begin
+@testset "slopes and a scale in an array train, and a number does not" begin
     x = random(4, 2, 3)
     function loss(x, base, temperature)
         options = (; alibi_slopes=base .^ -(1:2), scale=inv(sqrt(temperature * size(x, 1))))
@@ -21,8 +21,12 @@ end
     end
     d_x, d_base, d_temperature = Zygote.gradient(loss, x, 2.0, 1.5)
     @test is_gradient(x -> loss(x, 2.0, 1.5), d_x, x)
-    @test_throws "no derivative" Float64(d_base)
+    @test is_gradient(base -> loss(x, base[1], 1.5), [d_base], [2.0])
     @test_throws "no derivative" Float64(d_temperature)
+
+    tempered(t) =
+        sum(abs2, attention(x, x, x; scale=exp.(t))) + sum(abs2, attention_weights(x, x; scale=t))
+    @test is_gradient(tempered, Zygote.gradient(tempered, [0.2])[1], [0.2])
 end
 
 struct RelativeBias
