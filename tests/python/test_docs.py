@@ -31,6 +31,12 @@ def test_the_examples_of_the_back_ends_average_their_values():
     assert (exported["out"][:, 0] == exported["q"][:, 0]).all()
 
 
+def test_the_derivatives_reach_the_bias_and_the_scale():
+    x = run("docs/derivatives.md")
+    assert x["bias"].grad.any() and x["scale"].grad and x["t_out"].any()
+    torch.testing.assert_close(x["weights"].sum(-2), x["usage"])
+
+
 def test_the_recipes_are_their_masks():
     x = run("docs/recipes.md")
     i, j, document = x["tokens"][:, None], x["tokens"], x["document"]
