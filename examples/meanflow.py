@@ -22,10 +22,9 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def math_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(SDPBackend.MATH):
-        return nn.functional.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v))
-        ).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def circles(count: int) -> Tensor:
@@ -36,7 +35,7 @@ def circles(count: int) -> Tensor:
 
 def roughness(clouds: Tensor) -> float:
     """How much the points of one cloud disagree on its radius."""
-    return clouds.norm(dim=-1).std(-1).mean().item()
+    return float(clouds.norm(dim=-1).std(-1).mean())
 
 
 class Block(nn.Module):
@@ -50,9 +49,8 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.mix(
-            self.attention(*self.qkv(x).unflatten(-1, (3, HEADS, -1)).unbind(2)).flatten(2)
-        )
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).unbind(2)
+        x = x + self.mix(self.attention(q, k, v).flatten(2))
         return x + self.mlp(x)  # type: ignore[no-any-return]
 
 
@@ -85,7 +83,7 @@ def train(attention: Attention, steps: int) -> tuple[MeanVelocity, list[float]]:
     for _ in range(steps):
         loss = loss_of(model, circles(BATCH))
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         schedule.step()

@@ -41,7 +41,7 @@ def _math(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _jvp(function: Attention, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The output and its tangent, as q, k and v all move."""
-    return torch.func.jvp(function, tuple(tensors[:3]), tuple(tensors[3:]))  # type: ignore[no-any-return]
+    return torch.func.jvp(function, tuple(tensors[:3]), tuple(tensors[3:]))
 
 
 def _penalty_step(function: Attention, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

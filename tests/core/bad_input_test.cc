@@ -72,6 +72,28 @@ TEST(BadInput, NullArguments) {
   expect_refusal(trueattn_select_cpu_instruction_set("mmx"), "\"mmx\"");
 }
 
+TEST(BadInput, Tangents) {
+  Case problem = plain_case(DType::kFloat16, {{2}, 6, 5, 4, 2, 8, 8});
+  problem.directions = {{"q", "k"}, {"v"}};
+  const auto expect = [&](const std::string& words, const std::function<void(Call&)>& spoil) {
+    Device cpu;
+    Call call(problem, cpu);
+    ASSERT_EQ(call.forward(), TRUEATTN_OK);
+    spoil(call);
+    trueattn_status status = call.forward_tangent(0);
+    if (status == TRUEATTN_OK) status = call.second_tangent();
+    expect_refusal(status == TRUEATTN_OK ? call.backward_tangent() : status, words);
+  };
+  expect("tangents.struct_size is 0", [](Call& c) { c.directions[0].struct_size = 0; });
+  expect("row_stats is missing", [](Call& c) { c.outputs.row_stats = nullptr; });
+  expect("out is missing", [](Call& c) { c.output_tangents[0].out = nullptr; });
+  expect("t_q has shape (2, 5, 2, 8)", [](Call& c) { c.directions[0].t_q = c.inputs.k; });
+  expect("expected it with t_bias", [](Call& c) { c.directions[0].t_bias = c.inputs.q; });
+  expect("t_lse is missing", [](Call& c) { c.directions[1].t_lse = nullptr; });
+  expect("t_out is missing", [](Call& c) { c.directions[0].t_out = nullptr; });
+  expect("t_out_residue is missing", [](Call& c) { c.directions[0].t_out_residue = nullptr; });
+}
+
 TEST(BadInput, MalformedTensors) {
   static const Shape kNegative = {2, -6, 4, 8};
   static const Shape kVast = {int64_t{1} << 62, 6, 4, 8};

@@ -307,6 +307,35 @@ def test_a_wrong_block_table_raises(table, message):
         )
 
 
+@pytest.mark.parametrize("layout", ["batched", "packed", "paged"])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_probabilities_show_what_dropout_dropped(layout, seed, device):
+    q_lengths, kv_lengths = ([9] * 3, [14] * 3) if layout == "batched" else ([3, 0, 20], [7, 4, 15])
+    qs = [normal(n, HEADS, DIM, device=device).detach() for n in q_lengths]
+    ks, vs = ([normal(n, 2, DIM, device=device).detach() for n in kv_lengths] for _ in range(2))
+    options = random_options(random.Random(seed), 3, device)
+    asks = options | {"dropout_p": 0.25, "return_attn_probs": True}
+    if layout == "batched":
+        outs, _, signed = flash_attn.flash_attn_func(*map(torch.stack, (qs, ks, vs)), **asks)
+    else:
+        k, v, table = (
+            paged(ks, vs, 4) if layout == "paged" else (torch.cat(ks), torch.cat(vs), None)
+        )
+        starts = boundaries(q_lengths, device), boundaries(kv_lengths, device)
+        out, _, signed = flash_attn.flash_attn_varlen_func(
+            torch.cat(qs), k, v, *starts, 20, 15, block_table=table, **asks
+        )
+        outs = out.split(q_lengths)
+
+    assert (signed < 0).any()
+    plain_outs, _ = formula(qs, ks, vs, **options)
+    for out, plain, v, padded in zip(outs, plain_outs, vs, signed, strict=True):
+        weights, v = padded[:, : len(out), : len(v)], v.repeat_interleave(HEADS // 2, 1)
+        assert weights.count_nonzero() == padded.count_nonzero()
+        torch.testing.assert_close(torch.einsum("hij,jhd->ihd", weights.abs(), v), plain)
+        torch.testing.assert_close(torch.einsum("hij,jhd->ihd", weights.relu() / 0.75, v), out)
+
+
 def test_dropout_keeps_the_given_share():
     torch.manual_seed(0)
     q, v = torch.zeros(1, 128, 1, 128), torch.eye(128)[None, :, None]
@@ -319,7 +348,6 @@ def test_dropout_keeps_the_given_share():
     ("changes", "error", "message"),
     [
         ({"block_table": torch.zeros(1, 1)}, ValueError, r"k has shape .* pages"),
-        ({"return_attn_probs": True, "dropout_p": 0.1}, NotImplementedError, "return_attn_probs"),
         ({"cu_seqlens_k": boundaries([6])}, ValueError, "cu_seqlens_k have 3 and 2"),
         ({"cu_seqlens_q": torch.zeros(3)}, TypeError, "cu_seqlens_q has type torch.float32"),
         ({"k": torch.ones(1, 6, 1, 4)}, ValueError, r"k has shape \(1, 6, 1, 4\)"),

@@ -230,11 +230,32 @@ def test_linen_passes_its_dropout_key():
     assert not np.allclose(first, other)
 
 
+def test_linen_sows_the_weights_before_dropout():
+    x, mask = normal(0, 2, 9, 8), np.tril(np.ones((9, 9), bool))
+    parameters = nn.MultiHeadDotProductAttention(2).init(jax.random.key(0), x)
+
+    def sown(**options):
+        layer = nn.MultiHeadDotProductAttention(2, **options)
+        keywords = {"mask": mask, "deterministic": False, "sow_weights": True}
+        keywords |= {"rngs": {"dropout": jax.random.key(1)}, "mutable": "intermediates"}
+        return jax.jit(lambda x: layer.apply(parameters, x, **keywords)[1]["intermediates"])(x)
+
+    ours, theirs = sown(attention_fn=attention_fn, dropout_rate=0.5), sown(dropout_rate=0.5)
+    np.testing.assert_allclose(ours["attention_weights"], theirs["attention_weights"], atol=1e-6)
+
+
+def test_nnx_sows_the_weights(nnx):
+    def sown(**options):
+        layer = nnx.MultiHeadAttention(4, 8, decode=False, rngs=nnx.Rngs(0), **options)
+        layer(normal(0, 2, 9, 8), sow_weights=True, is_causal=True)
+        return jax.tree.leaves(nnx.state(layer, nnx.Intermediate))
+
+    (ours,), (theirs,) = sown(attention_fn=attention_fn), sown()
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
 def test_flax_refusals_name_the_argument():
     x = jnp.ones((1, 3, 2, 4))
-    layer = nn.MultiHeadDotProductAttention(2, attention_fn=attention_fn)
-    with pytest.raises(NotImplementedError, match="sow_weights"):
-        layer.init(jax.random.key(0), x, sow_weights=True)
     for name in ("qk_attn_weights_einsum", "attn_weights_value_einsum", "einsum_dot_general"):
         with pytest.raises(NotImplementedError, match=name):
             attention_fn(x, x, x, **{name: jnp.einsum})

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from compat_support import assert_alike, kernel_calls, normal
+from compat_support import assert_alike, kernel_calls, normal, with_gradients
 from transformers_support import (
     CACHE,
     LargestTensor,
@@ -216,9 +216,45 @@ def test_compiled_decoding_compiles_once():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
-@pytest.mark.parametrize(
-    "name", ["output_attentions", "head_mask", "indices", "block_indices", "block_table"]
-)
+@pytest.mark.parametrize("kind", MODELS)
+def test_output_attentions_and_their_gradient(kind, device):
+    model, inputs = build(kind, device), batch("left", device)
+    real = inputs["attention_mask"][:, None, :, None]
+    embeddings = model.get_input_embeddings().weight
+    results = []
+    for attention in ("trueattn", "eager"):
+        weights = torch.stack(use(model, attention)(**inputs, output_attentions=True).attentions)
+        results.append(with_gradients(weights * real, [embeddings]))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=TOLERANCE)
+
+
+def test_output_attentions_by_config():
+    model = build("llama", output_attentions=True)
+    ours = model(**batch("none")).attentions
+    assert model(**batch("none"), output_attentions=False).attentions is None
+    assert len(ours) == LAYERS
+    torch.testing.assert_close(ours, use(model, "eager")(**batch("none")).attentions)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_output_attentions_in_generation(cache):
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache}
+    options |= {"output_attentions": True, "return_dict_in_generate": True, "disable_compile": True}
+    model, inputs = build("mistral"), batch("none", length=4)
+    ours = model.generate(**inputs, **options).attentions
+    torch.testing.assert_close(ours, use(model, "eager").generate(**inputs, **options).attentions)
+
+
+def test_the_attentions_are_those_that_dropout_left():
+    q, k, v = (torch.randn(2, 3, 9, 4) for _ in range(3))
+    out, weights = transformers.AttentionInterface()["trueattn"](
+        torch.nn.Module(), q, k, v, None, dropout=0.5, is_causal=False, output_attentions=True
+    )
+    assert 0.3 < (weights == 0).float().mean() < 0.7
+    torch.testing.assert_close(out.transpose(1, 2), weights @ v)
+
+
+@pytest.mark.parametrize("name", ["head_mask", "indices", "block_indices", "block_table"])
 def test_what_cannot_be_honoured_raises(name):
     with pytest.raises(NotImplementedError, match=name):
         build("llama")(**batch("none"), **{name: True})

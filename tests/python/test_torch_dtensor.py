@@ -100,6 +100,27 @@ def test_packed_sequences(on_ranks, placements, page_size):
     on_ranks(match_when_packed, placements, page_size)
 
 
+def penalise_the_gradient(placements):
+    arguments = to_torch(problems.problem(EVERYTHING, dtype="float64"), own_device())
+    arguments["scale"] = torch.tensor(0.3, dtype=torch.float64, device=own_device())
+    names = (*reference.TRAINABLE, "alibi_slopes", "scale")
+    leaves = [arguments[name].requires_grad_() for name in names]
+
+    def second_gradients(function):
+        out, _ = function(**arguments, return_lse=True)
+        firsts = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return firsts, torch.autograd.grad(sum(x.square().sum() for x in firsts), leaves)
+
+    for mesh in meshes(len(placements)):
+        ours = second_gradients(sharded(attention, mesh, placements))
+        torch.testing.assert_close(ours, second_gradients(attention))
+
+
+@pytest.mark.parametrize("placements", [[BATCH, HEADS], [TOKENS]], ids=str)
+def test_second_derivatives(on_ranks, placements):
+    on_ranks(penalise_the_gradient, placements)
+
+
 def see_all_keys_from_the_largest_offset():
     q, k, v = own_problem().values()
     for offset in (2**63 - 1, torch.tensor(2**63 - 1)):

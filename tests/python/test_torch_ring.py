@@ -147,6 +147,35 @@ def test_vmap_of_grad(on_ranks):
     on_ranks(map_like_a_loop)
 
 
+def train_slopes_and_scale():
+    arguments = to_torch(
+        problems.problem(("causal", "alibi_slopes"), dtype="float64"), own_device()
+    )
+    arguments["scale"] = torch.tensor(0.3, dtype=torch.float64, device=own_device())
+    leaves = [arguments[name].requires_grad_() for name in ("alibi_slopes", "scale")]
+    ring = functools.partial(through_ring, ring_attention, group_of(4), "zigzag")
+    outs = (function(**arguments, return_lse=True)[0] for function in (ring, attention))
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), leaves) for x in outs))
+
+
+def test_slopes_and_scale_train(on_ranks):
+    on_ranks(train_slopes_and_scale)
+
+
+def refuse_tangents():
+    x = torch.ones(1, 6, 2, 4, device=own_device(), requires_grad=True)
+    with pytest.raises(NotImplementedError, match="ring_attention has no forward mode"):
+        torch.func.jvp(lambda q: ring_attention(q, x, x), (x,), (x,))
+    (d_x,) = torch.autograd.grad(ring_attention(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        d_x.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_other_derivatives_are_refused(on_ranks):
+    on_ranks(refuse_tangents)
+
+
 def run_with_another_gpu_current():
     """As in a program that never calls `set_device`, all ranks have GPU 0 as their current one."""
     x = torch.ones(1, 6, 2, 4, device=own_device(), requires_grad=True)

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 from trueattn import _native
 from trueattn._arguments import Layout, read_scalars
 from trueattn._expressions import Recorder
-from trueattn._operands import COTANGENTS, GRADIENTS, TRAINED, Inputs, Op, pick
+from trueattn._operands import (
+    COTANGENTS,
+    GRADIENTS,
+    TRAINED,
+    Inputs,
+    Op,
+    Outputs,
+    Tangents,
+    named,
+    pick,
+)
 from trueattn._selftest.arrays import Array, array_of, expect_close, random_array
 from trueattn._selftest.devices import Cpu, Device
 
@@ -45,6 +55,7 @@ class Problem:
     page_size: int | None = None
     row_invariant: bool = False
     functions: bool = False
+    tangents: bool = False  # Each pass after the first is its tangent.
 
     def inputs(self, dtype: str) -> dict[str, Array]:
         keys: tuple[int, ...] = (_BATCH, self.kv_len, self.kv_heads, self.dim)
@@ -91,22 +102,41 @@ class Problem:
         if self.functions:
             scalars = scalars._replace(expressions=_functions(self.heads))
         shape, rows = tuple(inputs.q.shape), (_BATCH, self.heads, self.q_len)
-        out, lse = device.empty(dtype, shape), device.empty("float32", rows)
-        residue = None if dtype == "float32" else device.empty(dtype, shape)
-        outputs = (out, residue, lse, device.empty("float32", (*rows, 2)))
-        _native.attention_forward(inputs, scalars, outputs, device.context)
-        if not self.trains:
-            return {"out": out, "lse": lse}
 
-        gradients = {
-            f"d_{name}": device.empty(arrays[name].dtype, tuple(arrays[name].shape))
-            for name in TRAINED
-            if name in arrays
-        }
+        def new_outputs(row_stats: Layout | None = None) -> Outputs[Layout]:
+            residue = None if dtype == "float32" else device.empty(dtype, shape)
+            out, lse = device.empty(dtype, shape), device.empty("float32", rows)
+            return Outputs(out=out, out_residue=residue, lse=lse, row_stats=row_stats)
+
+        outputs = new_outputs(device.empty("float32", (*rows, 2)))
+        _native.attention_forward(inputs, scalars, outputs, device.context)
+        results = named(("out", "lse"), (outputs.out, outputs.lse))
+        if not self.trains:
+            return results
+
+        # Only the portable kernels train slopes.
+        trained = [x for x in TRAINED if x in arrays and (self.tangents or x != "alibi_slopes")]
+        like = {name: (arrays[name].dtype, tuple(arrays[name].shape)) for name in trained}
+        directions: tuple[Tangents[Layout], ...] = ()
+        if self.tangents:
+            moves = {f"t_{x}": device.put(random_array(f"t_{x}", *like[x])) for x in trained}
+            first, second = new_outputs(), new_outputs()
+            along = Tangents(**moves)
+            _native.attention_tangent(inputs, scalars, outputs, (along,), first, device.context)
+            along = along._replace(
+                t_out=first.out, t_out_residue=first.out_residue, t_lse=first.lse
+            )
+            _native.attention_tangent(
+                inputs, scalars, outputs, (along, along), second, device.context
+            )
+            results |= named(("t_out", "t_lse", "second_t_out"), (first.out, first.lse, second.out))
+            directions = (along,)
+
+        gradients = {f"d_{name}": device.empty(*like[name]) for name in trained}
         d_out = device.put(random_array("d_out", dtype, shape))
         fields = pick(COTANGENTS + GRADIENTS, gradients | {"d_out": d_out})
-        _native.attention_backward(inputs, scalars, outputs, fields, (), device.context)
-        return {"out": out, "lse": lse} | gradients
+        _native.attention_backward(inputs, scalars, outputs, fields, directions, device.context)
+        return results | gradients
 
     def _dropout_words(self, device: Device) -> dict[str, Layout]:
         words = {
@@ -127,6 +157,7 @@ TRAINING = {
     "packed": Problem(397, 461, 4, 2, 128, causal=True, packed=True),
     "functions": Problem(269, 333, 2, 2, 64, functions=True),
 }
+TANGENTS = replace(TRAINING["bias-dropout"], alibi_and_sinks=True, softcap=5.0, tangents=True)
 DECODING = Problem(1, 1500, 8, 2, 128, causal=True, ragged=True, trains=False)
 ROW_INVARIANT = {
     "paged-decoding": replace(DECODING, page_size=12, row_invariant=True),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trueattn._arguments import Layout
 from trueattn._selftest.arrays import Array
-from trueattn._selftest.attention import DECODING, ROW_INVARIANT, TRAINING
+from trueattn._selftest.attention import DECODING, ROW_INVARIANT, TANGENTS, TRAINING
 from trueattn._selftest.devices import Device
 from trueattn._selftest.layers import LAYERS
 
@@ -31,7 +31,7 @@ class Check:
 def _all_checks() -> list[Check]:
     families: dict[str, dict[str, Callable[[str, Device], dict[str, Layout]]]] = {
         "hopper": {**TRAINING},
-        "portable": {**TRAINING, "decoding": DECODING, **ROW_INVARIANT},
+        "portable": {**TRAINING, "tangents": TANGENTS, "decoding": DECODING, **ROW_INVARIANT},
         "layers": LAYERS,
     }
     narrow = [

@@ -184,8 +184,8 @@ _interpreters = _find("_C._functorch.get_interpreter_stack", list)
 
 def map_legacy_batch(rule: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
     """Applies rule(size, dims, *arguments), a vmap rule, to the innermost level of such tensors."""
-    level = torch._C._vmapmode_increment_nesting() - 1  # type: ignore[attr-defined]
-    torch._C._vmapmode_decrement_nesting()  # type: ignore[attr-defined]
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
     for level in range(level, -1, -1):  # noqa: B020
         # A tensor without that level would get an axis of the size that is passed.
         plain = {

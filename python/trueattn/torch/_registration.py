@@ -138,7 +138,7 @@ def define(
 
     The result, and each function given here, takes the schema's groups. `vmap(size, dims, *groups)`
     gets the mapped axes in groups too, and returns tensors mapped along axis 0.
-    `autograd(run, *groups)` records `run(*groups)`. It is None if no input is a float.
+    `autograd(run, *groups)` records `run(*groups)`. It is None if no input can have a derivative.
     `formula` computes the same with PyTorch's operators, for export to ONNX.
     """
     _LIBRARY.define(f"{name}({schema.text}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))

@@ -44,13 +44,8 @@ def attention_weights(
     inputs = dropout_words.with_words(
         inputs, scalars, options.get("seed"), options.get("dropout_origin")
     )
-    return weights(
-        ARRAY_OPS,
-        named(INPUTS, inputs),
-        scalars,
-        read_flag("sum_queries", sum_queries),
-        _pull_back,
-    )  # type: ignore[no-any-return]
+    sums = read_flag("sum_queries", sum_queries)
+    return weights(ARRAY_OPS, named(INPUTS, inputs), scalars, sums, _pull_back)  # type: ignore[no-any-return]
 
 
 def _pull_back(

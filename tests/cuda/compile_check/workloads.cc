@@ -15,7 +15,7 @@ const char* const kProblemLineHelp =
     "  type=bfloat16|float16|float32|float64\n"
     "  bias=bhts mask=bhts (1 in place of an axis that broadcasts)\n"
     "  causal dropout softcap alibi sinks segments lengths positions\n"
-    "  packed page_size=16 row_invariant\n"
+    "  packed page_size=16 row_invariant tangents (the tangent passes too)\n"
     "  float32_bias frozen_bias unaligned forward (no backward pass)\n";
 
 namespace {
@@ -112,6 +112,7 @@ Case case_from(const std::string& text) {
   if (line.flag("frozen_bias")) problem.gradients.erase("d_bias");
   if (line.flag("forward")) problem.gradients.clear();
   problem.row_invariant = line.flag("row_invariant");
+  if (line.flag("tangents")) problem.directions = {{"q", "k", "v"}};
   const bool packs = line.flag("packed");
   const int64_t page_size = line.number("page_size", 0);
   line.check_all_read();
@@ -182,6 +183,11 @@ std::vector<Workload> rare_workloads() {
   choices.functions = 1;
   for (u64 seed = 0; seed < 30; ++seed) {
     workloads.push_back(workload_of(concat("functions ", seed), random_case(seed, choices)));
+  }
+  choices.functions = 0.3;
+  choices.tangents = true;
+  for (u64 seed = 0; seed < 12; ++seed) {
+    workloads.push_back(workload_of(concat("tangents ", seed), random_case(seed, choices)));
   }
   for (const LayerCase& layer : cases_of_every_kernel()) {
     workloads.push_back({"layers", [layer](Device& device) { run(layer, device); }});

@@ -171,5 +171,5 @@ _operator = define(
     kernel=_kernel_or_fake,
     fake=_fake,
     vmap=_vmap,
-    autograd="none",
+    autograd=None,
 )

@@ -189,7 +189,7 @@ class Forward(OneLevel):
             refuse_gradients(itertools.compress(_FLOATS, needed), form_of_inputs(inputs))
             if is_plain(*rows, *inputs) and not torch.is_grad_enabled():
                 kernel = profiled(operators.backward_name, operators.run_backward, inputs)
-                gradients = kernel(
+                gradients: Vector = kernel(
                     inputs, scalars, rows, gradient_names(wanted), *ctx.settings
                 ).values()
             else:
@@ -200,7 +200,7 @@ class Forward(OneLevel):
     def jvp(ctx: Any, _: None, *floats: Any) -> Vector:
         if ctx.operators.refusal is not None:
             raise NotImplementedError(ctx.operators.refusal)
-        with _in_forward_mode(ctx) as (point, _):
+        with _in_forward_mode(ctx) as (point, _others):
             refuse_gradients(named(_FLOATS, floats), form_of_inputs(point.inputs))
             u = point.direction(floats[:_COUNT])
         return u.t_out, u.t_lse
@@ -386,7 +386,8 @@ def _record_second_tangent(
     def pull_back(cotangents: Vector) -> Vector:
         return third_order.gradients(inputs, scalars, cotangents[0], u, w)[:_COUNT]
 
-    links = third_order.links(_pick_trained(inputs), [first.t_out, first.t_lse], pull_back)
+    like: Vector = (first.t_out, first.t_lse)
+    links = third_order.links(_pick_trained(inputs), like, pull_back)
     return _SecondTangent.apply((run, inputs, scalars, saved, first, second), *u, *w, *links)  # type: ignore[no-any-return]
 
 

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from trueattn._operands import FIELDS, INPUTS, SECOND, Inputs, Scalars, Tangents
 from trueattn.torch._operators.kernels import Rows, Saved
@@ -21,9 +21,8 @@ SCALARS = {
 _SAVED = {"out": "Tensor", "row_stats": "Tensor", "out_residue": "Tensor?"}
 _ROWS = {"d_out": "Tensor", "d_lse": "Tensor?", **_SAVED}
 
-SecondTangents: Any = collections.namedtuple(
-    "SecondTangents", [SECOND + x for x in Tangents._fields]
-)  # type: ignore[misc]
+_SECOND_FIELDS = [SECOND + name for name in Tangents._fields]
+SecondTangents = cast("Any", collections.namedtuple("SecondTangents", _SECOND_FIELDS))
 
 
 def _added(name: str) -> tuple[str, Any]:

@@ -13,6 +13,7 @@ import torch
 import trueattn
 from trueattn._arguments import read_flag
 from trueattn.torch import _private
+from trueattn.torch._operators.third_order import Notify
 from trueattn.torch._patch import takeover, varlen
 from trueattn.torch._patch.support import Reason
 
@@ -91,7 +92,7 @@ class _Blocks:
         """Raises or warns, before PyTorch computes what trueattn cannot."""
         self._fall_back(reason, bool(self._strictness()), self._open)
 
-    def fallback_notifier(self) -> takeover.Notify:
+    def fallback_notifier(self) -> Notify:
         """`note_fallback` for a backward pass, which may run after the blocks have ended."""
         strict, blocks = bool(self._strictness()), self._open
         return lambda text: self._fall_back(Reason(text, text), strict, blocks)
