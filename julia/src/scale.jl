@@ -1,11 +1,11 @@
 # A scale that is an array. The kernels get a constant one, and q carries its derivatives.
 
-"`q` times `given` is the kernels' q times `constant`, which is `given` unless that is 0."
+"`q` times `given` is the kernels' q times `constant`, which is `given` unless that is tiny."
 struct TrainedScale
     q::AbstractArray
     given::AbstractArray
     constant::AbstractArray
-    factor::AbstractArray  # Of q: 1, or 0 for a scale of 0.
+    factor::AbstractArray  # Of q: `given` over `constant`.
 end
 
 function one_scale(scale::AbstractArray)
@@ -17,8 +17,11 @@ with_trained_scale(inputs::NamedTuple, ::Optional{Real}) = inputs, nothing
 
 function with_trained_scale(inputs::NamedTuple, given::AbstractArray)
     (; q, scales) = inputs
-    constant = elementwise(s -> ifelse(iszero(s), one(s), s), sum_type(eltype(q)), scales)
-    factor = elementwise(!iszero, eltype(constant), scales)
+    # q's derivatives grow and shrink with the constant, and must stay within q's type.
+    least = sqrt(floatmin(eltype(q) === BFloat16 ? Float32 : eltype(q)))
+    bounded(s) = iszero(s) ? 1.0 : abs(s) < least ? Float64(least) : Float64(s)
+    constant = elementwise(bounded, sum_type(eltype(q)), scales)
+    factor = elementwise((s, c) -> oftype(c, s) / c, eltype(constant), scales, constant)
     scaled = (; inputs..., q=elementwise(*, eltype(q), q, factor), scales=constant)
     return scaled, TrainedScale(q, given, constant, factor)
 end

@@ -7,7 +7,7 @@ from trueattn._arrays import Array, ArrayOps
 
 def check_scale(scale: Array, is_float: bool) -> None:
     if scale.ndim:
-        raise ValueError(f"scale has shape {tuple(scale.shape)}; expected one number")
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; expected (), for one number")
     if not is_float:
         raise TypeError(f"scale has type {scale.dtype}; expected a float type")
 
@@ -15,10 +15,13 @@ def check_scale(scale: Array, is_float: bool) -> None:
 def with_trained_scale(ops: ArrayOps, q: Array, scale: Array) -> tuple[Array, Array]:
     """A q that carries the scale's derivatives, and a constant scale for the kernels.
 
-    Their product is q times the scale. Unlike that product, the new q is not rounded: it is q.
+    Their product is q times the scale. Unlike that product, the new q is not rounded: it is q,
+    unless the scale is tiny.
     """
     xp, wide = ops.xp, ops.widen(q)
-    constant = xp.where(scale == 0, 1, ops.detach(scale))
-    change: Any = ops.cast(ops.widen(scale) / ops.widen(constant) - 1, wide.dtype)
+    # q's derivatives grow and shrink with the constant, and must stay within q's type.
+    least, scale = float(xp.finfo(q.dtype).tiny) ** 0.5, ops.widen(scale)
+    constant = xp.where(scale == 0, 1, xp.where(abs(scale) < least, least, ops.detach(scale)))
+    change: Any = ops.cast(scale / constant - 1, wide.dtype)
     # Padding may hold anything, and must not reach the scale's gradient.
     return ops.cast(wide + change * xp.where(xp.isfinite(wide), wide, 0), q.dtype), constant

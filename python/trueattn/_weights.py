@@ -39,9 +39,8 @@ def weights(
     inputs |= {name: ops.widen(inputs[name]) for name in ("q", "k", "bias") if name in inputs}
     if sum_queries:
         every_query = ops.arange(inputs["q"].shape[-3], inputs["q"])[:, None] >= 0
-        return _summed(ops, _with_own_keys(ops, inputs), scalars, every_query, 0, pull_back)[
-            ..., 0, :
-        ]
+        sums = _summed(ops, _with_own_keys(ops, inputs), scalars, every_query, 0, pull_back)
+        return sums[..., 0, :]
     # A score function's slope would get into the bias's gradient.
     has_slope = Op.RETURN_SCORE in scalars.expressions[::4] and inputs["q"].shape[-3] > 0
     return (_by_chunks if has_slope else _by_bias)(ops, inputs, scalars, pull_back)
@@ -71,11 +70,8 @@ def _summed(
     shape = (*q.shape[:-3], inputs["k"].shape[-3], q.shape[-2], picks.shape[1])
     inputs = inputs | {"v": xp.broadcast_to(_zeros_by_head(ops, q)[..., None, :, :], shape)}
     d_out = ops.cast(picks, q.dtype)[:, None]
-    return xp.moveaxis(
-        pull_back(inputs, scalars, "v", lambda out: (xp.zeros_like(out) + d_out, None), first),
-        -3,
-        -1,
-    )
+    d_v = pull_back(inputs, scalars, "v", lambda out: (xp.zeros_like(out) + d_out, None), first)
+    return d_v.swapaxes(-3, -2).swapaxes(-2, -1)
 
 
 def _by_chunks(ops: ArrayOps, inputs: Arrays, scalars: Scalars, pull_back: PullBack) -> Array:
@@ -86,15 +82,8 @@ def _by_chunks(ops: ArrayOps, inputs: Arrays, scalars: Scalars, pull_back: PullB
         chunk = Chunk(first, 0, min(size, q_len - first))
         own = {name: _rows(name, array, chunk) for name, array in inputs.items()}
         index = ops.arange(chunk.size, inputs["q"])
-        parts.append(
-            _summed(
-                ops,
-                *_from_query(ops, own, scalars, first),
-                index[:, None] == index,
-                first,
-                pull_back,
-            )
-        )
+        own, moved = _from_query(ops, own, scalars, first)
+        parts.append(_summed(ops, own, moved, index[:, None] == index, first, pull_back))
     return ops.xp.concatenate(parts, -2)
 
 

@@ -201,33 +201,18 @@ def strided_nested():
     return attend(x.contiguous()).unbind()
 
 
-def dual_tensors(x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(attend(forward_ad.make_dual(x, x.cos()))).tangent
+def thrice(x):
+    def of_gradient(function):
+        return lambda x: torch.func.grad(function)(x).square().sum()
 
-
-def gradient_penalty(x):
-    x, bias = x.requires_grad_(), x[0, 0, :, :3].detach().clone().requires_grad_()
-    first = torch.autograd.grad(attend(x, attn_mask=bias).sin().sum(), (x, bias), create_graph=True)
-    return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), (x, bias))
-
-
-def twice(transform, x):
-    return transform(lambda x: transform(lambda x: attend(x).sin().sum())(x).square().sum())(x)
+    return torch.func.grad(of_gradient(of_gradient(lambda x: attend(x).sin().sum())))(x)
 
 
 BEYOND_US = {
     "nested": (lambda x: strided_nested(), "query is a nested tensor"),
     "wide": (lambda x: attend(x[..., :1].expand(1, 2, 3, 8193)), "head size 8193"),
     "scale": (lambda x: attend(x, scale=float("inf")).isnan(), "scale is inf"),
-    "jvp": (lambda x: torch.func.jvp(attend, (x,), (x.cos(),)), "forward-mode"),
-    "dual_tensors": (dual_tensors, "forward-mode"),
-    "grad_of_grad": (lambda x: twice(torch.func.grad, x), "second derivative"),
-    "gradient_penalty": (gradient_penalty, "second derivative"),
-    "vectorize": (
-        lambda x: torch.autograd.functional.jacobian(attend, x, vectorize=True),
-        "batched gradients",
-    ),
+    "thrice": (thrice, "third derivative"),
     "five_batch_axes": (lambda x: torch.vmap(attend)(x[(None,) * 4]), "5 batch axes"),
 }
 
@@ -262,37 +247,34 @@ def dual_cotangent(x, create_graph):
     out = attend(x.requires_grad_())
     with forward_ad.dual_level():
         d_out = forward_ad.make_dual(x.detach(), x.detach())
-        return torch.autograd.grad(out, x, d_out, create_graph=create_graph)
+        (d_x,) = torch.autograd.grad(out, x, d_out, create_graph=create_graph)
+        return forward_ad.unpack_dual(d_x).tangent
 
 
 def backward_after_func(x):
     torch.func.grad(lambda x: attend(x).sin().sum())(x.requires_grad_()).sum().backward()
+    return x.grad
 
 
-FOUND_TOO_LATE = {
-    "autograd_inside_func": (autograd_inside_func, "second"),
-    "backward_after_func": (backward_after_func, "second"),
-    "vjp_of_vjp": (
-        lambda x: through_vjps_function(lambda f, y: torch.func.vjp(f, y)[1](y), x),
-        "second",
-    ),
-    "jvp_of_vjp": (
-        lambda x: through_vjps_function(lambda f, y: torch.func.jvp(f, (y,), (y,)), x),
-        "forward-mode",
-    ),
-    "dual_cotangent": (lambda x: dual_cotangent(x, False), "forward-mode"),
-    "forward_over_reverse": (lambda x: dual_cotangent(x, True), "forward-mode"),
+FOUND_LATE = {
+    "autograd_inside_func": autograd_inside_func,
+    "backward_after_func": backward_after_func,
+    "vjp_of_vjp": lambda x: through_vjps_function(lambda f, y: torch.func.vjp(f, y)[1](y), x),
+    "jvp_of_vjp": lambda x: through_vjps_function(lambda f, y: torch.func.jvp(f, (y,), (y,)), x),
+    "dual_cotangent": lambda x: dual_cotangent(x, False),
+    "forward_over_reverse": lambda x: dual_cotangent(x, True),
 }
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-@pytest.mark.parametrize("case", FOUND_TOO_LATE)
-def test_a_derivative_that_cannot_go_to_pytorch_names_the_way_out(case):
-    run, kind = FOUND_TOO_LATE[case]
-    with pytest.raises(NotImplementedError, match=f"no {kind} derivatives.*MATH"), patch():
-        run(torch.randn(1, 2, 3, 4))
+@pytest.mark.parametrize("case", FOUND_LATE)
+def test_a_derivative_that_shows_only_after_the_forward_pass(case):
+    x = torch.randn(1, 2, 3, 4, dtype=torch.float64)
+    with patch(strict=True):
+        ours = FOUND_LATE[case](x.clone())
     with sdpa_kernel(SDPBackend.MATH):
-        run(torch.randn(1, 2, 3, 4))
+        torch.testing.assert_close(ours, FOUND_LATE[case](x.clone()))
+    assert ours is not None
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -337,7 +319,7 @@ def test_second_derivatives_keep_the_dropout_mask():
         torch.manual_seed(0)
         return imported_early(q, k, v, dropout_p=0.4, is_causal=True, enable_gqa=True)
 
-    with one_warning("second derivative"), patch():
+    with patch(strict=True):
         assert torch.autograd.gradgradcheck(run, [normal(1, h, 3, 2) for h in (2, 1, 1)])
 
 

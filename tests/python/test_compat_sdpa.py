@@ -197,11 +197,11 @@ def test_a_tensor_scale_is_an_input_of_compiled_code():
 @pytest.mark.parametrize(
     ("dtype", "size", "scale"), [(torch.bfloat16, 4, 0.3), (torch.float16, 100, 1000.0)]
 )
-def test_a_scale_that_is_not_known_yet_rounds_no_score(way, dtype, size, scale, device):
+def test_a_scale_that_is_not_known_yet_gives_what_its_number_gives(way, dtype, size, scale, device):
     torch.manual_seed(0)
     torch.compiler.reset()
     qkv = [(torch.randn(1, 2, 16, 64, device=device) * x).to(dtype) for x in (size, 4, 1)]
-    expected = stock(*[x.double() for x in qkv], scale=scale).to(dtype)
+    expected = sdpa(*qkv, scale=scale)
     scale = torch.tensor(scale, device=device)
     if way == "vmap":
         out = torch.vmap(lambda scale: sdpa(*qkv, scale=scale))(scale[None])[0]

@@ -186,10 +186,6 @@ def test_dtensors(on_four_ranks):
 
 def go_beyond_us_on_dtensors():
     mesh = meshes(1)[0]
-    x = distribute_tensor(normal(4, 2, 3, 4), mesh, [Shard(0)])
-    with pytest.raises(NotImplementedError, match=r"no second derivatives.*MATH"), patch():
-        (first,) = torch.autograd.grad(imported_early(x, x, x).sin().sum(), x, create_graph=True)
-        first.sum().backward()
     wide = distribute_tensor(torch.ones(4, 1, 2, 8193), mesh, [Shard(0)])
     with pytest.warns(UserWarning, match="head size"), patch(), sdpa_kernel(SDPBackend.MATH):
         out = imported_early(wide, wide, wide)

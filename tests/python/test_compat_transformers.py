@@ -228,6 +228,19 @@ def test_output_attentions_and_their_gradient(kind, device):
     torch.testing.assert_close(*results, rtol=1e-3, atol=TOLERANCE)
 
 
+@pytest.mark.parametrize(("by_config", "argument"), [(False, True), (True, None), (True, False)])
+def test_output_attentions_beside_checkpointing(by_config, argument):
+    def gradients(checkpoints):
+        model = build("gpt2", output_attentions=by_config).train()
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        outputs = model(**batch("none"), output_attentions=argument, use_cache=False)
+        sum(x.square().sum() for x in (outputs.logits, *(outputs.attentions or ()))).backward()
+        return [x.grad for x in model.parameters()]
+
+    torch.testing.assert_close(gradients(True), gradients(False))
+
+
 def test_output_attentions_by_config():
     model = build("llama", output_attentions=True)
     ours = model(**batch("none")).attentions

@@ -175,7 +175,7 @@ def test_bad_input_raises_while_tracing(change, error, words):
         jax.eval_shape(lambda: attention(**problems.problem() | change))
 
 
-@pytest.mark.parametrize("name", ["scale", "softcap", "dropout", "causal"])
+@pytest.mark.parametrize("name", ["softcap", "dropout", "causal"])
 def test_static_options_cannot_be_traced(name):
     with pytest.raises(TypeError, match=name):
         jax.jit(lambda value: attention(**problems.problem(), **{name: value}))(0.5)

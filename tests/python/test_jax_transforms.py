@@ -174,20 +174,3 @@ def test_a_shared_bias_is_never_expanded():
     text = jax.jit(gradient).lower(bias, q).as_text()
     assert "d_bias" in text
     assert set(re.findall(r"<([\dx]*)2x512x512xf32>", text)) <= {"", "1x", "1x1x"}
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize(
-    "derivative, words",
-    [
-        (lambda q, b: jax.jvp(lambda q: loss(q, b), (q,), (q,)), "forward-mode"),
-        (jax.jacfwd(loss, 1), "forward-mode"),
-        (jax.grad(lambda q, b: jax.grad(loss)(q, b).sum()), "second"),
-        (jax.hessian(loss, 1), "second|forward-mode"),
-        (lambda q, b: jax.grad(lambda s: loss(q, b, alibi_slopes=s))(b[:, 0, 0]), "alibi_slopes"),
-    ],
-    ids=["jvp", "jacfwd", "grad of grad", "hessian", "slopes"],
-)
-def test_other_derivatives_raise(wrap, derivative, words):
-    with pytest.raises(NotImplementedError, match=words):
-        wrap(derivative)(*small())

@@ -58,9 +58,9 @@ def test_the_generated_tables_are_fresh():
     ("file", "old", "new", "message"),
     [
         (TABLE, "kTrained,  kOnce", "kTrained,  kStays", "is stale"),
-        (TABLE, "kRefused,  kStays", "kNone,  kStays", "alibi_slopes breaks a rule"),
+        (TABLE, "kRefused,  kStays", "kNone,  kStays", "scales breaks a rule"),
         (TABLE, "kNone,     kTravels", "kNone,     kStays", "kv_segment_ids breaks a rule"),
-        (TABLE, "kRefused,  kStays", "kTrained,  kStays", "differ in {'d_alibi_slopes'}"),
+        (TABLE, "kRefused,  kStays", "kTrained,  kStays", "differ in {'d_scales'}"),
         (TABLE, "kRefused,  kStays", "kRefused,  kOnce", "count once"),
         (HEADER, "double dropout;", "double dropout, *x; int y;", "differ in"),
     ],
@@ -114,18 +114,14 @@ def test_every_argument_reaches_the_validator(front_end, name):
 
 
 @pytest.mark.parametrize("name", [name for name in (*TRAINED, *REFUSED) if name in ARGUMENTS])
-def test_every_float_argument_has_a_gradient_or_raises(name):
-    arguments = {x: torch.tensor(operand(x)).double() for x in {*REQUIRED, name}}
-    leaf = arguments[name].requires_grad_()
+def test_every_float_argument_has_a_gradient(name):
+    arguments = {x: torch.tensor(operand(x)).double() for x in REQUIRED}
+    leaf = torch.tensor(operand(name)).double().squeeze(0).requires_grad_()
 
     def attend(x):
-        return trueattn.torch.attention(**arguments | {name: x})
+        return trueattn.torch.attention(**arguments | {INPUTS[name].keyword: x})
 
-    if name in TRAINED:
-        assert torch.autograd.gradcheck(attend, leaf)
-    else:
-        with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
-            attend(leaf).sum().backward()
+    assert torch.autograd.gradcheck(attend, leaf[None] if name in REQUIRED else leaf)
 
 
 class Grown(NamedTuple):
@@ -143,7 +139,7 @@ def test_a_parameter_that_an_operator_gains_is_optional():
         return run(call)
 
     schema = Schema([Grown], {"x": "Tensor", "factor": "float"}, {"added": ("Tensor?", None)})
-    operator = define("grown", schema, kernel=run, fake=run, vmap=map_x, autograd="none")
+    operator = define("grown", schema, kernel=run, fake=run, vmap=map_x, autograd=None)
     x, as_released = torch.ones(2), lambda x: torch.ops.trueattn.grown(x, 3.0)[0]
     assert as_released(x).tolist() == torch.vmap(as_released)(x).tolist() == [3, 3]
     assert operator(Grown(x, x, 3.0))[0].tolist() == [4, 4]

@@ -16,7 +16,11 @@ import problems
 from derivative_cases import KINDS, derivative
 from function_cases import RandomFunctions, dense_attention
 from torch_support import assert_same_bits, to_torch
+from trueattn.compat.flash_attn import flash_attn_func
+from trueattn.compat.flex_attention import flex_attention
+from trueattn.compat.torch_varlen import varlen_attn
 from trueattn.torch import attention, packed_attention, patch, scaled_dot_product_attention
+from trueattn.torch.functional import silu
 
 # PyTorch scripts its own rules for forward mode.
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -40,11 +44,15 @@ def noise(*shape, seed=0, device="cpu"):
     ).to(device)
 
 
-def check_twice(function, inputs):
+def check_twice(function, inputs, batches_tangents=True):
     inputs = [x.double().requires_grad_() for x in inputs]
     batched = {"check_batched_grad": True, "fast_mode": True}
     assert torch.autograd.gradcheck(
-        function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **batched
+        function,
+        inputs,
+        check_forward_ad=True,
+        check_batched_forward_grad=batches_tangents,
+        **batched,
     )
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **batched)
 
@@ -275,6 +283,55 @@ def test_a_tensor_scale_rounds_nothing_and_trains_beside_padding(value, device):
     assert gradients[0] == pytest.approx(gradients[1], rel=0.03)
 
 
+def test_a_tiny_scale_trains_in_float16():
+    q, scale = noise(1, 9, 2, 8).half(), torch.tensor(1e-7)
+
+    def derivatives(q):
+        def function(scale):
+            return attention(q, q, q, scale=scale).double()
+
+        t_out = jvp(function, (scale,), (torch.ones(()),))[1]
+        return t_out, grad(lambda scale: (function(scale) * q).sum())(scale)
+
+    torch.testing.assert_close(derivatives(q), derivatives(q.double()), rtol=0.01, atol=0.01)
+
+
+DROP_INS = {
+    "flash": lambda x, scale: flash_attn_func(x, x, x, softmax_scale=scale),
+    "flex": lambda x, scale: flex_attention(*[x.transpose(1, 2)] * 3, scale=scale).transpose(1, 2),
+    "varlen": lambda x, scale: varlen_attn(
+        *[x[0]] * 3, *[torch.tensor([0, 5])] * 2, 5, 5, scale=scale
+    )[None],
+    "sdpa": lambda x, scale: scaled_dot_product_attention(
+        *[x.transpose(1, 2)] * 3, scale=scale
+    ).transpose(1, 2),
+}
+
+
+@pytest.mark.parametrize("name", DROP_INS)
+def test_no_drop_in_drops_the_derivative_of_its_scale(name):
+    x, scale = noise(1, 5, 2, 4), noise()
+    function = functools.partial(DROP_INS[name], x)
+    expected = jvp(lambda scale: attention(x, x, x, scale=scale), (scale,), (scale,))[1]
+    assert_close(_dual(function, None, scale, scale), expected)
+    if name != "sdpa":  # As PyTorch's does, it refuses a scale that requires a gradient.
+        assert_close(jacrev(function)(scale) * scale, expected)
+
+
+def test_other_numbers_of_a_drop_in_have_no_derivative():
+    x = noise(1, 5, 2, 4)
+    with pytest.raises(NotImplementedError, match="softcap has no derivative"):
+        flash_attn_func(x, x, x, softcap=torch.ones((), requires_grad=True))
+
+
+def test_dual_tensors_in_a_graph_that_runs_eagerly():
+    def function(x):
+        return attention(silu(x), x, x)
+
+    x, run = noise(1, 5, 2, 4), functools.partial(_dual, function, None)
+    assert_close(torch.compile(run, backend="eager", fullgraph=True)(x, x), run(x, x))
+
+
 def test_a_tensor_scale_is_mapped_and_compiled():
     q, scales = noise(1, 5, 2, 4), torch.tensor([0.5, 2.0], dtype=torch.float64)
 
@@ -294,7 +351,8 @@ def test_a_tensor_scale_is_mapped_and_compiled():
 def test_the_layers(name, device):
     inputs = layer_calls.random(*layer_calls.CALLS[name][1:], device=device)
     ours = layer_calls.on(layer_calls.ours, name)
-    check_twice(ours, [x.detach() for x in inputs])
+    # The tangents of PyTorch's own max pooling cannot be batched that way.
+    check_twice(ours, [x.detach() for x in inputs], batches_tangents="max_pool" not in name)
     x, u, w = (
         {at: noise(*a.shape, seed=n + at, device=device) for at, a in enumerate(inputs)}
         for n in (0, 3, 6)

@@ -104,7 +104,8 @@ def penalise_the_gradient(placements):
     arguments = to_torch(problems.problem(EVERYTHING, dtype="float64"), own_device())
     arguments["scale"] = torch.tensor(0.3, dtype=torch.float64, device=own_device())
     names = (*reference.TRAINABLE, "alibi_slopes", "scale")
-    leaves = [arguments[name].requires_grad_() for name in names]
+    arguments |= {name: arguments[name].double().requires_grad_() for name in names}
+    leaves = [arguments[name] for name in names]
 
     def second_gradients(function):
         out, _ = function(**arguments, return_lse=True)

@@ -5,7 +5,6 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as theirs
-from torch.autograd import forward_ad
 
 import trueattn.torch.functional as ours
 from layer_calls import CALLS, CLASSES, ONE_OF_EACH, ROWS, VOLUMES, network, on, random, step
@@ -84,16 +83,6 @@ def test_operators_pass_pytorchs_checks():
         (operators.linear, (x, x[0, :, 0], weight)),
     ):
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
-
-
-@pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_derivatives_that_do_not_exist_raise(name):
-    x, *others = random(*CALLS[name][1:])
-    (gradient,) = torch.autograd.grad(on(ours, name)(x, *others).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second"):
-        gradient.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        on(ours, name)(forward_ad.make_dual(x.detach(), x.detach()), *others)
 
 
 def test_class_weights_and_running_statistics_have_no_gradient():

@@ -43,6 +43,23 @@ def test_every_layer_matches_one_device(on_four_ranks, dims):
     on_four_ranks(match_one_device, dims)
 
 
+def penalise_the_gradient():
+    x, weight, factors = random((8, 4), (4,), (8, 4))
+
+    def second_gradients(place):
+        # The factors lie otherwise, so the output's gradient does too.
+        y = ours.layer_norm(place(x, [Shard(0)]), (4,), weight) * place(factors, [Shard(1)])
+        loss = (y.full_tensor() if isinstance(y, DTensor) else y).square().sum()
+        firsts = torch.autograd.grad(loss, (x, weight), create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in firsts), (x, weight, factors))
+
+    torch.testing.assert_close(second_gradients(placed), second_gradients(lambda x, _: x))
+
+
+def test_second_derivatives(on_four_ranks):
+    on_four_ranks(penalise_the_gradient)
+
+
 def keep_rows_in_place():
     x, weight = random((8, 6, 4), (4,))
     x = shard(x.detach(), [Shard(0), Shard(1)])

@@ -203,21 +203,22 @@ def linear_loss(q, slopes):
         by_slopes,
     ],
 )
-def test_missing_derivatives_raise(derivative, compiled):
+def test_derivatives_of_a_linear_loss(derivative, compiled):
+    def formula(q, slopes):
+        x, distance = q.transpose(-2, -3), (torch.arange(5)[:, None] - torch.arange(5)).abs()
+        scores = x @ x.mT / 2 - slopes[:, None, None] * distance
+        return (scores.softmax(-1) @ x).sum() + q.square().sum()
+
     run = compile_whole(derivative) if compiled else derivative
-    with pytest.raises(RuntimeError, match="has no"):
-        run(linear_loss, torch.ones(2, 5, 2, 4), torch.ones(2))
+    point = torch.randn(2, 5, 2, 4).double(), torch.rand(2).double()
+    torch.testing.assert_close(run(linear_loss, *point), derivative(formula, *point))
 
 
-@pytest.mark.parametrize(
-    "loss", [linear_loss, compile_whole(linear_loss)], ids=["eager", "compiled"]
-)
-def test_missing_derivatives_raise_in_autograd(loss):
-    q, slopes = torch.ones(2, 5, 2, 4, requires_grad=True), torch.ones(2)
-    with pytest.raises(RuntimeError, match=r"second derivatives|double backward|create_graph"):
-        torch.autograd.grad(loss(q, slopes), q, create_graph=True)[0].sum().backward()
-    with pytest.raises(RuntimeError, match="alibi_slopes has no gradient"):
-        loss(q, slopes.requires_grad_()).backward()
+def test_the_second_derivative_of_compiled_code_is_refused_by_pytorch():
+    q = torch.ones(2, 5, 2, 4, requires_grad=True)
+    loss = compile_whole(linear_loss)(q, torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        torch.autograd.grad(loss, q, create_graph=True)[0].sum().backward()
 
 
 def test_inductor_handles_every_option_at_any_length(device):

@@ -70,6 +70,12 @@ def test_pages_vmap_compilation_and_inference_mode():
     assert function(q, table, lengths + 1)[1].isnan().any()
 
 
+@pytest.mark.parametrize("options", [{}, {"score_mod": bent}, {"sum_queries": True}])
+def test_vmap(options):
+    q, function = torch.randn(3, 1, 5, 2, 4), functools.partial(attention_weights, **options)
+    torch.testing.assert_close(torch.vmap(function)(q, q), torch.stack([function(x, x) for x in q]))
+
+
 def test_a_row_of_huge_negative_biases_is_uniform():
     q, bias = torch.ones(200, 1, 4), torch.full((), torch.finfo(torch.float32).min)
     torch.testing.assert_close(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trueattn._arguments import read_real
-from trueattn.compat._tensors import check_tensor, read_numbers
+from trueattn.compat._tensors import check_tensor, read_numbers, read_scale
 from trueattn.compat._values import read_truth
 from trueattn.compat._window import read_window_size
 
@@ -37,7 +37,7 @@ class Options(NamedTuple):
             check_tensor("alibi_slopes", self.alibi_slopes, "(heads,) or (batch, heads)", 0, 2)
         return {
             "dropout": dropout,
-            "scale": plain("softmax_scale"),
+            "scale": read_scale("softmax_scale", self.softmax_scale),
             "causal": read_truth("causal", plain("causal")),
             "window": read_window_size(plain("window_size")),
             "softcap": None if softcap <= 0 else softcap,

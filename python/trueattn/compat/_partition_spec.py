@@ -56,11 +56,6 @@ def _distribute(x: Tensor, mesh: DeviceMesh, dims: dict[int, int], rank: int) ->
     return x.redistribute(mesh, placements)
 
 
-def replicated_beside(other: Any, x: Tensor) -> DTensor:
-    """PyTorch's operators do not mix DTensors with plain tensors."""
-    return _distribute(x, other.device_mesh, {}, x.ndim)
-
-
 def share_with_mesh(error: Exception, mesh: object, q: object) -> None:
     """Makes the other ranks raise too, where they would have met this one in `attention`."""
     mesh = q.device_mesh if isinstance(q, DTensor) else mesh

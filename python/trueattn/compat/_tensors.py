@@ -7,7 +7,9 @@ from torch import Tensor
 
 from trueattn.compat._values import unwrap
 from trueattn.torch._conventions import check_rank
-from trueattn.torch._runtime import check_devices, is_dtensor, readable
+from trueattn.torch._private import has_tangent
+from trueattn.torch._registration import needs_gradient
+from trueattn.torch._runtime import check_devices, is_dtensor, is_plain, readable
 
 
 def check_tensor(name: str, tensor: Any, axes: str, lowest: int, highest: int | None) -> None:
@@ -44,4 +46,14 @@ def read_numbers(name: str, value: Any) -> Any:
         if value.is_meta:
             raise ValueError(f"{name} is on meta; expected a number, or a tensor that holds one")
         readable(name, value)
+        if needs_gradient(value) or (not torch.compiler.is_compiling() and has_tangent(value)):
+            raise NotImplementedError(f"{name} has no derivative; detach it")
     return unwrap(value)
+
+
+def read_scale(name: str, value: Any) -> Any:
+    """A number, or a tensor if it may have a derivative."""
+    is_scale = isinstance(value, Tensor) and value.is_floating_point() and not value.ndim
+    if is_scale and not value.is_meta and (value.requires_grad or not is_plain(value)):
+        return value
+    return read_numbers(name, value)

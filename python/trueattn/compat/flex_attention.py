@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import (
 
 from trueattn._arguments import read_integer
 from trueattn.compat._flex_blocks import from_kinds, to_mask_mod
-from trueattn.compat._tensors import check_tensor, read_numbers
+from trueattn.compat._tensors import check_tensor, read_scale
 from trueattn.compat._values import read_truth
 from trueattn.torch import attention
 from trueattn.torch._block_mask import tiled_block_mask
@@ -78,7 +78,7 @@ def flex_attention(
             score_mod=score_mod,
             mask_mod=None if block_mask is None else to_mask_mod(block_mask, query, key),
             q_offset=0,
-            scale=read_numbers("scale", scale),
+            scale=read_scale("scale", scale),
             return_lse=needs_lse,
         )
         out, lse = results if isinstance(results, tuple) else (results, None)

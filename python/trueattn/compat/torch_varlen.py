@@ -13,7 +13,7 @@ from trueattn.compat._boundaries import read_starts
 from trueattn.compat._flash_options import flash_lse
 from trueattn.compat._packing import lengths_of
 from trueattn.compat._pages import check_pools, read_block_table
-from trueattn.compat._tensors import beside, check_rows, check_tensor, read_numbers
+from trueattn.compat._tensors import beside, check_rows, check_tensor, read_numbers, read_scale
 from trueattn.compat._values import read_truth
 from trueattn.compat._window import read_window_size
 from trueattn.torch import packed_attention
@@ -111,7 +111,7 @@ def varlen_attn(
         options["window"] = read_window_size(read_numbers("window_size", window_size))
         if options["window"] == (None, 0):  # The kernels have a faster form for this.
             options |= {"causal": True, "window": None}
-        options["scale"] = read_numbers("scale", scale)
+        options["scale"] = read_scale("scale", scale)
         is_unsplit = num_splits is not None and read_integer("num_splits", num_splits) == 1
         options["row_invariant"] = is_unsplit and query.is_cuda
         with without_autocast(query):

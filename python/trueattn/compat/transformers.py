@@ -179,15 +179,14 @@ def _attention_forward(
     if gives_weights and dropout > 0:
         options["seed"] = check_seed(None, q.device)
     out = routes.attend(q, k, v, attention_mask, options, keywords)
-    found = weights.of_layer(q, k, options) if gives_weights else None
+    share = None
     if sinks is not None:
         out, lse = out
         share = _share_of_keys(lse, sinks)
-        out, found = (
-            (out * share.transpose(1, 2)).to(out.dtype),
-            found if found is None else found * share,
-        )
-    return out, found if found is None else found.to(out.dtype)
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+    if not gives_weights:
+        return out, None
+    return out, weights.of_layer(module, q, k, options, share).to(out.dtype)
 
 
 transformers.AttentionInterface.register(NAME, _attention_forward)

@@ -31,7 +31,7 @@ from trueattn.jax._call import Call
 from trueattn.jax._primitives import backward_p, bind, forward_p, tangent_p
 
 _SECOND_TANGENTS = tuple(SECOND + name for name in TANGENTS)
-_NO_THIRD_ORDER = "attention has no third derivatives"
+_NO_THIRD_ORDER = "attention has no third derivatives, and attention_weights no second ones"
 
 
 def _among(names: Iterable[str], arrays: Arrays) -> Arrays:

@@ -57,8 +57,7 @@ def dot_product_attention(
         value: Like `key`.
         bias: Added to the scores. Broadcasts to (B, H, T, S).
         mask: Boolean, broadcasts to (B, H, T, S). True means visible.
-        scale: 1 / sqrt(D) by default. A traced scale is differentiable, but makes a 16-bit call
-            run in float32.
+        scale: 1 / sqrt(D) by default. A traced scale is differentiable.
         is_causal: Query i sees the keys up to i.
         query_seq_lengths: (B). Later queries give zeros.
         key_value_seq_lengths: (B). Later keys are hidden.
@@ -73,27 +72,21 @@ def dot_product_attention(
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"implementation is {implementation!r}; expected 'xla', 'cudnn' or None")
     q, k, v = _four_axes("query", query), _four_axes("key", key), _four_axes("value", value)
-    dtype, added_axes = q.dtype, (0,) * (4 - jnp.ndim(query))
+    added_axes = (0,) * (4 - jnp.ndim(query))
     if scale is not None and jnp.size(scale) != 1:
         raise ValueError(f"scale has shape {jnp.shape(scale)}; expected one number")
     factor: Any = scale
-    if isinstance(scale, jax.core.Tracer) and k.dtype == v.dtype == dtype:
-        # The kernels take a constant, and scaling q in 16 bits would round every score.
-        q, k, v = (x.astype(score_dtype(q)) for x in (q, k, v))
-        if query_seq_lengths is not None:
-            # NaN in the padding would reach the scale's gradient.
-            lengths = jnp.reshape(jnp.asarray(query_seq_lengths), (-1, 1, 1, 1))
-            q = jnp.where(jnp.arange(q.shape[1]).reshape(1, -1, 1, 1) < lengths, q, 0)
-        q, factor = q * scale.astype(q.dtype).reshape(()), 1.0
+    if isinstance(scale, jax.core.Tracer):
+        factor = scale.astype(score_dtype(q)).reshape(())
     elif hasattr(scale, "item"):
-        factor = 1.0 if isinstance(scale, jax.core.Tracer) else float(factor.item())
+        factor = float(factor.item())
 
     optional = {"mask": mask, "q_lengths": query_seq_lengths, "kv_lengths": key_value_seq_lengths}
     options: dict[str, Any] = {n: jnp.asarray(x) for n, x in optional.items() if x is not None}
     options |= _band(local_window_size, read_truth("is_causal", is_causal), k.shape[1])
     options |= {"bias": as_bias(bias, q), "scale": factor}
     if not read_truth("return_residual", return_residual):
-        return attention(q, k, v, **options).astype(dtype)[added_axes]
+        return attention(q, k, v, **options)[added_axes]
     out, lse = attention(q, k, v, **options, return_lse=True)
     residual = jax.lax.stop_gradient(lse).swapaxes(1, 2)
-    return out.astype(dtype)[added_axes], residual.astype(dtype)[added_axes]
+    return out[added_axes], residual.astype(q.dtype)[added_axes]

@@ -88,6 +88,12 @@ def compile_operators_of(cls: type, refusal: Callable[[str], Exception]) -> None
     variables.AutogradFunctionVariable.call_apply = checked_apply
 
 
+def redistributes_twice() -> bool:
+    """Whether the backward pass of a DTensor's `redistribute` has one too."""
+    module = sys.modules["torch.distributed.tensor._redistribute"]
+    return hasattr(module, "NestedRedistribute") or torch.__version__ > "2.16"
+
+
 def process_group_named(name: Any) -> Any:
     """An operator cannot take a process group, so it takes the group's name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, unused-ignore]
@@ -148,18 +154,23 @@ current_cuda_stream: Callable[[int], int] = _find(
 )
 
 
+_is_in_autograd_kernel = _find("_C._functorch.get_single_level_autograd_function_allowed", _yes)
+
+
 def is_in_dual_level() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def may_have_tangents() -> bool:
-    """A compiled program enters its dual level without telling Python."""
-    return is_in_dual_level() or transforms_are_active() or torch.compiler.is_compiling()
+    """A compiled program enters its dual level without telling Python, but calls our operators."""
+    return is_in_dual_level() or _is_in_autograd_kernel() or transforms_are_active()
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
     return may_have_tangents() and any(
-        x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors
+        forward_ad.unpack_dual(x, level=0).tangent is not None
+        for x in tensors
+        if x is not None and x.layout is torch.strided
     )
 
 

@@ -21,6 +21,7 @@ from trueattn.torch._runtime import (
     check_devices,
     is_dtensor,
     is_known,
+    is_plain,
     readable,
     snapshot,
 )
@@ -226,10 +227,8 @@ def _attend(call: Call, ends_align: bool, pack: dict[str, Any] | None = None) ->
 
 
 def _read_scale(scale: Any) -> Any:
-    """One whose value is not known yet stays a tensor."""
-    if isinstance(scale, Tensor) and (
-        torch.compiler.is_compiling() or _private.is_subclass_like(scale)
-    ):
+    """One whose value is not known yet, or that may have a tangent, stays a tensor."""
+    if isinstance(scale, Tensor) and not (scale.is_meta or is_plain(scale)):
         _check_constant("scale", scale)
         return scale if scale.is_floating_point() else scale.float()
     return _number("scale", scale)

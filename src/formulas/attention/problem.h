@@ -148,6 +148,7 @@ struct Problem {
   bool aligns_ends;  // In a packed call: a sequence's q_offset is its keys less its queries.
   bool row_invariant;
   bool nan_for_bad_indices;
+  u32 keep_threshold;
   // Of a packed call, by flat entry. The back end fills it in from the starts, once they are
   // checked.
   const Sequence* sequences;
@@ -161,7 +162,6 @@ struct Problem {
   double scale;
   double softcap;     // 0 if there is none.
   double keep_scale;  // 1 / (1 - dropout)
-  u32 keep_threshold;
   FunctionList functions;
 
   TRUEATTN_INLINE bool has_functions() const { return functions.count != 0; }

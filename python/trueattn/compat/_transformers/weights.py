@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from trueattn.compat._transformers import invariance
 from trueattn.compat._transformers.internals import collected_outputs
 from trueattn.torch import attention_weights
+from trueattn.torch._private import transforms_are_active
 
 
 def are_asked_for(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
@@ -21,9 +23,17 @@ def are_asked_for(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     return bool(by_config) and keywords.get("output_attentions") is None
 
 
-def of_layer(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
-    """`options` are those of `attention`."""
-    with invariance.suspended() if invariance.is_active() else contextlib.nullcontext():
-        return attention_weights(
-            q, k, **{name: x for name, x in options.items() if name != "return_lse"}
-        )
+def of_layer(
+    module: torch.nn.Module, q: Tensor, k: Tensor, options: dict[str, Any], share: Tensor | None
+) -> Tensor:
+    """`options` are those of `attention`, and `share` a factor for each row."""
+    with contextlib.ExitStack() as stack:
+        if invariance.is_active():
+            stack.enter_context(invariance.suspended())
+        if module.training and not (torch.compiler.is_compiling() or transforms_are_active()):
+            # A checkpoint must save the same when it runs the layer again, and by then nothing
+            # tells whether the weights were asked for.
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda x: x))
+        own = {name: x for name, x in options.items() if name != "return_lse"}
+        weights = attention_weights(q, k, **own)
+        return weights if share is None else weights * share

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from trueattn._operands import Form, axes_of, axis_from_end, may_broadcast
+from trueattn.torch._distributed.joining import from_local, replicated
 
 # Axes are named by the letters of the operand table, and batch axes by these.
 _BATCH = "abcd"
@@ -110,7 +111,7 @@ class Partition:
 
     def local(self, name: str, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+            tensor = replicated(tensor, self.mesh)
         elif torch.compiler.is_compiling():
             fix_sizes_of_static_shards(tensor)
         placements = self.placements(name, tensor.shape)
@@ -135,6 +136,6 @@ class Partition:
         shape = [self.sizes.get(axis, size) for axis, size in zip(axes, local.shape, strict=True)]
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         placements = self.placements(name, shape)
-        return DTensor.from_local(
+        return from_local(
             local, self.mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
         )

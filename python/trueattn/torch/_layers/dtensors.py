@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from trueattn._operands import replaced
 from trueattn.torch._conventions import score_dtype
+from trueattn.torch._distributed.joining import from_local, replicated
 from trueattn.torch._distributed.placements import fix_sizes_of_static_shards
 from trueattn.torch._layers import cross_entropy
 from trueattn.torch._layers.base import Layer, Sharding, selected_axes
@@ -25,7 +26,7 @@ def run(layer: Layer[Any], call: Any) -> list[Any]:
     sharding = layer.sharding(call)
     splits = [_split(call, sharding, dim) for dim in range(mesh.ndim)]
     local = [
-        None if tensor is None else _local(_distributed(tensor, mesh), splits, axes)
+        None if tensor is None else _local(replicated(tensor, mesh), splits, axes)
         for tensor, axes in zip(call, sharding.tensors, strict=False)
     ]
     outputs = layer(layer.arguments(*local, *call[len(local) :]))
@@ -43,13 +44,13 @@ def run_cross_entropy(layer: Layer[cross_entropy.Call], call: cross_entropy.Call
         call = replaced(call, target=_whole(call.target))
         _check_classes(call)
     each = replaced(
-        call, input=_distributed(call.input, mesh), reduction=cross_entropy.NONE, wide_loss=True
+        call, input=replicated(call.input, mesh), reduction=cross_entropy.NONE, wide_loss=True
     )
     loss, _ = run(layer, each)
     if call.reduction != cross_entropy.NONE:
         total = loss.sum().redistribute(mesh, [Replicate()] * mesh.ndim)
         if call.reduction == cross_entropy.MEAN:
-            total = total / (loss.numel() if dense else _distributed(_total_weight(call), mesh))
+            total = total / (loss.numel() if dense else replicated(_total_weight(call), mesh))
         loss = total
     return [loss.to(cross_entropy.loss_type(call)), None]
 
@@ -109,12 +110,6 @@ def _check(layer: Layer[Any], call: Any) -> tuple[DeviceMesh, Sequence[Tensor]]:
     return mesh, layer(layer.arguments(*shapes, *call[len(shapes) :]))
 
 
-def _distributed(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    if isinstance(tensor, DTensor):
-        return tensor
-    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-
-
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -140,4 +135,4 @@ def _joined(
     local: Tensor, shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> DTensor:
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(local.contiguous(), mesh, placements, shape=shape, stride=strides)
+    return from_local(local.contiguous(), mesh, placements, shape=shape, stride=strides)

@@ -18,7 +18,15 @@ from trueattn._operands import (
 )
 from trueattn._scale import check_scale, with_trained_scale
 from trueattn.torch._ops import ARRAY_OPS
-from trueattn.torch._runtime import cast, is_dtensor, is_on_tpu, is_plain, readable, to_device
+from trueattn.torch._runtime import (
+    cast,
+    check_devices,
+    is_dtensor,
+    is_on_tpu,
+    is_plain,
+    readable,
+    to_device,
+)
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _LOWERED = ("q", *inputs_where("types", "like_q"))
@@ -37,7 +45,13 @@ def with_scale(given: Inputs[Any], numbers: tuple[Any, ...]) -> tuple[Inputs[Any
     if not (isinstance(scale, Tensor) and isinstance(q, Tensor) and q.is_floating_point()):
         return given, numbers
     check_scale(scale, scale.is_floating_point())
-    if scale.requires_grad or not is_plain(scale):
+    if not scale.is_cpu:
+        check_devices([("q", q), ("scale", scale)])
+    if is_dtensor(q):
+        from trueattn.torch._distributed.joining import replicated  # It is slow to import.
+
+        scale = replicated(scale, q.device_mesh)  # type: ignore[attr-defined]
+    if (scale.requires_grad or not is_plain(scale)) and is_dtensor(q) == is_dtensor(scale):
         q, scale = with_trained_scale(ARRAY_OPS, readable("q", q), readable("scale", scale))
     return replaced(given, q=q, scales=scale), (*numbers[:3], None, *numbers[4:])
 

@@ -19,7 +19,10 @@ from trueattn.torch._registration import OneLevel, needs_gradient
 Notify: TypeAlias = Callable[[str], None]
 
 REASON = "a third derivative is asked for"
-_REFUSAL = "trueattn's attention has no third derivatives; PyTorch's has, with SDPBackend.MATH"
+_REFUSAL = (
+    "trueattn's attention has no third derivatives, and its weights no second ones; "
+    "PyTorch's has, with SDPBackend.MATH"
+)
 # Each pass that autograd records keeps this, and sets it again for the passes that it causes.
 NOTIFY: contextvars.ContextVar[Notify | None] = contextvars.ContextVar("notify", default=None)
 
