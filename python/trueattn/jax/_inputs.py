@@ -30,7 +30,10 @@ def read_arguments(arguments: Mapping[str, Any]) -> tuple[Arrays, Scalars]:
         offset = np.asarray(offset, np.int32)
     if offset is not None and not is_integer(offset):
         offset, given["q_offsets"] = None, read_array("q_offset", offset)
-    if isinstance(given.get("scale"), jax.core.Tracer) or getattr(given.get("scale"), "ndim", 0):
+    scale = given.get("scale")
+    if isinstance(scale, jax.core.Tracer) or (
+        isinstance(scale, (jax.Array, np.ndarray)) and scale.ndim
+    ):
         given["scales"] = given.pop("scale")
     for name in COUNTS:
         if is_integer(given.get(name)):

@@ -19,7 +19,7 @@ def from_local(
     tensor = DTensor.from_local(local, mesh, placements, **layout)
     if tensor.requires_grad and not torch.compiler.is_compiling():
         of_gradient = [Replicate() if x.is_partial() else x for x in placements]
-        tensor.register_hook(functools.partial(_move_with_graph, of_gradient))  # type: ignore[no-untyped-call]
+        tensor.register_hook(functools.partial(_move_with_graph, of_gradient))
     return tensor
 
 
