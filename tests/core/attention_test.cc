@@ -44,11 +44,14 @@ TEST_P(CpuRandom, MatchesTheReferenceWithTheSameBitsOnAnyThreads) {
 
 TEST_P(CpuRandom, DoesSoWithFunctions) { check(random_case(GetParam(), choices_with_functions())); }
 
-TEST_P(CpuRandom, DoesSoInTheTangentPasses) {
-  check(random_case(GetParam(), choices_with_tangents()));
-}
-
 INSTANTIATE_TEST_SUITE_P(Seed, CpuRandom, ::testing::Range(0, random_case_count()));
+
+class CpuTangents : public CpuRandom {};
+
+TEST_P(CpuTangents, DoSoToo) { check(random_case(GetParam(), choices_with_tangents())); }
+
+// Each evaluates the reference up to seven times.
+INSTANTIATE_TEST_SUITE_P(Seed, CpuTangents, ::testing::Range(0, random_case_count() / 2));
 
 class CpuTraps : public ::testing::TestWithParam<size_t> {};
 

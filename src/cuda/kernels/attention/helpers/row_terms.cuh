@@ -4,12 +4,11 @@
 #include "cuda/kernels/attention/helpers/parameters.h"
 #include "cuda/kernels/attention/query_info.cuh"
 #include "cuda/kernels/attention/softmax.cuh"
+#include "cuda/kernels/attention/tangent_formulas.cuh"
 #include "cuda/kernels/attention/tile_classes.cuh"
 #include "cuda/kernels/tiles/elements.cuh"
 
 namespace trueattn::cuda {
-
-#include "formulas/attention/tangent.inl"
 
 // sum(dO * O) for the rows of one head, with O as it was before rounding. Either may be a tangent.
 template <DType Type>

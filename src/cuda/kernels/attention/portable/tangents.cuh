@@ -2,10 +2,9 @@
 #pragma once
 
 #include "cuda/kernels/attention/portable/tiles.cuh"
+#include "cuda/kernels/attention/tangent_formulas.cuh"
 
 namespace trueattn::cuda {
-
-#include "formulas/attention/tangent.inl"
 
 template <class Settings, class Real>
 TRUEATTN_DEVICE Real function_slope(const PairScore<Real>& pair) {
