@@ -15,11 +15,13 @@ Base.showerror(io::IO, error::LibraryError) = print(io, "TrueAttn.LibraryError: 
 const LIBRARY_FILE = "libtrueattn." * Libdl.dlext
 const LIBRARY = Base.Lockable(Ref(C_NULL))
 
-function library_candidates()
+"Where `Pkg.build` puts the library, for the package in the folder `package`."
+built_library(package) = joinpath(package, "deps", "build", LIBRARY_FILE)
+
+function library_candidates(package=pkgdir(@__MODULE__))
     chosen = get(ENV, "TRUEATTN_LIBRARY", "")
     isempty(chosen) || return [expanduser(chosen)]
-    checkout = dirname(pkgdir(@__MODULE__))
-    return [joinpath(checkout, "build", LIBRARY_FILE), LIBRARY_FILE]
+    return [joinpath(dirname(package), "build", LIBRARY_FILE), built_library(package), LIBRARY_FILE]
 end
 
 function open_library(candidates)
@@ -37,8 +39,8 @@ function open_library(candidates)
     throw(LibraryError("""
         could not load $LIBRARY_FILE:
         $(join(reasons, '\n'))
-        Build it, in the root of a trueattn checkout, with
-          cmake -B build && cmake --build build
+        Build it with
+          using Pkg; Pkg.build("TrueAttn")
         If it is not among the files above, name it:
           ENV["TRUEATTN_LIBRARY"] = "/path/to/$LIBRARY_FILE\""""))
 end
@@ -57,7 +59,8 @@ end
 
 Load the C library if need be, and return its path. That is the file named by the environment
 variable `TRUEATTN_LIBRARY` if it is set; else `build/libtrueattn.so` in the checkout that holds
-this package; else `libtrueattn.so` on the system's library path.
+this package; else the one that `Pkg.build("TrueAttn")` made; else `libtrueattn.so` on the system's
+library path.
 """
 library_path() = Libdl.dlpath(library())
 

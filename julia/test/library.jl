@@ -6,13 +6,14 @@
     candidates(chosen) = withenv(TrueAttn.library_candidates, "TRUEATTN_LIBRARY" => chosen)
     @test candidates("/some/where.so") == ["/some/where.so"]
     in_checkout = normpath(@__DIR__, "..", "..", "build", "libtrueattn.so")
-    @test candidates(nothing) == candidates("") == [in_checkout, "libtrueattn.so"]
+    built = normpath(@__DIR__, "..", "deps", "build", "libtrueattn.so")
+    @test candidates(nothing) == candidates("") == [in_checkout, built, "libtrueattn.so"]
 end
 
 @testset "a library that does not load is explained" begin
     absent = joinpath(mktempdir(), "libtrueattn.so")
     @test_throws TrueAttn.LibraryError TrueAttn.open_library([absent])
-    @test_throws [absent, "cmake --build", "TRUEATTN_LIBRARY"] TrueAttn.open_library([absent])
+    @test_throws [absent, "Pkg.build", "TRUEATTN_LIBRARY"] TrueAttn.open_library([absent])
     @test_throws "trueattn_version" TrueAttn.open_library(["libm.so.6"])
     @test TrueAttn.open_library([absent, TrueAttn.library_path()]) == TrueAttn.library()
 end

@@ -6,7 +6,7 @@ include("reference.jl")
 
 # The core goes first, before any package has given `Core.BFloat16` its methods.
 const CORE = [
-    "library", "arrays", "attention", "layers", "crossentropy", "differentiation", "operations",
+    "library", "build", "arrays", "attention", "layers", "crossentropy", "differentiation", "operations",
     "functions", "overrides", "corpus",
 ]
 
