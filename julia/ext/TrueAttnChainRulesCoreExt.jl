@@ -1,7 +1,7 @@
 module TrueAttnChainRulesCoreExt
 
 using ChainRulesCore: ChainRulesCore, AbstractZero, NoTangent, ProjectTo, RuleConfig, Tangent
-using ChainRulesCore: @non_differentiable, @opt_out, rrule, unthunk
+using ChainRulesCore: @non_differentiable, @opt_out, @thunk, rrule, unthunk
 using TrueAttn: TrueAttn, LAYERS, NoDerivative, evaluate, tangents, vjp
 
 const Layer = Union{map(typeof, LAYERS)...}
@@ -55,6 +55,13 @@ function ChainRulesCore.rrule(::typeof(vjp), f, args...; options...)
     throw(ArgumentError("TrueAttn has no second derivative of $f"))
 end
 
+for (cast, undo) in ((:widened, :rounded), (:rounded, :widened))
+    Source = cast == :widened ? Core.BFloat16 : Float32
+    @eval function ChainRulesCore.rrule(::typeof(TrueAttn.$cast), x::AbstractArray{$Source})
+        return TrueAttn.$cast(x), dy -> (NoTangent(), @thunk(TrueAttn.$undo(unthunk(dy))))
+    end
+end
+
 for Projected in (Number, Real, AbstractFloat)
     @eval (::ProjectTo{<:$Projected})(x::NoDerivative) = x
 end
@@ -63,5 +70,8 @@ end
 @non_differentiable TrueAttn.is_strided(::Any)
 @non_differentiable TrueAttn.draw_seed(::Any, ::Any)
 @non_differentiable TrueAttn.reduced_size(::Any, ::Any)
+@non_differentiable TrueAttn.channel_sizes(::Any)
+@non_differentiable TrueAttn.is_overriding()
+@non_differentiable TrueAttn.track_instances!(::Any...)
 
 end

@@ -4,14 +4,14 @@ module TrueAttnNNlibCUDAExt
 
 using CUDA: CuArray
 using NNlib: NNlib
-using TrueAttn: TrueAttn, OVERRIDES_NNLIB
+using TrueAttn: TrueAttn, is_overriding
 
 const AnyElementType = Tuple{A,A} where {A<:CuArray}
 
 for name in (:softmax, :logsoftmax)
     ours, theirs! = getglobal(TrueAttn, name), :(NNlib.$(Symbol(name, :!)))
     @eval function $theirs!(out::A, x::A; dims=1) where {A<:CuArray{Core.BFloat16}}
-        OVERRIDES_NNLIB[] || return invoke($theirs!, AnyElementType, out, x; dims)
+        is_overriding() || return invoke($theirs!, AnyElementType, out, x; dims)
         return TrueAttn.softmax_into!($ours, out, x, dims)
     end
 end

@@ -9,13 +9,14 @@ module TrueAttn
 
 using Core: BFloat16
 using Libdl: Libdl
-using LinearAlgebra: Adjoint, Transpose
+using LinearAlgebra: LinearAlgebra, Adjoint, Transpose
 using Random: rand!
 
 export attention, packed_attention, block_mask
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
 public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
-public MultiHeadAttention, vjp, override_nnlib, set_num_threads, library_path, LibraryError
+public MultiHeadAttention, vjp, override_nnlib, missing_flags, set_num_threads
+public library_path, LibraryError
 
 include("library.jl")
 include("arrays.jl")
@@ -42,7 +43,12 @@ include("normalization.jl")
 include("linear.jl")
 
 include("multihead.jl")
-include("overrides.jl")
+
+include("overrides/switch.jl")
+include("overrides/widening.jl")
+include("overrides/products.jl")
+include("overrides/sums.jl")
+include("overrides/layers.jl")
 
 "The functions that have a method of `forward`."
 const LAYERS = (

@@ -79,6 +79,14 @@ function store!(::Type{Ptr{Tensor}}, place::Ptr{Cvoid}, name::Symbol, x::Abstrac
     return nothing
 end
 
+"Moves the tensor in the field `name` of `packed` by a number of bytes."
+function advance!(packed::Packed, name::Symbol, bytes::Int)
+    GC.@preserve packed begin
+        data = Ptr{UInt}(getfield(packed.value[], name)::Ptr{Tensor})  # A tensor's first field.
+        unsafe_store!(data, unsafe_load(data) + bytes % UInt)
+    end
+end
+
 """
 Calls the function `name`, whose arguments are pointers or a pass, and throws if it fails. Other
 threads may collect garbage meanwhile.
@@ -97,11 +105,16 @@ end
 
 "Calls the function `name` on the device of `like`, with the workspace that it asks for."
 function launch(name::Symbol, like::AbstractArray, arguments...)
+    return with_context(context -> call(name, arguments..., context), name, like, arguments...)
+end
+
+"Calls `f` with a context that serves the function `name` for these arguments, at any addresses."
+function with_context(f, name::Symbol, like::AbstractArray, arguments...)
     bytes = Ref{Csize_t}(0)
     call(Symbol(name, :_workspace), arguments..., context(like), bytes)
-    bytes[] == 0 && return call(name, arguments..., context(like))
+    bytes[] == 0 && return f(context(like))
     workspace = allocate(like, UInt8, (Int(bytes[]),))
-    GC.@preserve workspace call(name, arguments..., context(like, workspace))
+    GC.@preserve workspace f(context(like, workspace))
     release(workspace)
     return nothing
 end

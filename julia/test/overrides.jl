@@ -45,3 +45,17 @@ end
     @test contains(refusal(() -> layer(4)(q, kv)), "nheads is 4")
     @test TrueAttn.draw_seed(Xoshiro(1), q) isa Array{UInt64,0}
 end
+
+@testset "group and instance normalisation" begin
+    x, weight, bias = random(BFloat16, 50, 6, 2), random(BFloat16, 6), random(Float32, 6)
+    normalized = reshape(reference_norm(reshape(wide(x), 150, 4); dims=1), size(x))
+    @test is_rounded_once(TrueAttn.groupnorm(x, 2, nothing, nothing; eps=1e-5), normalized)
+    expected = normalized .* wide(weight)' .+ bias'
+    @test is_rounded_once(TrueAttn.groupnorm(x, 2, weight, bias; eps=1e-5), expected)
+
+    running_mean, running_variance = zeros(Float32, 6), all_ones(6)
+    TrueAttn.track_instances!(running_mean, running_variance, x; momentum=0.25)
+    squares = vec(sum(abs2, wide(x) .- average(wide(x); dims=1); dims=(1, 3)))
+    @test is_close(running_mean, 0.25vec(average(wide(x); dims=(1, 3))))
+    @test is_rounded_once(running_variance, 0.75 .+ 0.25squares / (2 * 49))
+end

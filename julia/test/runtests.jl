@@ -6,15 +6,17 @@ include("reference.jl")
 
 # The core goes first, before any package has given `Core.BFloat16` its methods.
 const CORE = [
-    "library", "build", "arrays", "attention", "layers", "crossentropy", "differentiation", "operations",
-    "functions", "overrides", "corpus",
+    "library", "build", "arrays", "attention", "layers", "crossentropy", "differentiation",
+    "operations", "functions", "overrides", "products", "corpus",
 ]
 
 const EXTENSIONS = [
     "chainrules" => ["ChainRulesCore"],
     "zygote" => ["Zygote"],
     "nnlib" => ["NNlib", "Zygote", "BFloat16s"],
+    "nnlib_sums" => ["NNlib", "Zygote", "BFloat16s"],
     "flux" => ["Flux", "BFloat16s"],
+    "flux_models" => ["Flux", "BFloat16s"],
     "example" => ["Flux", "BFloat16s"],
     "cuda" => ["CUDA", "Flux", "NNlib", "BFloat16s"],
 ]

@@ -29,6 +29,8 @@ wide(x::AbstractArray) = Float64[wide(value) for value in Array(x)]
 
 random(T::Type, dims::Int...) = narrow(T, randn(RNG, Float64, dims))
 random(dims::Int...) = random(Float64, dims...)
+all_ones(dims...) = narrow(BFloat16, ones(dims...))
+not_numbers(dims...) = narrow(BFloat16, fill(NaN, dims...))
 
 "The largest relative error of one rounding to `T`."
 roundoff(T) = T === BFloat16 ? 2.0^-8 : Float64(eps(T)) / 2

@@ -39,6 +39,11 @@ else
         @test all(map(is_rounded_once, gradients, exact))
     end
 
+    @testset "the override leaves products to cuBLAS" begin
+        A = CuArray(random(BFloat16, 64, 64))
+        @test same_bits(with_override(() -> A * A), A * A)
+    end
+
     @testset "NNlib, from a view, and in another task" begin
         x = CuArray(random(BFloat16, 64, 4))
         expected = TrueAttn.softmax(x)

@@ -26,6 +26,12 @@ end
     end
 end
 
+@testset "calls whose types are unknown compile" begin
+    for f in ((x, y) -> Flux.logitcrossentropy(x, y), (x, y) -> Flux.softmax(x))
+        @test Base.infer_return_type(f, (Any, Any)) === Any
+    end
+end
+
 "Stands for an array on a device that TrueAttn does not know."
 struct ForeignVector <: DenseVector{BFloat16}
     values::Vector{BFloat16}
@@ -36,6 +42,11 @@ Base.getindex(x::ForeignVector, i::Int) = x.values[i]
 @testset "logitcrossentropy leaves foreign arrays to Flux's formula" begin
     x, y = ForeignVector(random(BFloat16, 300)), random(BFloat16, 300)
     @test Flux.logitcrossentropy(x, y) === invoke(Flux.logitcrossentropy, NTuple{2,Any}, x, y)
+end
+
+@testset "the override leaves foreign arrays to their own sums" begin
+    x = ForeignVector(all_ones(300))
+    @test with_override(() -> (sum(x), x' * x)) === (sum(x), x' * x)
 end
 
 @testset "Flux's pooling layers follow the override" begin

@@ -1,0 +1,20 @@
+# Each method here hands its call back to NNlib's general one until `override_nnlib` is called.
+module TrueAttnNNlibExt
+
+using ChainRulesCore: ChainRulesCore, HasReverseMode, NoTangent, RuleConfig, @thunk, rrule, unthunk
+using Core: BFloat16
+using NNlib: NNlib, ConvDims, PoolDims
+using TrueAttn: TrueAttn, CPUArray, Narrow, in_float32!, is_overriding, rounded, untyped, widened
+
+const Input{N} = StridedArray{BFloat16,N}
+
+takes(arrays...) = is_overriding() && all(TrueAttn.is_strided, arrays)
+
+include("softmax.jl")
+include("pooling.jl")
+include("convolution.jl")
+include("batched_mul.jl")
+include("bias_act.jl")
+include("scatter.jl")
+
+end
