@@ -110,8 +110,9 @@ end
           first(invoke(Flux.scan, NTuple{3,Any}, model.cell, x, Flux.initialstates(model))) :
           invoke(model, Tuple{AbstractMatrix}, x)
     @test same_bits(model(x), own)
-    exact = results(converted(wide, model), wide(x), own)
-    @test all(map((a, e) -> is_close(a, e; units=64), results(model, x, own), exact))
+    dy = random(BFloat16, size(own)...)
+    exact = results(converted(wide, model), wide(x), dy)
+    @test all(map((a, e) -> is_close(a, e; units=16), results(model, x, dy), exact))
 end
 
 @testset "a CNN learns to tell two orientations of stripes apart" begin
