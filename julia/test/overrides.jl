@@ -59,3 +59,12 @@ end
     @test is_close(running_mean, 0.25vec(average(wide(x); dims=(1, 3))))
     @test is_rounded_once(running_variance, 0.75 .+ 0.25squares / (2 * 49))
 end
+
+@testset "flags are missing on a CPU with AVX512-BF16, until they are given" begin
+    julia = `$(Base.julia_cmd()) --project=$(pkgdir(TrueAttn)) --compiled-modules=existing -O2`
+    code = "using TrueAttn; foreach(println, TrueAttn.missing_flags())"
+    flags = readlines(`$julia -C native -e $code`)
+    has_feature = contains(read("/proc/cpuinfo", String), "avx512_bf16")
+    @test !isempty(flags) == (has_feature && Base.libllvm_version < v"19")
+    @test isempty(flags) || isempty(readlines(`$julia $flags -e $code`))
+end
