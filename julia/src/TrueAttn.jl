@@ -9,15 +9,17 @@ module TrueAttn
 
 using Core: BFloat16
 using Libdl: Libdl
-using LinearAlgebra: Adjoint, Transpose
+using LinearAlgebra: LinearAlgebra, Adjoint, Transpose
 using Random: rand!
 
 export attention, packed_attention, attention_weights, block_mask
 public softmax, logsoftmax, logitcrossentropy, maxpool, meanpool, layernorm, rmsnorm, batchnorm
 public relu, sigmoid, tanh, elu, silu, gelu_erf, gelu_tanh, linear
-public MultiHeadAttention, vjp, jvp, override_nnlib, set_num_threads, library_path, LibraryError
+public MultiHeadAttention, vjp, jvp, override_nnlib, missing_flags, set_num_threads
+public library_path, LibraryError
 
 include("library.jl")
+include("widening.jl")
 include("arrays.jl")
 include("abi.jl")
 include("operands.jl")
@@ -45,8 +47,11 @@ include("normalization.jl")
 include("linear.jl")
 
 include("multihead.jl")
-include("overrides.jl")
-include("overrides/widening.jl")
+
+include("overrides/switch.jl")
+include("overrides/products.jl")
+include("overrides/sums.jl")
+include("overrides/layers.jl")
 
 "The functions that have a method of `forward`."
 const LAYERS = (
