@@ -13,7 +13,9 @@ struct SelfAttention{A}
     heads::A
 end
 
-(layer::SelfAttention)(x) = first(layer.heads(x; causal=true, alibi_slopes=ALIBI_SLOPES))
+function (layer::SelfAttention)(x)
+    return first(layer.heads(x; causal=true, alibi_slopes=ALIBI_SLOPES, slopes_gradient=false))
+end
 
 function transformer(rng; alphabet, width=64, depth=2)
     init = Flux.glorot_uniform(rng)
