@@ -12,7 +12,9 @@ attention_weights(q, k; options...) = evaluate(attention_weights, (q, k), values
 
 # A pair costs more with each query of its chunk, and each chunk is two calls.
 const CHUNK_QUERIES = 64
-const QUERY_DIMENSIONS = (; q=3, bias=2, mask=2, q_positions=1, q_segment_ids=1, q_dropout_words=2)
+const QUERY_DIMENSIONS = let inputs = INPUTS[filter(x -> 'T' in INPUTS[x].axes, keys(INPUTS))]
+    map(spec -> findfirst('T', reverse(spec.axes)), inputs)
+end
 
 function forward(
     ::typeof(attention_weights), keep::Bool, q::AbstractArray, k::AbstractArray;

@@ -61,10 +61,16 @@ end
     inputs = (random(4, 3, 2), random(5, 7, 2), random(6, 7, 2), random(7, 3, 2))
     mask = trues(7, 3)
     mask[2:3:end] .= false
-    loss(layer, q, k, v, bias) = sum(abs2, layer(q, k, v, bias; mask)[1])
-    actual, expected = (Flux.withgradient(loss, layer, inputs...) for layer in (ours, theirs))
-    @test actual.val ≈ expected.val
-    @test Flux.destructure(actual.grad)[1] ≈ Flux.destructure(expected.grad)[1]
+    for return_weights in (false, true)
+        function loss(layer, inputs...; options...)
+            y, weights = layer(inputs...; mask, options...)
+            return sum(abs2, y) + (return_weights ? sum(abs2, weights) : 0)
+        end
+        actual = Flux.withgradient((x...) -> loss(x...; return_weights), ours, inputs...)
+        expected = Flux.withgradient(loss, theirs, inputs...)
+        @test actual.val ≈ expected.val
+        @test Flux.destructure(actual.grad)[1] ≈ Flux.destructure(expected.grad)[1]
+    end
 end
 
 @testset "the layer is a Flux layer" begin
@@ -99,7 +105,7 @@ end
     @test loss(layer) != evaluated
 end
 
-@testset "a scale cannot be trained" begin
+@testset "a scale that is a number cannot be trained" begin
     x, model = random(Float32, 4, 2, 3), (; scale=[0.5f0])
     (gradient,) = Flux.gradient(model -> sum(attention(x, x, x; scale=sum(model.scale))), model)
     @test_throws "no derivative" Flux.update!(Flux.setup(Flux.Adam(), model), model, gradient)
