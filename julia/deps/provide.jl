@@ -3,7 +3,7 @@ using TrueAttn: TrueAttn, LibraryError, built_library, library_candidates, open_
 
 """
 The path of a library that the package in the folder `package` will load, which is built if there is
-none. One that an earlier call built is brought up to date.
+none. One that an earlier call built, or CMake in the checkout, is brought up to date.
 """
 function provide_library(package; manifest=Base.project_file_manifest_path(Base.active_project()))
     candidates, built = library_candidates(package), built_library(package)
@@ -11,6 +11,9 @@ function provide_library(package; manifest=Base.project_file_manifest_path(Base.
     # A library that was named and does not load is the user's to mend: no other would be used.
     if built in candidates && (isnothing(chosen) || candidates[chosen] == built)
         compile(sources(package, manifest), dirname(built))
+    elseif built in candidates && chosen == 1 && !isnothing(Sys.which("cmake"))
+        folder = dirname(first(candidates))
+        isfile(joinpath(folder, "CMakeCache.txt")) && compile(dirname(package), folder)
     end
     return TrueAttn.Libdl.dlpath(open_library(candidates))
 end

@@ -76,8 +76,8 @@ function ChainRulesCore.rrule(::typeof(vjp), f, args...; options...)
 end
 
 for (cast, undo) in ((:widened, :rounded), (:rounded, :widened))
-    Source = cast == :widened ? Core.BFloat16 : Float32
-    @eval function ChainRulesCore.rrule(::typeof(TrueAttn.$cast), x::AbstractArray{$Source})
+    Source = cast == :widened ? Core.BFloat16 : Union{Float32,Float64}
+    @eval function ChainRulesCore.rrule(::typeof(TrueAttn.$cast), x::AbstractArray{<:$Source})
         return TrueAttn.$cast(x), dy -> (NoTangent(), @thunk(TrueAttn.$undo(unthunk(dy))))
     end
 end

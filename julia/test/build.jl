@@ -42,6 +42,13 @@ else
         @test_throws ["cmake --build", "failed"] provide(package)
     end
 
+    @testset "so is the checkout's own build" begin
+        root, package = checkout()
+        redirect_stdout(() -> compile(root, joinpath(root, "build")), devnull)
+        write(joinpath(root, "library.c"), "not C")
+        @test_throws ["cmake --build", "failed"] provide(package)
+    end
+
     @testset "a package that came without the sources clones them" begin
         root, _ = checkout()
         git(words) = run(`git -C $root -c user.name=test -c user.email=test@example.invalid $words`)

@@ -72,5 +72,10 @@ with_override() do
         @test wide(sum!(not_numbers(2), x)) == [1024, 1024]
         @test wide(sum!(narrow(BFloat16, [8, 16]), x; init=false)) == [1032, 1040]
         @test sum(wide, x) === 2048.0
+        @test wide(sum(a -> Ref{Any}(a)[], x)) == 2048
+        @test wide(sum(reshape(x', 1024, 1, 2); dims=1)) == fill(1024, 1, 1, 2)
+        column = view(PermutedDimsArray(x, (2, 1)), :, 1)
+        @test wide(sum(column)) == wide(column' * trues(1024)) == 1024
+        @test wide(TrueAttn.LinearAlgebra.dot(x', copy(x))) == 2048
     end
 end

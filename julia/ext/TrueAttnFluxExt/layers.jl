@@ -17,11 +17,12 @@ function ChainRulesCore.rrule(::Type{Unclaimed}, x::AbstractArray)
 end
 
 const Features = Union{CPUArray{1},CPUArray{2},CPUTransposed}
+const Normalizable = Union{CPUInput,NNlib.BatchedAdjOrTrans{BFloat16,<:CPUArray}}
 const NORM_LAYERS = (Flux.LayerNorm, Flux.BatchNorm, Flux.InstanceNorm, Flux.GroupNorm)
 
 for (Layer, Input) in (
     (Flux.Dense{<:Any,Matrix{BFloat16}}, Features),
-    ((Layer, CPUInput) for Layer in NORM_LAYERS)...,
+    ((Layer, Normalizable) for Layer in NORM_LAYERS)...,
 )
     @eval (layer::$Layer)(x::$Input) = is_overriding() ? apply(layer, x) : layer(Unclaimed(x))
 end
@@ -41,7 +42,7 @@ const EPSILON_POWER = pkgversion(Flux) < v"0.16.11" ? 2 : 1
 
 variance_epsilon(ϵ) = Float64(widened(ϵ))^EPSILON_POWER
 
-function Flux.normalise(x::CPUInput; dims=ndims(x), eps=1.0f-5)
+function Flux.normalise(x::Normalizable; dims=ndims(x), eps=1.0f-5)
     is_overriding() || return Flux.normalise(Unclaimed(x); dims, eps)
     return TrueAttn.layernorm(x; dims, eps=ignore_derivatives(() -> variance_epsilon(eps)))
 end

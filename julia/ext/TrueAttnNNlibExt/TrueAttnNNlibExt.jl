@@ -4,11 +4,12 @@ module TrueAttnNNlibExt
 using ChainRulesCore: ChainRulesCore, HasReverseMode, NoTangent, RuleConfig, @thunk, rrule, unthunk
 using Core: BFloat16
 using NNlib: NNlib, ConvDims, PoolDims
-using TrueAttn: TrueAttn, CPUArray, Narrow, in_float32!, is_overriding, rounded, untyped, widened
+using TrueAttn: TrueAttn, CPUArray, CPUTransposed, Narrow, in_float32!, is_overriding
+using TrueAttn: rounded, untyped, widened
 
-const Input{N} = StridedArray{BFloat16,N}
+const Input{N} = Union{StridedArray{BFloat16,N},CPUArray{N}}
 
-takes(arrays...) = is_overriding() && all(TrueAttn.is_strided, arrays)
+takes(x) = is_overriding() && (TrueAttn.is_strided(x) || x isa Union{CPUArray,CPUTransposed})
 
 include("softmax.jl")
 include("pooling.jl")

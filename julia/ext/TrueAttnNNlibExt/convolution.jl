@@ -17,8 +17,10 @@ end
 
 function convolve!(f!, out, a, b, dims; alpha=1, beta=0, options...)
     scales = (; alpha=Float32(widened(alpha)), beta=Float32(widened(beta)))
-    return in_float32!(out, a, b; accumulates=!iszero(scales.beta)) do arrays...
-        f!(arrays..., dims; scales..., options...)
+    return in_float32!(out, a, b; accumulates=!iszero(scales.beta)) do sums, inputs...
+        # On an empty batch NNlib throws, or writes nothing.
+        any(isempty, inputs) && return sums .= iszero(scales.beta) ? 0 : scales.beta .* sums
+        f!(sums, inputs..., dims; scales..., options...)
     end
 end
 

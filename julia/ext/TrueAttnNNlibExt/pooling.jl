@@ -23,7 +23,7 @@ for name in (:maxpool, :meanpool)
             takes(x) || return invoke($gradient, general, dy, y, x, dims; options...)
             window = NNlib.kernel_size(dims)
             fields = TrueAttn.pool_fields($ours, window; window_options(x, dims)..., options...)
-            return TrueAttn.pool_gradient(x, fields, dy)
+            return TrueAttn.pool_gradient(TrueAttn.primary(:x, x), fields, dy)
         end
     end
 end

@@ -73,8 +73,13 @@ function LinearAlgebra._generic_matvecmul!(
     return invoke(LinearAlgebra._generic_matvecmul!, general, y, form, A, x, α, β)
 end
 
-function LinearAlgebra.dot(x::CPUArray, y::CPUArray)
-    is_overriding() && length(x) == length(y) ||
-        return invoke(LinearAlgebra.dot, NTuple{2,AbstractArray}, x, y)
-    return only(linear(vec(x), reshape(y, 1, length(y))))
+# LinearAlgebra passes two transposes on as their parents.
+const Others = Union{CPUTransposed,Array{<:Integer},BitArray}
+
+for (X, Y) in ((CPUArray, CPUArray), (CPUArray, Others), (Others, CPUArray))
+    @eval function LinearAlgebra.dot(x::$X, y::$Y)
+        is_overriding() && length(x) == length(y) ||
+            return invoke(LinearAlgebra.dot, NTuple{2,AbstractArray}, x, y)
+        return only(multiply!(Vector{BFloat16}(undef, 1), reshape(x, 1, length(x)), vec(y)))
+    end
 end

@@ -1,6 +1,12 @@
 # `sum` and `mean` end here, and so does the gradient of all that is broadcast, such as a bias.
 
-takes_sum(f, x) = is_overriding() && !isempty(x) && Base.promote_op(f, BFloat16) === BFloat16
+function takes_sum(f, x)
+    is_overriding() && !isempty(x) || return false
+    T = Base.promote_op(f, BFloat16)
+    T === BFloat16 && return true
+    # Where the compiler cannot tell, the terms do.
+    return BFloat16 <: T && any(a -> f(a) isa BFloat16, x) && all(a -> f(a) isa Narrow, x)
+end
 
 function Base.mapreduce(f::F, op::typeof(Base.add_sum), x::CPUInput; dims=:, options...) where {F}
     init = get(options, :init, false)

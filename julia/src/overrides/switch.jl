@@ -47,12 +47,14 @@ end
 
 # `StridedArray` would take in `CuArray`s, and be ambiguous with the methods of their packages.
 const Viewed = Union{Array{BFloat16},SubArray{BFloat16,<:Any,<:Array}}
-const Reshaped{N} = Base.ReshapedArray{BFloat16,N,<:Viewed}
-const Wrappable = Union{Viewed,Reshaped}
+const Wrappable = Union{
+    Viewed,Base.ReshapedArray{BFloat16,<:Any,<:Viewed},Adjoint{BFloat16,<:Viewed},
+    Transpose{BFloat16,<:Viewed},PermutedDimsArray{BFloat16,<:Any,<:Any,<:Any,<:Viewed},
+}
 
 "`BFloat16`s in the CPU's memory."
 const CPUArray{N} = Union{
-    Array{BFloat16,N},Reshaped{N},SubArray{BFloat16,N,<:Wrappable},
+    Array{BFloat16,N},Base.ReshapedArray{BFloat16,N,<:Wrappable},SubArray{BFloat16,N,<:Wrappable},
     PermutedDimsArray{BFloat16,N,<:Any,<:Any,<:Wrappable},
 }
 const CPUTransposed = Union{Adjoint{BFloat16,<:Wrappable},Transpose{BFloat16,<:Wrappable}}

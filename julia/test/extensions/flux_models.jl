@@ -138,3 +138,24 @@ end
     is_override(method) = contains(string(method.file), r"/(overrides|TrueAttnFluxExt)/")
     @test isempty(filter(pair -> any(is_override, pair), ambiguities))
 end
+
+@testset "wrapped arrays and empty batches" begin
+    x, norm = narrow(BFloat16, random(2, 1024, 2) .+ 3), Flux.LayerNorm(1024)
+    with_override() do
+        for wrapped in (Flux.batched_transpose(x), reshape(x[:, :, 1]', 1024, 1, 2))
+            @test same_bits(norm(wrapped), norm(Array(wrapped)))
+        end
+        permuted = PermutedDimsArray(x, (2, 1, 3))
+        for f in (Flux.GlobalMeanPool(), Flux.softmax)
+            @test same_bits(f(permuted), f(Array(permuted)))
+            gradients = (Flux.gradient(x -> f(x)[1], y)[1] for y in (permuted, Array(permuted)))
+            @test same_bits(gradients...)
+        end
+        @test same_bits(Flux.softmax(x[:, :, 1]'), Flux.softmax(copy(x[:, :, 1]')))
+        wide_norm = Flux.f64(Flux.GroupNorm(2, 2))
+        @test Flux.gradient(x -> wide_norm(x)[1], Array(permuted))[1] isa Array{BFloat16}
+
+        weight, nothing_in = random(BFloat16, 3, 2, 4), random(BFloat16, 8, 2, 0)
+        @test iszero(wide(Flux.gradient(w -> sum(Flux.conv(nothing_in, w)), weight)[1]))
+    end
+end
