@@ -13,6 +13,7 @@ import jax_steps
 import problems
 import reference
 from function_cases import as_functions
+from torch_support import to_torch
 from trueattn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from trueattn.compat.torch_xla import flash_attention
 from trueattn.jax import use_backend
@@ -207,9 +208,19 @@ def test_what_cannot_be_done_raises(torchax):
         torch.func.vmap(lambda x: attention(x, x, x))(tensors["q"].detach())
     with pytest.raises(NotImplementedError, match="input is on a TPU"):
         functional.softmax(tensors["q"], -1)
-    tensors["alibi_slopes"].requires_grad_()
-    with pytest.raises(NotImplementedError, match="alibi_slopes has no gradient"):
-        attention(**tensors).sum().backward()
+
+
+def test_slopes_and_scale_train(torchax):
+    arguments = problems.problem(["alibi_slopes"])
+
+    def gradients(tensors):
+        slopes = tensors["alibi_slopes"].requires_grad_()
+        scale = torch.full((), 0.3, device=slopes.device).requires_grad_()
+        attention(**tensors, scale=scale).square().sum().backward()
+        return slopes.grad.cpu(), scale.grad.cpu()
+
+    ours = gradients(leaves_of(torchax, arguments)[0])
+    torch.testing.assert_close(ours, gradients(to_torch(arguments)), rtol=1e-3, atol=1e-3)
 
 
 def test_the_bridge_to_torch_tpu(monkeypatch):
