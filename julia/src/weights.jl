@@ -12,9 +12,8 @@ attention_weights(q, k; options...) = evaluate(attention_weights, (q, k), values
 
 # A pair costs more with each query of its chunk, and each chunk is two calls.
 const CHUNK_QUERIES = 64
-const QUERY_DIMENSIONS = let inputs = INPUTS[filter(x -> 'T' in INPUTS[x].axes, keys(INPUTS))]
-    map(spec -> findfirst('T', reverse(spec.axes)), inputs)
-end
+query_dimension(spec) = findfirst('T', reverse(uppercase(spec.axes)))
+const QUERY_DIMENSIONS = filter(!isnothing, map(query_dimension, INPUTS))
 
 function forward(
     ::typeof(attention_weights), keep::Bool, q::AbstractArray, k::AbstractArray;

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import jax_steps
 import problems
 import reference
+import trueattn.jax
 from function_cases import as_functions
-from torch_support import to_torch
 from trueattn.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from trueattn.compat.torch_xla import flash_attention
 from trueattn.jax import use_backend
@@ -212,15 +212,18 @@ def test_what_cannot_be_done_raises(torchax):
 
 def test_slopes_and_scale_train(torchax):
     arguments = problems.problem(["alibi_slopes"])
+    tensors, _ = leaves_of(torchax, arguments)
+    slopes = tensors["alibi_slopes"].requires_grad_()
+    scale = on_tpu(torchax, np.array(0.3, np.float32)).requires_grad_()
+    attention(**tensors, scale=scale).square().sum().backward()
 
-    def gradients(tensors):
-        slopes = tensors["alibi_slopes"].requires_grad_()
-        scale = torch.full((), 0.3, device=slopes.device).requires_grad_()
-        attention(**tensors, scale=scale).square().sum().backward()
-        return slopes.grad.cpu(), scale.grad.cpu()
+    def loss(slopes, scale):
+        out = trueattn.jax.attention(**arguments | {"alibi_slopes": slopes}, scale=scale)
+        return (out**2).sum()
 
-    ours = gradients(leaves_of(torchax, arguments)[0])
-    torch.testing.assert_close(ours, gradients(to_torch(arguments)), rtol=1e-3, atol=1e-3)
+    expected = jax.grad(loss, (0, 1))(arguments["alibi_slopes"], 0.3)
+    for leaf, gradient in zip((slopes, scale), expected, strict=True):
+        np.testing.assert_allclose(leaf.grad.jax(), gradient, rtol=1e-4)
 
 
 def test_the_bridge_to_torch_tpu(monkeypatch):
