@@ -103,7 +103,9 @@ end
 "The gradients of the inputs, as those of the arguments."
 function by_argument(gradients::NamedTuple, functions, scale)
     of_functions = function_gradients(functions, gradients.real_tables)
-    return merge(gradients[TRAINED], of_functions, scale_gradients(scale, gradients.q))
+    # Callers may unpack these by position, so the order of the first ones is fixed.
+    fixed = merge(gradients[(:q, :k, :v, :bias, :sinks)], of_functions)
+    return merge(fixed, gradients[TRAINED], scale_gradients(scale, gradients.q))
 end
 
 function attention_inputs(

@@ -45,7 +45,7 @@ end
     @test is_gradient(x -> sum(q .* reference(x, table, gate)), gradients.q, q)
     @test is_gradient(x -> sum(q .* reference(q, x, gate)), gradients.score_mod.table, table)
     @test is_gradient(x -> sum(q .* reference(q, table, x)), gradients.score_mod.gate, gate)
-    @test keys(gradients) == (:q, :k, :v, :bias, :sinks, :score_mod)
+    @test keys(gradients) == (:q, :k, :v, :bias, :sinks, :score_mod, :alibi_slopes)
     @test same_bits(out, attention(q, k, v; options...))
     @test same_bits(gradients.score_mod.table, pullback(q).score_mod.table)
 
