@@ -246,6 +246,13 @@ def record_backward(
     return _Backward.apply(call, *_pick_trained(inputs), rows.d_out, rows.d_lse)  # type: ignore[no-any-return]
 
 
+def _with_constant_residue(ctx: Any, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A forward tangent's results. `ctx.residues` has what `jvp` returns for any residue."""
+    ctx.mark_non_differentiable(*results[2:])
+    ctx.residues = (None,) * len(results[2:])
+    return results
+
+
 class _Tangent(OneLevel):
     """Of the trained inputs and their tangents."""
 
@@ -254,9 +261,7 @@ class _Tangent(OneLevel):
         run, *groups, along = call
         results = tuple(run(*groups, along))
         _save(ctx, *groups, *_with_results(along, results))
-        ctx.mark_non_differentiable(*results[2:])
-        ctx.residues = (None,) * len(results[2:])
-        return results
+        return _with_constant_residue(ctx, results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Vector:
@@ -344,9 +349,7 @@ class _SecondTangent(OneLevel):
         run, inputs, scalars, saved, u, w = call
         _save(ctx, inputs, scalars, saved, *u, *w)
         results = tuple(run(inputs, scalars, saved, u, w))
-        ctx.mark_non_differentiable(*results[2:])
-        ctx.residues = (None,) * len(results[2:])
-        return results
+        return _with_constant_residue(ctx, results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Vector:
