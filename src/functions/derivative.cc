@@ -100,7 +100,11 @@ int times_slope(Graph& graph, int n, int which, int x) {
     return (which == 1 ? condition.choose(gradient, zero) : condition.choose(zero, gradient)).node;
   }
   const Term factor = slope(node.op, which, {graph, n}, {graph, node.in[0]}, {graph, node.in[1]});
-  return gradient.apply(kChain, factor).node;
+  const Term product = gradient.apply(kChain, factor);
+  if (node.op != kChain || which == 0) return product.node;
+  // Where a chain ignores its slope, it ignores how that moves too.
+  const Term zero = gradient.real(0);
+  return factor.equals(zero).choose(zero, product).node;
 }
 
 }  // namespace

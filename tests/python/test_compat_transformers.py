@@ -241,6 +241,16 @@ def test_output_attentions_beside_checkpointing(by_config, argument):
     torch.testing.assert_close(gradients(True), gradients(False))
 
 
+def test_the_attentions_notice_a_change_in_place():
+    q, k = normal(2, 3, 9, 4), normal(2, 3, 9, 4).clone()
+    _, weights = transformers.AttentionInterface()["trueattn"](
+        torch.nn.Module(), q, k, q, None, is_causal=False, output_attentions=True
+    )
+    k.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        weights.square().sum().backward()
+
+
 def test_output_attentions_by_config():
     model = build("llama", output_attentions=True)
     ours = model(**batch("none")).attentions

@@ -283,6 +283,29 @@ def test_a_tensor_scale_rounds_nothing_and_trains_beside_padding(value, device):
     assert gradients[0] == pytest.approx(gradients[1], rel=0.03)
 
 
+def test_a_row_of_nan_has_a_tangent_of_nan(device):
+    q, k = noise(1, 5, 1, 4, device=device), noise(1, 5, 1, 4, seed=1, device=device)
+    q[0, 3] = torch.nan
+    out, t_out = jvp(lambda q: attention(q, k, k), (q,), (k,))
+    assert out[0, 3].isnan().all() and torch.equal(t_out.isnan(), out.isnan())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_where_guards_the_branch_that_it_does_not_take(kind, device):
+    def function(root):
+        def score_mod(s, b, h, i, j):
+            return torch.where(s > 0, root(s) * s, s)
+
+        return lambda x: attention(x["q"], x["k"], x["k"], score_mod=score_mod)
+
+    x, u, w = (
+        {name: noise(1, 6, 2, 4, seed=n + at, device=device) for at, name in enumerate("qk")}
+        for n in (0, 2, 4)
+    )
+    roots = (torch.sqrt, lambda s: s.abs().sqrt())
+    assert_close(*(derivative(kind, torch.func, function(root), x, u, w) for root in roots))
+
+
 def test_a_tiny_scale_trains_in_float16():
     q, scale = noise(1, 9, 2, 8).half(), torch.tensor(1e-7)
 

@@ -174,6 +174,11 @@ def has_tangent(*tensors: Tensor | None) -> bool:
     )
 
 
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
 def is_profiling() -> bool:
     return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
 

@@ -14,8 +14,10 @@ struct RowStatistics {
 
   static RowStatistics of(const Line& row_stats) {
     const Real row_max = row_stats.get<Real>(0);
-    const bool has_logits = row_max != -INFINITY;
-    return {has_logits ? row_max : 0, row_stats.get<Real>(1), has_logits};
+    const Real log_sum = row_stats.get<Real>(1);
+    const bool has_max = row_max != -INFINITY;
+    // NaN logits leave the maximum as it was, and show only in the sum.
+    return {has_max ? row_max : 0, log_sum, has_max || std::isnan(log_sum)};
   }
 
   Real weight_of(Real logit) const { return std::exp((logit - shift) - log_sum); }

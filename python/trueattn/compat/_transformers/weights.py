@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from trueattn.compat._transformers import invariance
 from trueattn.compat._transformers.internals import collected_outputs
 from trueattn.torch import attention_weights
-from trueattn.torch._private import transforms_are_active
+from trueattn.torch._private import transforms_are_active, version_of
 
 
 def are_asked_for(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
@@ -23,6 +23,18 @@ def are_asked_for(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     return bool(by_config) and keywords.get("output_attentions") is None
 
 
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version_of(tensor)
+
+
+def _unpack(saved: tuple[Tensor, int]) -> Tensor:
+    """Hooks switch autograd's own check off."""
+    tensor, version = saved
+    if version_of(tensor) != version:
+        raise RuntimeError("a tensor that the attention weights' gradient needs changed in place")
+    return tensor
+
+
 def of_layer(
     module: torch.nn.Module, q: Tensor, k: Tensor, options: dict[str, Any], share: Tensor | None
 ) -> Tensor:
@@ -33,7 +45,7 @@ def of_layer(
         if module.training and not (torch.compiler.is_compiling() or transforms_are_active()):
             # A checkpoint must save the same when it runs the layer again, and by then nothing
             # tells whether the weights were asked for.
-            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda x: x))
+            stack.enter_context(saved_tensors_hooks(_pack, _unpack))
         own = {name: x for name, x in options.items() if name != "return_lse"}
         weights = attention_weights(q, k, **own)
         return weights if share is None else weights * share
