@@ -222,18 +222,15 @@ class BackwardTask {
     const int count = keys_.count();
     const BackwardBuffers<Real>& to = side.buffers;
     if (side.k.present) {
-      pack_keys<Format>(
-          KeyLines(unit_, side.k, p_.pages.k_stride, keys_.first(), count).list(p_.dim), 0, count,
-          to.k);
+      pack_keys<Format>(KeyLines::of_keys(unit_, keys_, side.k).list(p_.dim), 0, count, to.k);
       side.k_across = Format::across(to.k, count, p_.dim, to.k_across);
       to.k.from(count).clear(round_up(count, kGrain) - count);
       for (int j = 0; j < round_up(count, kGrain); j += kWidth)
         transpose(to.k.from(j), cells<Format>(p_.dim), to.k_transposed.from(0, j));
     }
     if (side.v.present) {
-      pack_keys_transposed<Format>(
-          KeyLines(unit_, side.v, p_.pages.v_stride, keys_.first(), count).list(p_.v_dim), count,
-          to.staging, to.v_transposed);
+      pack_keys_transposed<Format>(KeyLines::of_values(unit_, keys_, side.v).list(p_.v_dim), count,
+                                   to.staging, to.v_transposed);
     }
   }
 
@@ -390,7 +387,7 @@ class BackwardTask {
   }
 
   HWY_NOINLINE void sum_by_distance(const Step& step) const {
-    const auto policy = policy_of<Real>(unit_);
+    const auto policy = policy_of<Real>(unit_, unit_.terms);
     for (const Band& band : step.bands) {
       const M d_logits = step.part(d_scores(), band);
       const int first_key = keys_.first() + band.columns.begin;

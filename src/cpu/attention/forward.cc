@@ -241,9 +241,10 @@ class RowBlock {
 
   // Returns the values.
   Matrix<Real> pack(const KeyTile& tile) const {
-    pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile).list(p_.dim), tile.count(),
+    pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile, p_.k).list(p_.dim), tile.count(),
                                  buffers_.staging, buffers_.k);
-    pack_keys<Format>(KeyLines::of_values(unit_, tile).list(p_.v_dim), 0, tile.count(), buffers_.v);
+    pack_keys<Format>(KeyLines::of_values(unit_, tile, p_.v).list(p_.v_dim), 0, tile.count(),
+                      buffers_.v);
     return Format::across(buffers_.v, tile.count(), p_.v_dim, buffers_.v_across);
   }
 

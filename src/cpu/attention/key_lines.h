@@ -53,11 +53,12 @@ class KeyLines {
                      [&](int done, int run, i64 bytes) { add_run(done, run, bytes); });
   }
 
-  static KeyLines of_keys(const Unit& unit, const KeyTile& tile) {
-    return {unit, unit.problem.k, unit.problem.pages.k_stride, tile.first(), tile.count()};
+  // Of k or v, or of a tangent of theirs.
+  static KeyLines of_keys(const Unit& unit, const KeyTile& tile, const Operand& k) {
+    return {unit, k, unit.problem.pages.k_stride, tile.first(), tile.count()};
   }
-  static KeyLines of_values(const Unit& unit, const KeyTile& tile) {
-    return {unit, unit.problem.v, unit.problem.pages.v_stride, tile.first(), tile.count()};
+  static KeyLines of_values(const Unit& unit, const KeyTile& tile, const Operand& v) {
+    return {unit, v, unit.problem.pages.v_stride, tile.first(), tile.count()};
   }
 
   // It refers to this object.

@@ -101,13 +101,16 @@ class LogitTangents {
     return row_;
   }
 
+  // In the dot products and in what is added to them.
+  bool are_linear() const { return !unit_.terms.have_slope() && !unit_.problem.has_score_function; }
+
   const Machine& function() const { return logits_.function(); }
 
  private:
   static HWY_INLINE V load(Lanes lanes, int j) { return load_as<Real>(lanes.at<Real>(j)); }
 
   HWY_NOINLINE void find_slopes(const Row& row, const Real* dots) {
-    const auto policy = policy_of<Real>(unit_);
+    const auto policy = policy_of<Real>(unit_, unit_.terms);
     const auto query = query_of(policy, unit_, row);
     for (int j = 0; j < columns_.width(); j += kWidth) {
       const auto logit =
@@ -130,7 +133,7 @@ class LogitTangents {
     }
     std::fill(added + loaded, added + columns_.width(), 0);
     if (!t.t_alibi_slopes.present) return;
-    const auto query = query_of(policy_of<Real>(unit_), unit_, row);
+    const auto query = query_of(policy_of<Real>(unit_, unit_.terms), unit_, row);
     const V t_slope = splat(unit_.by_head(t.t_alibi_slopes)[row].template get<Real>());
     for (int j = 0; j < columns_.width(); j += kWidth) {
       const V distance = VectorPolicy<Real>::distance(query, first_key_ + j);

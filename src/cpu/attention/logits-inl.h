@@ -74,8 +74,8 @@ template <class Real>
 using VectorPolicy = ScorePolicy<VectorMath<Real>>;
 
 template <class Real>
-HWY_INLINE VectorPolicy<Real> policy_of(const Unit& unit) {
-  return {unit.problem, unit.terms, static_cast<Real>(inner_scale(unit.problem)),
+HWY_INLINE VectorPolicy<Real> policy_of(const Unit& unit, ScoreTerms terms) {
+  return {unit.problem, terms, static_cast<Real>(inner_scale(unit.problem)),
           static_cast<Real>(unit.problem.softcap)};
 }
 
@@ -103,7 +103,6 @@ class TileLogits {
         bias_(unit.by_head(p_.bias).from(first_key_)),
         mask_(unit.by_head(p_.mask).from(first_key_)),
         inner_scale_(static_cast<Real>(inner_scale(p_))),
-        softcap_(static_cast<Real>(p_.softcap)),
         cuts_((columns.check_segments ? TileClass::kCutBySegments : 0) |
               (columns.check_mask ? TileClass::kCutByMask : 0)) {
     if (p_.has_score_function)
@@ -318,7 +317,7 @@ class TileLogits {
 
   HWY_INLINE void to_logits(ScoreTerms terms, std::span<const Row> rows, M all_dots, M all_slopes,
                             V* maxima) {
-    const Policy policy(p_, terms, inner_scale_, softcap_);
+    const Policy policy = policy_of<Real>(unit_, terms);
     const int first_key = first_key_;
     const bool is_last = !function_;
     for (int i = 0; i < std::ssize(rows); ++i) {
@@ -346,7 +345,7 @@ class TileLogits {
   Columns columns_;
   int first_key_;
   Lines bias_, mask_;  // From the first column on.
-  Real inner_scale_, softcap_;
+  Real inner_scale_;
   u32 cuts_;  // The bits of TileClass that hold for all rows.
   Sight sight_{-1, -1, 0, nullptr, nullptr};
   std::optional<Machine> function_;

@@ -40,7 +40,8 @@ class TangentBlock {
     const int keys = most_tile_keys(p_);
     for (int first = visible.begin / keys * keys; first < visible.end; first += keys) {
       for_next_tile_.clear();
-      if (is_large(p_)) enqueue_tile({first + keys, lesser(keys, visible.end - first - keys)});
+      if (is_large(p_))
+        enqueue_next({first + keys, lesser(keys, visible.end - first - keys)}, results);
       attend(KeyTile(unit_, first, keys, kGrain));
     }
     for (int i = 0; i < std::ssize(all_rows_); ++i) write_row(i, results);
@@ -73,7 +74,13 @@ class TangentBlock {
     return seen.any.empty() ? KeyRange{0, 0} : seen.any;
   }
 
-  void enqueue_tile(TokenSpan keys) {
+  // The next tile, or after the last what `write_row` needs.
+  void enqueue_next(TokenSpan keys, const Outputs& results) {
+    for (const Operand* x :
+         {&saved_.out, &saved_.out_residue, &results.out, &results.out_residue}) {
+      if (x->present && keys.count <= 0)
+        enqueue(for_next_tile_, unit_.by_query(*x), unit_.group, queries_of(rows_), p_.v_dim);
+    }
     enqueue_keys(for_next_tile_, unit_, 1, keys);
     for (const Tangents& t : directions_) enqueue_key_tangents(for_next_tile_, unit_, t, keys);
     for_next_tile_.spread_over(kPrefetchShare * static_cast<double>(rows_.size()) *
@@ -84,14 +91,11 @@ class TangentBlock {
   M pack(const KeyTile& tile, const Operand& k, const Operand& v,
          const TangentOperands<Real>& to) const {
     const int count = tile.count();
-    if (k.present) {
-      pack_keys_transposed<Format>(
-          KeyLines(unit_, k, p_.pages.k_stride, tile.first(), count).list(p_.dim), count,
-          buffers_.staging, to.k);
-    }
+    if (k.present)
+      pack_keys_transposed<Format>(KeyLines::of_keys(unit_, tile, k).list(p_.dim), count,
+                                   buffers_.staging, to.k);
     if (!v.present) return {};
-    pack_keys<Format>(KeyLines(unit_, v, p_.pages.v_stride, tile.first(), count).list(p_.v_dim), 0,
-                      count, to.v);
+    pack_keys<Format>(KeyLines::of_values(unit_, tile, v).list(p_.v_dim), 0, count, to.v);
     return Format::across(to.v, count, p_.v_dim, to.v_across);
   }
 
@@ -114,8 +118,13 @@ class TangentBlock {
         const i64 first = i64{strip} * kStripRows + band.first;
         multiply_keys(tile, band, first);
         LogitTangents<Real> logits(unit_, tile, band.columns, directions_);
-        order() == 1 ? weigh<1>(band, first, logits, dropout)
-                     : weigh<2>(band, first, logits, dropout);
+        if (order() > 1) {
+          weigh<2, false>(band, first, logits, dropout);
+        } else if (logits.are_linear() && !p_.has_dropout()) {
+          weigh<1, true>(band, first, logits, dropout);
+        } else {
+          weigh<1, false>(band, first, logits, dropout);
+        }
         add_values(buffers_.primal.scores, v, band, first);
         for (int n = 0; n < order(); ++n) add_values(buffers_.moved[n].scores, t_v[n], band, first);
       }
@@ -139,48 +148,69 @@ class TangentBlock {
                            buffers_.second_dots, &queue);
   }
 
-  // In place, the dot products and their tangents become TangentWeights.
-  template <int kOrder>
+  // In place, the dot products and their tangents become TangentWeights. The usual case, with
+  // linear logits and no dropout, is plain.
+  template <int kOrder, bool kPlain>
   HWY_NOINLINE void weigh(const Band& band, i64 first, LogitTangents<Real>& logits,
                           TileDropout& dropout) const {
-    const int width = band.columns.width();
-    const bool drops = p_.has_dropout();
-    for (int i = 0; i < band.count(); ++i) {
-      TangentRow<Real>& terms = buffers_.terms[first + i];
-      Real* const x = buffers_.primal.scores[i];
-      const std::array<Real*, kMaxDirections> t{buffers_.moved[0].scores[i],
-                                                buffers_.moved[kOrder - 1].scores[i]};
-      const auto row = logits.compute(band.rows[i], x);
-      TileDropout::RowMask<Real> mask{};
-      if (drops) mask = dropout.row_mask<Real>(band.rows[i], band.columns);
-      const V shift = splat(terms.statistics.shift);
-      const V log_sum = splat(terms.statistics.log_sum);
-      V sum = splat<Real>(0);
-      V rounded_sum = sum;
-      for (int j = 0; j < width; j += kWidth) {
-        const V weight = bounded_exp((load_as<Real>(x + j) - shift) - log_sum);
-        const auto by = row.at(j);
-        const PairTangent<V> u = row.tangent(0, t[0], j);
-        TangentWeights<V> weights = first_order_weights<Math>(weight, by.logit_tangent(0, u));
-        if constexpr (kOrder == 2) {
-          const PairTangent<V> w = row.tangent(1, t[1], j);
-          const V dot = load_as<Real>(buffers_.second_dots[i] + j) * splat(row.scale);
-          weights = second_order_weights<Math>(
-              weight, by.logit_tangent(0, u) - splat(terms.t_lse[0]),
-              by.logit_tangent(1, w) - splat(terms.t_lse[1]), by.second_logit_tangent(u, w, dot));
-        }
-        const V rounded = Format::rounded(weights.of_value);
-        sum = sum + weights.of_value;
-        if constexpr (Format::kDepth > 1) rounded_sum = rounded_sum + rounded;
-        const auto dropped = drops ? mask.dropped(j) : hn::MaskFalse(Tag<Real>());
-        store_as<Real>(hn::IfThenZeroElse(dropped, rounded), x + j);
-        for (int n = 0; n < kOrder; ++n)
-          store_as<Real>(hn::IfThenZeroElse(dropped, weights.of_tangent[n]), t[n] + j);
+    // A group has a row for each lane, so that the rows share their reductions.
+    for (int group = 0; group < band.count(); group += kWidth) {
+      const int count = lesser(kWidth, band.count() - group);
+      std::array<V, kWidth> sums{}, rounded_sums{};
+      for (int i = 0; i < count; ++i)
+        weigh_row<kOrder, kPlain>(band, group + i, first, logits, dropout, sums[i],
+                                  rounded_sums[i]);
+      std::array<Real, kWidth> totals, rounded_totals;
+      const V total = sum_of_each(sums.data(), count);
+      store_as<Real>(total, totals.data());
+      store_as<Real>(Format::kDepth > 1 ? sum_of_each(rounded_sums.data(), count) : total,
+                     rounded_totals.data());
+      for (int i = 0; i < count; ++i) {
+        buffers_.terms[first + group + i].sum += totals[i];
+        buffers_.terms[first + group + i].rounded_sum += rounded_totals[i];
       }
-      const Real total = hn::ReduceSum(Tag<Real>(), sum);
-      terms.sum += total;
-      terms.rounded_sum += Format::kDepth > 1 ? hn::ReduceSum(Tag<Real>(), rounded_sum) : total;
     }
+  }
+
+  template <int kOrder, bool kPlain>
+  HWY_INLINE void weigh_row(const Band& band, int i, i64 first, LogitTangents<Real>& logits,
+                            TileDropout& dropout, V& total, V& rounded_total) const {
+    const int width = band.columns.width();
+    const bool drops = !kPlain && p_.has_dropout();
+    const TangentRow<Real>& terms = buffers_.terms[first + i];
+    Real* const x = buffers_.primal.scores[i];
+    const std::array<Real*, kMaxDirections> t{buffers_.moved[0].scores[i],
+                                              buffers_.moved[kOrder - 1].scores[i]};
+    const auto row = logits.compute(band.rows[i], x);
+    TileDropout::RowMask<Real> mask{};
+    if (drops) mask = dropout.row_mask<Real>(band.rows[i], band.columns);
+    const V shift = splat(terms.statistics.shift);
+    const V log_sum = splat(terms.statistics.log_sum);
+    V sum = splat<Real>(0);
+    V rounded_sum = sum;
+    for (int j = 0; j < width; j += kWidth) {
+      const V weight = bounded_exp((load_as<Real>(x + j) - shift) - log_sum);
+      const auto by = row.at(j);
+      const PairTangent<V> u = row.tangent(0, t[0], j);
+      TangentWeights<V> weights =
+          first_order_weights<Math>(weight, kPlain ? u.dot + u.added : by.logit_tangent(0, u));
+      if constexpr (kOrder == 2) {
+        const PairTangent<V> w = row.tangent(1, t[1], j);
+        const V dot = load_as<Real>(buffers_.second_dots[i] + j) * splat(row.scale);
+        weights = second_order_weights<Math>(weight, by.logit_tangent(0, u) - splat(terms.t_lse[0]),
+                                             by.logit_tangent(1, w) - splat(terms.t_lse[1]),
+                                             by.second_logit_tangent(u, w, dot));
+      }
+      const V rounded = Format::rounded(weights.of_value);
+      sum = sum + weights.of_value;
+      if constexpr (Format::kDepth > 1) rounded_sum = rounded_sum + rounded;
+      const auto dropped = drops ? mask.dropped(j) : hn::MaskFalse(Tag<Real>());
+      store_as<Real>(hn::IfThenZeroElse(dropped, rounded), x + j);
+      for (int n = 0; n < kOrder; ++n)
+        store_as<Real>(hn::IfThenZeroElse(dropped, weights.of_tangent[n]), t[n] + j);
+    }
+    total = sum;
+    rounded_total = rounded_sum;
   }
 
   void add_values(M weights, M values, const Band& band, i64 first) {
@@ -193,18 +223,14 @@ class TangentBlock {
                    Result::kAdd, &for_next_tile_);
   }
 
-  // The sink is one more logit, with no value.
   Real sink_term(const Row& row, const TangentRow<Real>& terms) const {
     if (!p_.sinks.present) return 0;
     const Real weight =
         terms.statistics.weight_of(unit_.by_head(p_.sinks)[row].template get<Real>());
-    Real term = weight;
-    for (int n = 0; n < order() && weight != 0; ++n) {
+    return sink_tangent(weight, order(), terms.t_lse.data(), [&](int n) {
       const Operand& t_sinks = directions_[n].t_sinks;
-      term *=
-          (t_sinks.present ? unit_.by_head(t_sinks)[row].template get<Real>() : 0) - terms.t_lse[n];
-    }
-    return term;
+      return t_sinks.present ? unit_.by_head(t_sinks)[row].template get<Real>() : 0;
+    });
   }
 
   void write_row(int i, const Outputs& results) const {

@@ -73,6 +73,15 @@ TRUEATTN_INLINE TangentWeights<V> second_order_weights(V weight, V u, V w, V sec
           {Math::chain(weight, w), Math::chain(weight, u)}};
 }
 
+// The sink's `of_value`: it is one more logit, with no value. `t_lse` is 0 in a first derivative.
+template <class Real, class SinkTangent>
+TRUEATTN_INLINE Real sink_tangent(Real weight, int order, const Real* t_lse,
+                                  const SinkTangent& t_sink) {
+  Real term = weight;
+  for (int n = 0; n < order; ++n) term = term == 0 ? 0 : term * (t_sink(n) - t_lse[n]);
+  return term;
+}
+
 template <class Math>
 struct BackwardTangent {
   using V = typename Math::V;

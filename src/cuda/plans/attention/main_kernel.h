@@ -8,6 +8,7 @@
 
 #include "attention/derivatives.h"
 #include "base/call_counts.h"
+#include "base/error.h"
 #include "cuda/kernels/attention/arguments.h"
 #include "cuda/runtime/stream.h"
 
@@ -49,7 +50,9 @@ class BackwardKernel : public MainKernel {
   virtual void launch(const Stream& stream, const BackwardArguments& arguments) const = 0;
   // In place of `launch`, for a kernel that was chosen for a tangent pass.
   virtual void launch_tangent(const Stream& /*stream*/, const BackwardArguments& /*arguments*/,
-                              const BackwardTangentArguments& /*tangents*/) const {}
+                              const BackwardTangentArguments& /*tangents*/) const {
+    fail(TRUEATTN_INTERNAL_ERROR, "a backward kernel without a tangent pass was chosen for one");
+  }
   virtual void end(const Stream& /*stream*/, const BackwardArguments& /*arguments*/) const {}
 };
 

@@ -202,16 +202,14 @@ class PortableTangent {
         });
   }
 
-  // The sink is one more logit, with no value.
   TRUEATTN_DEVICE Real sink_term(const Row& row) const {
     if (!p_.sinks.present || !row.statistics.has_logits) return 0;
-    Real term =
+    const Real weight =
         weight_of(sink_of<Real>(p_, b_, head_), row.statistics.shift, row.statistics.log2_sum);
-    repeat<kOrder>([&](int n) {
+    return sink_tangent(weight, kOrder, row.t_lse, [&](int n) {
       const Operand& t_sinks = direction(n).t_sinks;
-      term = op::chain(term, (t_sinks.present ? t_sinks.real<Real>(b_, head_) : 0) - row.t_lse[n]);
+      return t_sinks.present ? t_sinks.real<Real>(b_, head_) : 0;
     });
-    return term;
   }
 
   TRUEATTN_DEVICE static Real sum_of_row(Real x) {
