@@ -22,6 +22,7 @@ def with_trained_scale(ops: ArrayOps, q: Array, scale: Array) -> tuple[Array, Ar
     # q's derivatives grow and shrink with the constant, and must stay within q's type.
     least, scale = float(xp.finfo(q.dtype).tiny) ** 0.5, ops.widen(scale)
     constant = xp.where(scale == 0, 1, xp.where(abs(scale) < least, least, ops.detach(scale)))
-    change: Any = ops.cast(scale / constant - 1, wide.dtype)
+    factor: Any = ops.cast(scale / constant, wide.dtype)
     # Padding may hold anything, and must not reach the scale's gradient.
-    return ops.cast(wide + change * xp.where(xp.isfinite(wide), wide, 0), q.dtype), constant
+    finite = xp.isfinite(wide)
+    return ops.cast(xp.where(finite, factor * xp.where(finite, wide, 0), wide), q.dtype), constant

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-STAND_IN = Path(__file__).parents[2] / "build/tests/emulator/libtrueattn_stand_in.so"
+from emulated_gpu import STAND_IN
+
 WHEELS = Path(sysconfig.get_path("platlib")) / "nvidia"
 
 

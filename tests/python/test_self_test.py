@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from trueattn import _native
+from emulated_gpu import STAND_IN
 from trueattn._selftest.arrays import Mismatch, array_of, expect_close, random_array
 
 SOURCES = Path(__file__).parents[2] / "src"
-STAND_IN = Path(_native.library_path()).parent / "tests/emulator/libtrueattn_stand_in.so"
 AMPERE, HOPPER, TOO_OLD = "0", "3", "6"
 ADVICE = "Set TRUEATTN_CUDA_PORTABLE=1"
 

@@ -319,6 +319,17 @@ def test_a_tiny_scale_trains_in_float16():
     torch.testing.assert_close(derivatives(q), derivatives(q.double()), rtol=0.01, atol=0.01)
 
 
+def test_a_tiny_scale_keeps_the_gradient_of_the_keys():
+    x, scale = noise(1, 9, 2, 8).float(), torch.tensor(1e-27, requires_grad=True)
+
+    def d_k(scale):
+        k = x.clone().requires_grad_()
+        return torch.autograd.grad((attention(x, k, x, scale=scale) * x).sum(), k)[0] * 1e27
+
+    assert d_k(1e-27).norm() > 1
+    torch.testing.assert_close(d_k(scale), d_k(1e-27))
+
+
 DROP_INS = {
     "flash": lambda x, scale: flash_attn_func(x, x, x, softmax_scale=scale),
     "flex": lambda x, scale: flex_attention(*[x.transpose(1, 2)] * 3, scale=scale).transpose(1, 2),

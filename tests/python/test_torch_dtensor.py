@@ -1,10 +1,12 @@
 """Attention on DTensors against one device. Each test has a part that all ranks run."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
@@ -13,7 +15,14 @@ import problems
 import reference
 from ranks import meshes, own_device
 from torch_support import assert_same_bits, check, differentiate, to_torch
-from trueattn.torch import attention, from_zigzag, packed_attention, ring_attention, to_zigzag
+from trueattn.torch import (
+    _private,
+    attention,
+    from_zigzag,
+    packed_attention,
+    ring_attention,
+    to_zigzag,
+)
 
 BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
 EVERYTHING = tuple(option for option in problems.OPTIONS if option != "q_positions")
@@ -120,6 +129,33 @@ def penalise_the_gradient(placements):
 @pytest.mark.parametrize("placements", [[BATCH, HEADS], [TOKENS]], ids=str)
 def test_second_derivatives(on_ranks, placements):
     on_ranks(penalise_the_gradient, placements)
+
+
+def refuse_what_would_lose_derivatives():
+    x = shard(torch.ones(1, 4, 4, 4, device=own_device()), meshes(1)[0], [HEADS])
+    calls = [(lambda q: attention(q, q, q), x), (lambda q: attention(q, x, x), x)]
+    for name, shape in (("bias", (4, 4)), ("scale", ())):
+        option = torch.ones(shape, device=own_device())
+        calls.append((lambda value, name=name: attention(x, x, x, **{name: value}), option))
+    for function, value in calls:
+        with pytest.raises(NotImplementedError, match="DTensors support neither"):
+            torch.func.grad(function)(value)
+    for function, value in calls[2:]:
+        with (
+            forward_ad.dual_level(),
+            pytest.raises(NotImplementedError, match="DTensors support neither"),
+        ):
+            function(forward_ad.make_dual(value, value))
+    out = attention(x.requires_grad_(), x, x).sum()
+    with (
+        mock.patch.object(_private, "redistributes_twice", lambda: False),
+        pytest.raises(NotImplementedError, match="lose a gradient's graph"),
+    ):
+        torch.autograd.grad(out, x, create_graph=True)
+
+
+def test_missing_derivatives_raise(on_ranks):
+    on_ranks(refuse_what_would_lose_derivatives)
 
 
 def see_all_keys_from_the_largest_offset():

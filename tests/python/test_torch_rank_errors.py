@@ -180,6 +180,18 @@ def test_an_error_is_shared_once(on_ranks):
     on_ranks(raise_in_nested_blocks)
 
 
+def raise_under_grad():
+    def loss(q):
+        return ring_attention(q, q, q, causal="yes" if is_last_rank() else True).sum()
+
+    with pytest.raises((ValueError, TypeError), match="causal"):
+        torch.func.grad(loss)(ones(1, 6, 2, 4))
+
+
+def test_an_error_under_grad_reaches_all_ranks(on_ranks):
+    on_ranks(raise_under_grad)
+
+
 def free_one_ranks_storage(form):
     for function, place in calls(form):
         own = ones(2, 1, 6, 2, 4)[1]

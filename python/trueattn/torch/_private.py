@@ -23,6 +23,7 @@ SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
 compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
 below_autograd = torch._C._AutoDispatchBelowAutograd
+outside_transforms = torch._C._DisableFuncTorch
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 autograd_nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr

@@ -34,13 +34,18 @@ def is_dtensor(tensor: Tensor | None) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What lies beneath the wrappers of `torch.func`, to be looked at and not computed with."""
+    if not torch.compiler.is_compiling() and _private.transforms_are_active():
+        return torch.func.debug_unwrap(tensor)
+    return tensor
+
+
 def is_on_tpu(tensor: Tensor) -> bool:
     """Whether this is a tensor of torch-tpu, or of torchax, wherever JAX keeps that."""
     if tensor.is_cpu or tensor.is_cuda:
         return False
-    if not torch.compiler.is_compiling() and _private.transforms_are_active():
-        tensor = torch.func.debug_unwrap(tensor)
-    return tensor.device.type in ("tpu", "jax")
+    return unwrapped(tensor).device.type in ("tpu", "jax")
 
 
 # What may watch or transform a call, and what makes a tensor other than its memory says. Autograd
@@ -113,7 +118,7 @@ def layout_of(tensor: Tensor, without_dim: int | None = None) -> Layout:
 def readable(name: str, tensor: Tensor) -> Tensor:
     """Checks a tensor's storage before PyTorch copies from it, which it would do unchecked."""
     if not torch.compiler.is_compiling():
-        inner = torch.func.debug_unwrap(tensor) if _private.transforms_are_active() else tensor
+        inner = unwrapped(tensor)
         if not (
             is_subclass_like(inner) or is_zero_tensor(inner) or inner.is_neg() or is_on_tpu(inner)
         ):

@@ -17,6 +17,7 @@ from torch import Tensor
 from trueattn import _arguments
 from trueattn._arguments import CAUSAL, ROW_INVARIANT
 from trueattn._operands import INPUTS, Scalars
+from trueattn.torch import _private
 from trueattn.torch._distributed import process_groups
 
 Description = dict[str, str]
@@ -102,7 +103,8 @@ def share_error(
     error: Exception, groups: Iterable["dist.ProcessGroup"], q_device: torch.device | None
 ) -> None:
     """Stands in for this rank's call, so that the others raise too instead of waiting for it."""
-    with contextlib.suppress(ValueError):
+    # A collective cannot read a tensor that was made under `torch.func.grad`.
+    with contextlib.suppress(ValueError), _private.outside_transforms():
         check_ranks_agree(groups, q_device, {}, complaint=f"on rank {dist.get_rank()}, {error}")
 
 

@@ -22,7 +22,7 @@ from trueattn.torch._distributed.comparison import Dropout
 from trueattn.torch._functions.tracing import entry_numbers
 from trueattn.torch._operators import dropout_words
 from trueattn.torch._operators.attention import attend_locally
-from trueattn.torch._operators.inputs import refuse_dtensors
+from trueattn.torch._operators.inputs import refuse_dtensors, refuse_transforms
 from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import is_dtensor
 
@@ -125,6 +125,7 @@ def _read(
     q, k = inputs.q, inputs.k
     if not is_dtensor(q):
         refuse_dtensors(inputs)
+    refuse_transforms(inputs)
     partition = Partition(q, k, order is not None, form_of_inputs(inputs))
     if order is not None and partition.splits.count("T") != 1:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Reads the tensors that `attention` and `ring_attention` are given."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from trueattn._operands import (
     replaced,
 )
 from trueattn._scale import check_scale, with_trained_scale
+from trueattn.torch import _private
 from trueattn.torch._ops import ARRAY_OPS
 from trueattn.torch._runtime import (
     cast,
@@ -26,6 +28,7 @@ from trueattn.torch._runtime import (
     is_plain,
     readable,
     to_device,
+    unwrapped,
 )
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -50,6 +53,7 @@ def with_scale(given: Inputs[Any], numbers: tuple[Any, ...]) -> tuple[Inputs[Any
     if is_dtensor(q):
         from trueattn.torch._distributed.joining import replicated  # It is slow to import.
 
+        refuse_transforms([scale])
         scale = replicated(scale, q.device_mesh)  # type: ignore[attr-defined]
     if (scale.requires_grad or not is_plain(scale)) and is_dtensor(q) == is_dtensor(scale):
         q, scale = with_trained_scale(ARRAY_OPS, readable("q", q), readable("scale", scale))
@@ -81,8 +85,21 @@ def read_inputs(given: Inputs[Any]) -> Inputs[Any]:
 
 def refuse_dtensors(inputs: Inputs[Any]) -> None:
     for spec, tensor in zip(INPUTS.values(), inputs, strict=True):
-        if tensor is not None and is_dtensor(tensor):
+        if tensor is not None and is_dtensor(unwrapped(tensor)):
+            refuse_transforms(inputs)
             raise TypeError(f"{spec.keyword} is a DTensor; expected a plain tensor, as q is")
+
+
+def refuse_transforms(tensors: Iterable[Tensor | None]) -> None:
+    """For a call on DTensors. PyTorch would raise too, but with no word of the cause."""
+    if torch.compiler.is_compiling():
+        return
+    for x in tensors:
+        if x is not None and (unwrapped(x) is not x or _private.has_tangent(x)):
+            raise NotImplementedError(
+                "DTensors support neither torch.func nor forward mode; expected "
+                "torch.autograd.grad, with create_graph=True for second derivatives"
+            )
 
 
 def _to_tensor(field: str, value: Any, q: Tensor) -> Tensor | None:
