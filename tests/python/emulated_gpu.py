@@ -1,7 +1,4 @@
-"""A pytest plugin that runs the attention of PyTorch's CPU tensors on a GPU of the emulator.
-
-PYTHONPATH=tests/python pytest -p emulated_gpu [--emulated-gpu ID] TESTS
-"""
+"""A pytest plugin that runs the attention of PyTorch's CPU tensors on a GPU of the emulator."""
 
 import ctypes
 import functools
@@ -66,6 +63,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def on_an_emulated_gpu(request, monkeypatch):
+    if not STAND_IN.exists():
+        pytest.skip("the emulator is not built")
     for name in ("TRUEATTN_CUDA_DRIVER", "TRUEATTN_NVRTC"):
         monkeypatch.setenv(name, str(STAND_IN))
     monkeypatch.setenv("TRUEATTN_CACHE_DIR", "/dev/null")

@@ -283,6 +283,12 @@ def test_a_tensor_scale_rounds_nothing_and_trains_beside_padding(value, device):
     assert gradients[0] == pytest.approx(gradients[1], rel=0.03)
 
 
+def test_a_tensor_scale_serves_decoding(device):
+    q, k = (noise(2, n, 2, 64, seed=n, device=device).float() for n in (1, 2100))
+    expected = attention(q, k, k, scale=-0.3)
+    torch.testing.assert_close(attention(q, k, k, scale=torch.tensor(-0.3)), expected)
+
+
 def test_a_row_of_nan_has_a_tangent_of_nan(device):
     q, k = noise(1, 5, 1, 4, device=device), noise(1, 5, 1, 4, seed=1, device=device)
     q[0, 3] = torch.nan

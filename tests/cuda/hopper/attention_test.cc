@@ -110,6 +110,11 @@ TEST_F(Hopper, HeadSize64WithDropout) {
   check(with_dropout(plain_case(kBf16, {{3}, 1, 1, 2, 2, 64, 64})));
 }
 
+TEST_F(Hopper, AScaleOfEachEntryMayBeNegativeOrZero) {
+  const Array scales = array_of(kF32, {3}, {0.2, -0.1, 0});
+  check(causal(plain_case(kBf16, {{3}, 150, 200, 2, 1, 64, 64})).with("scales", scales));
+}
+
 TEST_F(Hopper, ShortSequencesKeepIdleConsumersInStep) {
   for (const int64_t length : {17, 65, 129}) {
     check(with_dropout(plain_case(kBf16, {{5}, length, 300, 2, 2, 64, 64})));

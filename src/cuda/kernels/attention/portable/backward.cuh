@@ -458,7 +458,8 @@ class PortableBackward {
       if constexpr (kTangent) {
         if (direction().t_k.present) add_d_q(d_q, moved());
       }
-      d_q_accumulator(step).store(d_q);
+      // The shuffle changes nothing, but makes the compiler find the address again, not spill it.
+      d_q_accumulator({ptx::shuffle(step.tile, 0), step.detail}).store(d_q);
     }
     if constexpr (Settings::kStages == 2) add_d_k(tiles_);
   }
