@@ -30,6 +30,7 @@ def span_bytes(x):
 
 def run_on_gpu(index, run, written_by, inputs, scalars, *others):
     """Each tensor keeps its strides and alignment, in an allocation that ends where it does."""
+    _native.attention_check(inputs, scalars)
     *groups, _ = others
     written = {id(x) for x in written_by(*groups)}
     results = []
@@ -39,6 +40,7 @@ def run_on_gpu(index, run, written_by, inputs, scalars, *others):
             return tuple(map(place, x))
         if x is None:
             return None
+        _native.check_storage("a tensor", x)
         lead, size = x.data_ptr() % ALIGNMENT, span_bytes(x)
         if id(x) in written or size == 0:
             memory = gpu.empty("bool", (max(lead + size, 1),))
@@ -65,6 +67,8 @@ def pytest_addoption(parser):
 def on_an_emulated_gpu(request, monkeypatch):
     if not STAND_IN.exists():
         pytest.skip("the emulator is not built")
+    if {"on_ranks", "on_four_ranks", "on_gpu_ranks"} & {*request.fixturenames}:
+        pytest.skip("the ranks are other processes")
     for name in ("TRUEATTN_CUDA_DRIVER", "TRUEATTN_NVRTC"):
         monkeypatch.setenv(name, str(STAND_IN))
     monkeypatch.setenv("TRUEATTN_CACHE_DIR", "/dev/null")

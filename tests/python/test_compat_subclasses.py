@@ -190,6 +190,13 @@ def go_beyond_us_on_dtensors():
     with pytest.warns(UserWarning, match="head size"), patch(), sdpa_kernel(SDPBackend.MATH):
         out = imported_early(wide, wide, wide)
     torch.testing.assert_close(out.full_tensor(), wide.full_tensor())
+    torch.manual_seed(0)
+    x = distribute_tensor(normal(4, 1, 2, 5, 8).detach(), mesh, [Shard(0)])
+    mapped = torch.func.vmap(lambda q: imported_early(q, q, q))
+    with sdpa_kernel(SDPBackend.MATH):
+        with pytest.warns(UserWarning, match="under torch.func"), patch():
+            out = mapped(x)
+        torch.testing.assert_close(out.full_tensor(), mapped(x.full_tensor()))
 
 
 def test_what_we_cannot_serve_on_dtensors(on_four_ranks):

@@ -18,6 +18,7 @@ from torch_support import assert_same_bits, check, differentiate, to_torch
 from trueattn.torch import (
     _private,
     attention,
+    attention_weights,
     from_zigzag,
     packed_attention,
     ring_attention,
@@ -138,12 +139,14 @@ def refuse_what_would_lose_derivatives():
         option = torch.ones(shape, device=own_device())
         calls.append((lambda value, name=name: attention(x, x, x, **{name: value}), option))
     for function, value in calls:
-        with pytest.raises(NotImplementedError, match="DTensors support neither"):
+        with pytest.raises(NotImplementedError, match="on DTensors is under"):
             torch.func.grad(function)(value)
+    with pytest.raises(NotImplementedError, match="q is a DTensor"):
+        torch.func.grad(lambda q: attention_weights(q, q).sum())(x)
     for function, value in calls[2:]:
         with (
             forward_ad.dual_level(),
-            pytest.raises(NotImplementedError, match="DTensors support neither"),
+            pytest.raises(NotImplementedError, match="on DTensors is under"),
         ):
             function(forward_ad.make_dual(value, value))
     out = attention(x.requires_grad_(), x, x).sum()

@@ -13,7 +13,13 @@ from trueattn.torch._operators import dropout_words, kernels
 from trueattn.torch._operators.attention import ONE_DEVICE
 from trueattn.torch._operators.inputs import read_inputs
 from trueattn.torch._ops import ARRAY_OPS
-from trueattn.torch._runtime import is_checked_without_data, is_dtensor, is_on_tpu, readable
+from trueattn.torch._runtime import (
+    is_checked_without_data,
+    is_dtensor,
+    is_on_tpu,
+    readable,
+    unwrapped,
+)
 
 
 def attention_weights(
@@ -33,7 +39,7 @@ def attention_weights(
     given, numbers = split_options("attention_weights", KEYWORDS, q, k, k, dict(options))
     inputs, scalars = read_inputs(given), read_scalars(*numbers)
     for name, tensor in named(INPUTS, inputs).items():
-        if is_dtensor(tensor) or is_on_tpu(tensor):
+        if is_dtensor(unwrapped(tensor)) or is_on_tpu(tensor):
             raise NotImplementedError(
                 f"{INPUTS[name].keyword} is a DTensor or on a TPU; expected a plain tensor on the "
                 "CPU or CUDA in attention_weights"

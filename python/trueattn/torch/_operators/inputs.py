@@ -97,8 +97,8 @@ def refuse_transforms(tensors: Iterable[Tensor | None]) -> None:
     for x in tensors:
         if x is not None and (unwrapped(x) is not x or _private.has_tangent(x)):
             raise NotImplementedError(
-                "DTensors support neither torch.func nor forward mode; expected "
-                "torch.autograd.grad, with create_graph=True for second derivatives"
+                "attention on DTensors is under torch.func or has a tangent; expected plain "
+                "tensors there, or torch.autograd.grad, which takes create_graph=True"
             )
 
 

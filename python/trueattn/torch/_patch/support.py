@@ -11,6 +11,7 @@ from trueattn._arguments import CUDA, MAX_BATCH_AXES
 from trueattn.torch import _jagged, _private
 from trueattn.torch._conventions import score_dtype
 from trueattn.torch._operators import third_order
+from trueattn.torch._runtime import is_dtensor, unwrapped
 from trueattn.torch._sdpa import Call
 
 MAX_HEAD_SIZE = 8192
@@ -50,7 +51,7 @@ def why_not(call: Call) -> Reason | None:
     if call.scale is not None and not abs(call.scale) <= _LARGEST[score_dtype(query)]:
         return Reason("the scale", f"scale is {call.scale}")
     if _private.transforms_are_active():
-        return _why_not_transformed(rank=max(query.ndim, call.key.ndim, value.ndim))
+        return _why_not_transformed(call)
     return None
 
 
@@ -79,8 +80,10 @@ def _why_not_on(device: torch.device) -> str | None:
     return None
 
 
-def _why_not_transformed(rank: int) -> Reason | None:
-    transforms = _private.active_transforms()
+def _why_not_transformed(call: Call) -> Reason | None:
+    transforms, rank = _private.active_transforms(), max(x.ndim for x in call[:3])
+    if {"Grad", "Jvp", "Vmap"} & {*transforms} and is_dtensor(unwrapped(call.query)):
+        return Reason("a transformed DTensor", "query is a DTensor under torch.func")
     if transforms.count("Grad") + transforms.count("Jvp") > 2:
         return Reason(third_order.REASON, third_order.REASON)
     batch_axes = min(max(rank - 3, 0), MAX_BATCH_AXES) + transforms.count("Vmap")
